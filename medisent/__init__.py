@@ -1,0 +1,58 @@
+"""Medical-image segmentation that separates anatomy from style. For research only.
+
+The names in `__all__` are the public interface. They load on first use, because importing torch
+and MONAI takes seconds.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from medisent.errors import MedisentError, MedisentWarning
+
+if TYPE_CHECKING:
+    from medisent import metrics
+    from medisent.bundle.launch import train
+    from medisent.evaluation.evaluate import evaluate
+    from medisent.evaluation.explain import explain
+    from medisent.io.dicom.seg_write import write_seg
+    from medisent.io.read import read_label, read_volume
+    from medisent.io.volume import Volume
+    from medisent.tasks.segmenter import load
+
+__version__ = "0.1.0"
+__all__ = [
+    "MedisentError",
+    "MedisentWarning",
+    "Volume",
+    "evaluate",
+    "explain",
+    "load",
+    "metrics",
+    "read_label",
+    "read_volume",
+    "train",
+    "write_seg",
+]
+
+_HOMES = {
+    "Volume": "io.volume",
+    "evaluate": "evaluation.evaluate",
+    "explain": "evaluation.explain",
+    "load": "tasks.segmenter",
+    "read_label": "io.read",
+    "read_volume": "io.read",
+    "train": "bundle.launch",
+    "write_seg": "io.dicom.seg_write",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "metrics":
+        return import_module("medisent.metrics")
+    if name in _HOMES:
+        return getattr(import_module(f"medisent.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'medisent' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,44 @@
+"""The errors and warnings that medisent raises on purpose."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class MedisentError(ValueError):
+    """Bad input or usage. The message names the place, the cause and the remedy."""
+
+
+class ImageError(MedisentError):
+    """A scan or label that cannot be read without guessing."""
+
+
+class ManifestError(MedisentError):
+    """A manifest that is malformed, or that contradicts itself or its files."""
+
+
+class SettingsError(MedisentError):
+    """An unknown setting, recipe or bundle, or a value out of range."""
+
+
+class RunError(MedisentError):
+    """A run folder that cannot be loaded, resumed or trained any further."""
+
+
+class OutputError(MedisentError):
+    """An output that exists already or cannot be written."""
+
+
+class MedisentWarning(UserWarning):
+    """Something was repaired or assumed, and the user should know."""
+
+
+def suggest(name: object, choices: Iterable[str]) -> str:
+    """Return a sentence that offers the choice nearest to a misspelt name, or else all of them.
+
+    Example:
+        >>> suggest("minuts", ["minutes", "steps"])
+        "Did you mean 'minutes'?"
+    """
+    options = sorted(choices)
+    nearest = difflib.get_close_matches(str(name).lower(), options, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(options)}."

@@ -1,0 +1,1 @@
+"""Files in and out: volumes with their geometry, tables, and safe writing."""

@@ -1,0 +1,193 @@
+"""NIfTI files: nibabel parses the header, and the geometry is worked out here."""
+
+import gzip
+import io
+import json
+import math
+import warnings
+import zlib
+from pathlib import Path
+from typing import IO, Any, NamedTuple, cast
+
+import nibabel as nib
+import numpy as np
+from nibabel.nifti1 import Nifti1Extension, Nifti1Header
+from nibabel.spatialimages import HeaderDataError
+from nibabel.wrapstruct import WrapStructError
+
+from medisent import limits
+from medisent.errors import ImageError, MedisentWarning
+from medisent.io.atomic import write_bytes
+from medisent.io.formats import GZIP_MAGIC
+from medisent.io.geometry import is_usable, spacing_of
+
+MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # metres and microns; anything else counts as mm
+NOTE_PREFIX = b'{"medisent":'
+DAMAGE = (EOFError, OSError, zlib.error, HeaderDataError, WrapStructError, OverflowError)
+#: All that a mask takes from its source's header. The free-text fields may name a patient.
+GEOMETRY_FIELDS = (
+    "pixdim", "xyzt_units", "dim_info", "toffset", "qform_code", "sform_code",
+    "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z",
+    "srow_x", "srow_y", "srow_z",
+)  # fmt: skip
+
+
+class Nifti(NamedTuple):
+    """A NIfTI file's voxels in file order, its voxel-to-RAS affine in mm, and its header."""
+
+    array: np.ndarray
+    affine: np.ndarray
+    header: Nifti1Header
+
+
+def read_nifti(path: Path) -> Nifti:
+    """Read a NIfTI-1 or NIfTI-2 file, gzipped or not, whatever its name."""
+    try:
+        with _open(path) as stream:
+            header = _read_header(stream)
+            shape = _shape(header, path)
+            affine = header_affine(header, path)
+            array = _read_voxels(stream, header, shape, path)
+    except ImageError:
+        raise
+    except (*DAMAGE, KeyError, ValueError) as error:
+        raise ImageError(
+            f"{path}: the file is truncated or damaged. Copy or export it again."
+        ) from error
+    if not (header["sform_code"] or header["qform_code"]):
+        warnings.warn(
+            f"{path}: neither the qform nor the sform is set, so left and right are unknown.",
+            MedisentWarning,
+            stacklevel=2,
+        )
+    return Nifti(array, affine, header)
+
+
+def _open(path: Path) -> IO[bytes]:
+    with path.open("rb") as stream:
+        zipped = stream.read(2) == GZIP_MAGIC
+    return cast("IO[bytes]", gzip.open(path)) if zipped else path.open("rb")
+
+
+def _read_header(stream: IO[bytes]) -> Nifti1Header:
+    kind = nib.Nifti2Header if stream.read(8)[4:7] == b"n+2" else Nifti1Header
+    stream.seek(0)
+    # Unchecked, because nibabel's repairs include making up a voxel size of 1 mm.
+    return kind(stream.read(kind.sizeof_hdr), check=False)
+
+
+def _shape(header: Nifti1Header, path: Path) -> tuple[int, ...]:
+    shape = (*header.get_data_shape(), 1, 1, 1)[: max(4, header["dim"][0])]
+    limits.check_voxels(shape, path)
+    extra = [int(n) for n in shape[3:] if n > 1]
+    if len(extra) > 1 or header.get_data_dtype().kind not in "uif":
+        raise ImageError(
+            f"{path}: holds colour, complex or vector voxels. "
+            "Export a grey-scale (magnitude) image with three or four axes."
+        )
+    return (*map(int, shape[:3]), *extra)
+
+
+def _read_voxels(
+    stream: IO[bytes], header: Nifti1Header, shape: tuple[int, ...], path: Path
+) -> np.ndarray:
+    dtype = header.get_data_dtype()
+    size = math.prod(shape) * dtype.itemsize
+    stream.seek(max(header.get_data_offset(), header.single_vox_offset))
+    data = bytearray()  # grows with what is really there, whatever the header claims
+    while len(data) < size:
+        if not (chunk := stream.read(min(size - len(data), 1 << 24))):
+            raise EOFError(path)
+        data += chunk
+    stream.read(1)  # reaching the end makes gzip verify its checksum
+    array = np.frombuffer(data, dtype).reshape(shape, order="F")
+    array = array.astype(dtype.newbyteorder("="), copy=False)
+    slope, intercept = header.get_slope_inter()
+    if slope is not None and (slope, intercept) != (1, 0):
+        array = array.astype(np.result_type(array.dtype, np.float32)) * slope + intercept
+    return array
+
+
+def header_affine(header: Nifti1Header, source: object) -> np.ndarray:
+    """Return the voxel-to-RAS affine, in mm, that a header stands for."""
+    header = header.copy()
+    pixdim = np.abs(header["pixdim"][1:4]).astype(float)
+    if header["dim"][0] < 3 and not pixdim[2] > 0:
+        pixdim[2] = 1.0
+    header["pixdim"][:4] = [-1 if header["pixdim"][0] < 0 else 1, *pixdim]
+    sform = header.get_sform() if header["sform_code"] else None
+    qform = header.get_qform() if header["qform_code"] else None
+    sform, qform = (f if f is not None and is_usable(f) else None for f in (sform, qform))
+    if sform is None:
+        affine = np.diag([*pixdim, 1.0]) if qform is None else qform
+    elif qform is not None and np.linalg.det(sform) * np.linalg.det(qform) < 0:
+        raise ImageError(
+            f"{source}: the qform and the sform mirror each other, so left and right are in "
+            "doubt. Find out which is right, and copy it over the other or unset the other."
+        )
+    elif np.allclose(spacing_of(sform), 1, atol=1e-4) and (pixdim > 0).all():
+        affine = sform @ np.diag([*pixdim, 1.0])  # as in ACDC: directions only, sizes in pixdim
+    else:
+        affine = sform
+    if not is_usable(affine):
+        raise ImageError(
+            f"{source}: the header gives no voxel spacing (pixdim is {pixdim.tolist()}). "
+            "Convert the scan again from its source."
+        )
+    return np.diag([*[MM_PER_UNIT.get(int(header["xyzt_units"]) & 7, 1.0)] * 3, 1.0]) @ affine
+
+
+def read_note(path: Path) -> dict[str, Any]:
+    """Return what `write_nifti` noted in a file's header; nothing for any other file."""
+    try:
+        with _open(path) as stream:
+            _read_header(stream)
+            extension = stream.read(1 << 16)[12:]  # after the flag, the size and the code
+        if extension.startswith(NOTE_PREFIX):
+            return dict(json.JSONDecoder().raw_decode(extension.decode("latin-1"))[0]["medisent"])
+    except (*DAMAGE, ValueError, TypeError):
+        pass
+    return {}
+
+
+def write_nifti(
+    path: Path,
+    array: np.ndarray,
+    affine: np.ndarray,
+    *,
+    like: Nifti1Header | None = None,
+    note: dict[str, Any] | None = None,
+) -> None:
+    """Write a NIfTI file.
+
+    Args:
+        path: Ends in `.nii` or `.nii.gz`.
+        array: `(x, y, z[, t])`.
+        affine: Voxel to RAS, in mm.
+        like: The source's header. Its forms, codes and units are kept exactly, so that any viewer
+            lays the two files over each other, provided that it still stands for `affine`.
+        note: Stored as JSON in a comment extension.
+    """
+    kind = nib.Nifti2Image if isinstance(like, nib.Nifti2Header) else nib.Nifti1Image
+    if like is not None and np.allclose(header_affine(like, path), affine):
+        stored = like.get_data_shape()
+        if np.squeeze(array).shape == tuple(n for n in stored if n > 1):
+            array = array.reshape(stored)
+        image = kind(array, None, dtype=array.dtype)
+        for field in GEOMETRY_FIELDS:
+            image.header[field] = like[field]
+    else:
+        image = kind(array, affine, dtype=array.dtype)
+        image.header.set_xyzt_units("mm")
+        image.set_sform(affine, code="scanner")
+        directions = affine[:3, :3] / spacing_of(affine)
+        if np.allclose(directions.T @ directions, np.eye(3), atol=1e-3):  # a qform has no shear
+            image.set_qform(affine, code="scanner")
+    if note:
+        text = json.dumps({"medisent": note}, separators=(",", ":"))
+        image.header.extensions.append(Nifti1Extension("comment", text.encode("ascii")))
+    stream = io.BytesIO()
+    image.to_file_map(image.make_file_map({"image": stream}))
+    zipped = path.name.lower().endswith(".gz")
+    content = stream.getbuffer()
+    write_bytes(path, gzip.compress(content, compresslevel=3, mtime=0) if zipped else content)

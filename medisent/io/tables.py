@@ -1,0 +1,156 @@
+"""Tables as people save them, and as spreadsheets open them safely."""
+
+import csv
+import io
+import re
+import warnings
+import zipfile
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import charset_normalizer
+
+from medisent import limits
+from medisent.errors import ManifestError, suggest
+from medisent.io.atomic import write_text
+
+Lines = Iterable[list[str]]
+
+#: How far down a file the header may stand.
+HEADER_WITHIN = 50
+FORMULA = re.compile(r"[=+\-@\t\r]")
+
+
+class Table(NamedTuple):
+    """Lower-case column names, and each row's cells by its number as a spreadsheet shows it."""
+
+    columns: list[str]
+    rows: dict[int, dict[str, str]]
+
+
+def read_table(path: Path, *, required: Collection[str]) -> Table:
+    """Read a CSV or XLSX file as text. Its header is the first row with the required columns."""
+    content = read_small_file(path)
+    nearest: list[str] = []
+    try:
+        for lines in _sheets(content) if content[:2] == b"PK" else _dialects(content, path):
+            numbered = enumerate(([cell.strip() for cell in line] for line in lines), 1)
+            for number, cells in numbered:
+                columns = [" ".join(cell.lower().split()) for cell in cells]
+                if set(required) <= set(columns):
+                    return _table(columns, numbered, path)
+                nearest = max(nearest, columns, key=lambda row: _likeness(row, required))
+                if number > HEADER_WITHIN:
+                    break
+    except (csv.Error, zipfile.BadZipFile, KeyError, OSError, SyntaxError) as error:
+        raise ManifestError(
+            f"{path}: not a readable table ({error}). Save it again as CSV or XLSX."
+        ) from error
+    if not any(nearest):
+        raise ManifestError(f"{path} is empty. It needs the columns {', '.join(required)}.")
+    missing = next(name for name in required if name not in nearest)
+    raise ManifestError(
+        f"{path}: no column is called {missing!r}. The header must name "
+        f"{' and '.join(map(repr, required))}: add or rename a column."
+        + "".join(
+            f" For {name!r}: {hint}"
+            for name in nearest
+            if name not in required and (hint := suggest(name, [missing])).startswith("Did")
+        )
+    )
+
+
+def read_small_file(path: Path) -> bytes:
+    """Return the content of a table or list, within the limit on its size."""
+    try:
+        if path.stat().st_size > limits.MAX_TABLE_BYTES:
+            raise ManifestError(
+                f"{path}: too large for a table, over the limit of "
+                f"{limits.MAX_TABLE_BYTES // 10**6} MB. Check the path, or split the table."
+            )
+        return path.read_bytes()
+    except OSError as error:
+        raise ManifestError(f"{path}: cannot open it ({error.strerror}). Check the path.") from error
+
+
+def decode(content: bytes, path: Path) -> str:
+    """Turn UTF-8, UTF-16 or Windows-1252 bytes into text."""
+    matches = charset_normalizer.from_bytes(
+        content, cp_isolation=["utf_8", "utf_16", "utf_16_le", "utf_16_be", "cp1252"], threshold=1.0
+    )
+    # Of the encodings that fit, take the strictest: the library's own ranking guesses at language.
+    for encoding in ("utf_8", "utf_16", "cp1252", "utf_16_le", "utf_16_be"):
+        for match in matches:
+            if encoding in match.could_be_from_charset and "\0" not in (text := str(match)):
+                return text.removeprefix("\ufeff")
+    raise ManifestError(f"{path}: not a text file. Save it as UTF-8 text (a table: CSV or XLSX).")
+
+
+def _likeness(row: list[str], required: Collection[str]) -> tuple[int, int]:
+    return len(set(row) & set(required)), sum(map(bool, row))
+
+
+def _dialects(content: bytes, path: Path) -> Iterator[Lines]:
+    text = decode(content, path)
+    for delimiter in ",;\t|":
+        yield csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+
+
+def _sheets(content: bytes) -> Iterator[Lines]:
+    import openpyxl
+
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # about styles
+        book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
+    for sheet in book.worksheets:
+        sheet.reset_dimensions()  # some programs write wrong ones, which would hide rows
+        yield ([_shown(cell) for cell in row] for row in sheet.iter_rows())
+
+
+def _shown(cell: Any) -> str:
+    """Return a cell as the spreadsheet shows it: the number 7 in the format 000 is `007`."""
+    value = cell.value
+    if type(value) in (int, float) and value == int(value):
+        zeros = cell.number_format if re.fullmatch("0+", cell.number_format or "") else ""
+        return str(int(value)).zfill(len(zeros))
+    return "" if value is None else str(value)
+
+
+def _table(columns: list[str], lines: Iterator[tuple[int, list[str]]], path: Path) -> Table:
+    named = [name for name in columns if name]
+    if twice := {name for name in named if named.count(name) > 1}:
+        raise ManifestError(f"{path}: two columns are called {min(twice)!r}. Rename or remove one.")
+    rows = {}
+    for number, cells in lines:
+        if not any(cells) or [cell.lower() for cell in cells] == columns:
+            continue
+        if any(cells[len(columns) :]):
+            raise ManifestError(
+                f"{path}, row {number}: {len(cells)} cells under {len(columns)} columns. "
+                "Put quotes around any cell that contains the separator."
+            )
+        if any(cell.count("\n") > 1 and cell.count(",") > len(named) for cell in cells):
+            raise ManifestError(
+                f"{path}, row {number}: a quote is never closed, and swallows the rows below. "
+                "Close or remove it."
+            )
+        padded = [*cells, *[""] * len(columns)]
+        rows[number] = {
+            name: cell[1:] if cell[:1] == "'" and FORMULA.match(cell, 1) else cell
+            for name, cell in zip(columns, padded, strict=False)
+            if name
+        }
+        if len(rows) > limits.MAX_ROWS:
+            raise ManifestError(
+                f"{path}: too many rows, over the limit of {limits.MAX_ROWS:,}. Split the table."
+            )
+    return Table(named, rows)
+
+
+def write_csv(path: Path, columns: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
+    """Write a CSV file. Text that a spreadsheet would run as a formula gets a leading quote."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    for row in (columns, *rows):
+        writer.writerow(f"'{c}" if isinstance(c, str) and FORMULA.match(c) else c for c in row)
+    write_text(path, text.getvalue())

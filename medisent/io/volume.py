@@ -1,0 +1,100 @@
+"""A voxel array together with its geometry."""
+
+import hashlib
+import os
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from medisent.errors import ImageError, OutputError
+from medisent.io.atomic import refuse_existing
+from medisent.io.geometry import is_usable, spacing_of
+from medisent.io.nifti import write_nifti
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True, eq=False)
+class Volume:
+    """A scan or a mask.
+
+    Attributes:
+        array: The voxels, `(x, y, z)` or `(x, y, z, t)`.
+        affine: 4 x 4, from voxel indices to RAS coordinates in mm.
+        classes: For a mask, each class's name and value.
+        flags: For a predicted mask, what to check, in plain words.
+        frame: The frame of a 4D scan, from 0, that this 3D volume belongs to, if that is known.
+        header: Internal: what writers need from the source (a NIfTI header or a DICOM scan).
+    """
+
+    array: np.ndarray = field(repr=False)
+    affine: np.ndarray
+    classes: dict[str, int] = field(default_factory=dict, kw_only=True)
+    flags: tuple[str, ...] = field(default=(), kw_only=True)
+    frame: int | None = field(default=None, kw_only=True)
+    header: Any = field(default=None, kw_only=True, repr=False)
+
+    def __post_init__(self) -> None:
+        array, affine = np.asarray(self.array), np.asarray(self.affine, dtype=float)
+        if array.ndim not in (3, 4) or not array.size or array.dtype.kind not in "buif":
+            raise ImageError(
+                f"A volume needs real numbers of shape (x, y, z) or (x, y, z, t), not "
+                f"{array.dtype} of shape {array.shape}. Give a single slice as (x, y, 1)."
+            )
+        if not is_usable(affine):
+            raise ImageError(
+                "A volume needs a finite, invertible 4 x 4 affine, from voxels to RAS in mm."
+            )
+        object.__setattr__(self, "array", array.view(np.uint8) if array.dtype == bool else array)
+        object.__setattr__(self, "affine", affine)
+
+    @property
+    def spacing_mm(self) -> tuple[float, float, float]:
+        """The length of a step along each spatial axis."""
+        x, y, z = spacing_of(self.affine).tolist()
+        return x, y, z
+
+    @property
+    def frames(self) -> int:
+        """The length of the time axis; 1 if there is none."""
+        return self.array.shape[3] if self.array.ndim == 4 else 1
+
+    def at(self, frame: int) -> "Volume":
+        """Return one frame, counted from 0, as a 3D volume."""
+        if not 0 <= frame < self.frames:
+            raise ImageError(
+                f"There is no frame {frame}: the scan has {self.frames}, counted from 0."
+            )
+        if self.array.ndim == 3:
+            return self
+        return replace(self, array=self.array[..., frame], frame=frame)
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> Path:
+        """Write a `.nii` or `.nii.gz` file, with the header of the source if that was NIfTI."""
+        return save_volume(self, Path(path), overwrite=overwrite)
+
+
+def save_volume(volume: Volume, path: Path, *, overwrite: bool, **note: str) -> Path:
+    """Write a volume as NIfTI, with its classes and `note` in the header."""
+    if not path.name.lower().endswith((".nii", ".nii.gz")):
+        raise OutputError(f"{path}: volumes are saved as NIfTI. End the name in .nii.gz or .nii.")
+    refuse_existing(path, overwrite=overwrite)
+    array = volume.array.astype(np.float32) if volume.array.dtype == np.float16 else volume.array
+    write_nifti(
+        path,
+        array,
+        volume.affine,
+        like=volume.header if hasattr(volume.header, "get_sform") else None,
+        note={"classes": volume.classes, **note} if volume.classes else note,
+    )
+    return path
+
+
+def voxel_digest(volume: Volume) -> str:
+    """Return a hash of the voxel values that does not depend on the file's type or format."""
+    digest = hashlib.sha256(repr(volume.array.shape).encode())
+    for plane in volume.array.T:
+        digest.update(np.ascontiguousarray(plane, dtype=np.float32).data)
+    return digest.hexdigest()

@@ -1,0 +1,24 @@
+"""The largest inputs that medisent accepts. `docs/files.md` lists them for users."""
+
+import math
+from collections.abc import Sequence
+
+from medisent.errors import ImageError
+
+MAX_VOXELS = 1_000_000_000
+MAX_FILES = 200_000
+MAX_ROWS = 200_000
+MAX_TABLE_BYTES = 100_000_000
+MAX_CLASSES = 255
+
+
+def check_voxels(shape: Sequence[int], source: object) -> None:
+    """Refuse a shape, read from a header, before any memory is set aside for it."""
+    size = " x ".join(str(int(n)) for n in shape)
+    if any(n < 1 for n in shape):
+        raise ImageError(f"{source}: the header is damaged: its size is {size}. Export it again.")
+    if math.prod(int(n) for n in shape) > MAX_VOXELS:
+        raise ImageError(
+            f"{source}: too large: {size} voxels, over the limit of {MAX_VOXELS:,}. "
+            "Crop or split the scan; if it is not really this large, its header is damaged."
+        )

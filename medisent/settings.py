@@ -1,0 +1,41 @@
+"""The base of the `model`, `data` and `training` sections, and the types of their values."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+
+
+def _plain_text(text: str) -> str:
+    if not text or text[0] in "$@%" or "#" in text:
+        raise ValueError(
+            "a bundle config cannot hold text that is empty, starts with $, @ or %, or contains #"
+        )
+    return text
+
+
+def _as_list(value: Any) -> Any:
+    if isinstance(value, str):
+        return [part.strip() for part in value.strip("[]()").split(",") if part.strip()]
+    return [value] if isinstance(value, int | float) else value
+
+
+Text = Annotated[str, AfterValidator(_plain_text)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Count = Annotated[int, Field(ge=1)]
+#: Lets a list be typed as `a,b`, or as its only item.
+Listed = BeforeValidator(_as_list)
+
+
+class Section(BaseModel):
+    """Validated settings. Values may arrive as text, as they do from a command line."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_null(cls, value: Any) -> Any:
+        return None if isinstance(value, str) and value in ("null", "None", "~", "") else value

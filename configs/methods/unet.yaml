@@ -1,0 +1,7 @@
+method: medisent.methods.unet:UNetMethod
+description: The baseline, with SDNet's encoder, augmentation and clean-up
+references:
+  - Ronneberger et al., U-Net, MICCAI 2015
+training:
+  weights:
+    segmentation: 1

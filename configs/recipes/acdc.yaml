@@ -1,0 +1,3 @@
+# Short-axis cine MR. Every other setting is the default.
+training:
+  minutes: 10

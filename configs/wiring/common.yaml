@@ -1,0 +1,14 @@
+# What every config of every bundle holds. `make bundles` renders these files into bundles/.
+imports: [$import medisent.wiring as wiring]
+bundle_root: "."
+manifest: null
+dataset_dir: null
+output_dir: null
+overwrite: false
+device: auto
+network_def:
+  _target_: medisent.wiring.network
+  bundle: "@bundle"
+  model: "@model"
+  data: "@data"
+initialize: [$wiring.check_config()]

@@ -1,0 +1,15 @@
+series: null
+dicom_seg: false
+phases: null
+dataset:
+  _target_: Dataset
+  data: $wiring.scans(@segmenter, @manifest, @dataset_dir, @split, @series, @output_dir)
+  transform: "@preprocessing"
+evaluator:
+  _target_: medisent.wiring.mask_writer
+  segmenter: "@segmenter"
+  dataset: "@dataset"
+  output_dir: "@output_dir"
+  dicom_seg: "@dicom_seg"
+  phases: "@phases"
+  overwrite: "@overwrite"

@@ -1,0 +1,27 @@
+# What inference.yaml and evaluate.yaml share.
+split: null
+preprocessing:
+  _target_: Compose
+  map_items: false
+  transforms:
+    - _target_: medisent.tasks.transforms.LoadImaged
+    - {_target_: medisent.tasks.transforms.ToNetworkGridd, data: "@data"}
+inferer:
+  _target_: medisent.wiring.inferer
+  bundle: "@bundle"
+  model: "@model"
+postprocessing:
+  _target_: medisent.tasks.transforms.ToMaskd
+  largest_component: $@model.get("largest_component")
+segmenter:
+  _target_: medisent.wiring.segmenter
+  bundle: "@bundle"
+  bundle_root: "@bundle_root"
+  model: "@model"
+  data: "@data"
+  network: "@network_def"
+  preprocessing: "@preprocessing"
+  inferer: "@inferer"
+  postprocessing: "@postprocessing"
+  device: "@device"
+run: ["$wiring.run(@evaluator)"]

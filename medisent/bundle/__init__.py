@@ -1,0 +1,1 @@
+"""Bundles and run folders: their settings, their configs, and starting a run."""

@@ -1,0 +1,90 @@
+"""The bundles and recipes that ship with medisent. Importing this does not load torch."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from medisent.errors import ManifestError, SettingsError, suggest
+from medisent.io.tables import decode, read_small_file
+from medisent.resources import BUNDLES, CONFIGS
+
+SECTIONS = ("model", "data", "training")
+#: Values for some of the settings, by section.
+Layer = dict[str, dict[str, Any]]
+
+
+class Bundle(NamedTuple):
+    """An entry of `configs/methods`: `method` is `module:Class`, and `values` are its defaults."""
+
+    name: str
+    method: str
+    description: str
+    references: list[str]
+    values: Layer
+
+    @property
+    def folder(self) -> Path:
+        """The rendered bundle."""
+        return BUNDLES / self.name
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Leaves every value as text, since YAML would read the subject `010` as 8 and `NO` as false."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        if twice := [key for key in keys if keys.count(key) > 1]:
+            raise yaml.YAMLError(f"{twice[0]!r} is given twice")
+        return super().construct_mapping(node, deep)
+
+
+def parse_yaml(text: str, source: object) -> Any:
+    """Parse YAML into dicts, lists and text. The settings give the text its type."""
+    try:
+        return yaml.load(text, _TextLoader)
+    except yaml.YAMLError as error:
+        cause = " ".join(str(error).split())
+        raise SettingsError(f"{source}: not valid YAML ({cause}). Correct it.") from error
+
+
+def bundle_names() -> list[str]:
+    """Return the names of all bundles."""
+    return sorted(path.stem for path in (CONFIGS / "methods").glob("*.yaml"))
+
+
+def find_bundle(name: str) -> Bundle:
+    """Return a bundle by its name."""
+    if name not in (names := bundle_names()):
+        raise SettingsError(f"There is no bundle {name!r}. {suggest(name, names)}")
+    path = CONFIGS / "methods" / f"{name}.yaml"
+    entry = parse_yaml(path.read_text("utf-8"), path)
+    values = {section: entry.get(section, {}) for section in SECTIONS}
+    return Bundle(name, entry["method"], entry["description"], entry["references"], values)
+
+
+def recipe_names() -> list[str]:
+    """Return the names of all recipes."""
+    return sorted(path.stem for path in (CONFIGS / "recipes").glob("*.yaml"))
+
+
+def read_recipe(recipe: str | Path) -> Layer:
+    """Return the values of a recipe, given by its name or as a YAML file."""
+    named = recipe in recipe_names()
+    path = CONFIGS / "recipes" / f"{recipe}.yaml" if named else Path(recipe).expanduser()
+    if not path.is_file():
+        raise SettingsError(
+            f"There is no recipe or file {str(recipe)!r}. {suggest(recipe, recipe_names())}"
+        )
+    try:
+        content = parse_yaml(decode(read_small_file(path), path), path)
+    except ManifestError as error:
+        raise SettingsError(str(error)) from error
+    if not isinstance(content, dict):
+        raise SettingsError(f"{path}: a recipe needs one of the sections {', '.join(SECTIONS)}.")
+    for name, section in content.items():
+        if name not in SECTIONS:
+            raise SettingsError(f"{path}: unknown section {name!r}. {suggest(name, SECTIONS)}")
+        if section and not isinstance(section, dict):
+            raise SettingsError(f"{path}: {name} must hold indented lines of `key: value`.")
+    return {name: section or {} for name, section in content.items()}

@@ -1,0 +1,87 @@
+"""The run folder, which is itself a bundle. `docs/training.md` lists its files."""
+
+import json
+import platform
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from medisent.bundle.catalogue import Layer, bundle_names
+from medisent.bundle.settings import Settings
+from medisent.data.plan import Plan
+from medisent.engine.record import Record
+from medisent.engine.weights import save_tensors, weights_sha256
+from medisent.errors import RunError
+from medisent.io.atomic import write_json, write_text
+from medisent.io.tables import write_csv
+from medisent.reports.page import fill
+
+#: Raise it, and migrate older runs, whenever a run's files change their meaning.
+FORMAT_VERSION = 1
+WEIGHTS = "models/model.pt"
+CHECKPOINT = "state/checkpoint.pt"
+#: The settings and data that the checkpoint belongs to.
+STATE = "state/run.json"
+PACKAGES = ("medisent", "torch", "monai", "numpy", "torchio")
+
+
+def read_run_file(path: Path) -> dict[str, Any]:
+    """Read one of a run's JSON files, and refuse one from a later format."""
+    try:
+        content = dict(json.loads(path.read_bytes()))
+    except (OSError, TypeError, ValueError) as error:
+        raise RunError(f"{path}: missing or damaged. Copy the run's folder again.") from error
+    if content.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
+        raise RunError(f"{path}: written by a later version of medisent. Upgrade medisent.")
+    return content
+
+
+def trained_values(folder: Path) -> tuple[str, Layer]:
+    """Return the bundle of a run, and its `model` and `data` sections."""
+    config = folder / "configs/inference.json"
+    if not config.is_file():
+        bundled = " That bundle has no weights until it is trained." * (str(folder) in bundle_names())
+        raise RunError(
+            f"{folder} is not a run: it has no configs/inference.json.{bundled} "
+            "Give the folder that training wrote, also as --bundle_root under monai.bundle run."
+        )
+    if (folder / "provenance.json").exists():
+        read_run_file(folder / "provenance.json")
+    content = read_run_file(config)
+    if not {"bundle", "model", "data"} <= set(content):
+        raise RunError(f"{config} is not from medisent. Give a folder that its training wrote.")
+    return content["bundle"], {"model": content["model"], "data": content["data"]}
+
+
+def describe(settings: Settings, plan: Plan, record: Record, **facts: Any) -> dict[str, Any]:
+    """Return the content of `provenance.json`."""
+    labelled = [row for row in plan.training if row.label]
+    parts = {"training": plan.training, "labelled": labelled, "validation": plan.validation}
+    return {
+        "format_version": FORMAT_VERSION,
+        "bundle": settings.bundle.name,
+        **facts,
+        "seed": settings.training.seed,
+        "versions": {"python": platform.python_version()} | {n: version(n) for n in PACKAGES},
+        "data_sha256": plan.digest,
+        "subjects": {name: len({row.person for row in rows}) for name, rows in parts.items()},
+        "domains": sorted({row.domain for row in plan.training} - {""}),
+        "finished": record.progress >= 1,
+        "steps": record.step,
+        "minutes": round(record.seconds / 60, 2),
+        "data_share_of_step": round(record.data_seconds / (record.step_seconds or 1), 4),
+        "kept_step": record.kept_step,
+        "validation": record.kept_scores,
+        "weights_sha256": [weights_sha256(record.kept)] if record.kept else [],
+    }
+
+
+def publish(folder: Path, settings: Settings, record: Record, provenance: dict[str, Any]) -> None:
+    """Bring the weights, history, provenance and model card up to the checkpoint."""
+    if record.kept:
+        save_tensors(folder / WEIGHTS, record.kept)
+    columns = list(dict.fromkeys(name for row in record.history for name in row))
+    rows = ([row.get(name, "") for name in columns] for row in record.history)
+    write_csv(folder / "history.csv", columns, rows)
+    write_text(folder / "docs/README.md", fill("model_card.md", settings=settings, run=provenance))
+    write_json(folder / "provenance.json", provenance)

@@ -1,0 +1,126 @@
+"""Merging and checking the three sections: bundle, then recipe, then command line."""
+
+import pkgutil
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from pydantic import ValidationError
+
+from medisent.bundle.catalogue import SECTIONS, Bundle, Layer
+from medisent.data.settings import DataSettings
+from medisent.engine.settings import TrainingSettings
+from medisent.errors import SettingsError, suggest
+from medisent.methods.segmentation import Segmentation, SegmentationSettings
+from medisent.settings import Section
+
+AnySection = TypeVar("AnySection", bound=Section)
+
+BUDGET = ("minutes", "steps")
+
+
+class Settings(NamedTuple):
+    """A bundle with checked values for all of its settings."""
+
+    bundle: Bundle
+    model: SegmentationSettings
+    data: DataSettings
+    training: TrainingSettings
+
+    def values(self) -> Layer:
+        """Return the sections as they stand in a config."""
+        return {name: getattr(self, name).model_dump(mode="json") for name in SECTIONS}
+
+    def build(self) -> Segmentation:
+        """Return the method, with first weights that depend on the seed alone."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.training.seed)
+            return _method_class(self.bundle)(self.model, self.data)
+
+
+def _method_class(bundle: Bundle) -> type[Segmentation]:
+    return pkgutil.resolve_name(bundle.method)
+
+
+def nest(overrides: Mapping[str, Any]) -> Layer:
+    """Turn dotted names into sections.
+
+    Example:
+        >>> nest({"training.weights.kl": 0.1})
+        {'training': {'weights': {'kl': 0.1}}}
+    """
+    layer: dict[str, Any] = {}
+    for dotted, value in overrides.items():
+        *parents, key = dotted.replace("::", ".").replace("#", ".").split(".")
+        if (parents or [key])[0] not in SECTIONS or not (parents or isinstance(value, Mapping)):
+            raise SettingsError(
+                f"{dotted!r} is no setting. Start it with {', '.join(SECTIONS)}, as in "
+                "training.minutes."
+            )
+        node = layer
+        for parent in parents:
+            if not isinstance(node := node.setdefault(parent, {}), dict):
+                raise SettingsError(f"{dotted!r} clashes with another override. Give one of them.")
+        node[key] = dict(value) if isinstance(value, Mapping) else value
+    return layer
+
+
+def merge(*layers: Mapping[str, Any]) -> Layer:
+    """Later layers win. Loss weights merge by term, and a later budget replaces an earlier one."""
+    merged: Layer = {name: {} for name in SECTIONS}
+    for layer in layers:
+        for name, section in layer.items():
+            if not isinstance(section, Mapping):
+                raise SettingsError(f"{name} is a section. Set its keys, such as {name}.KEY=VALUE.")
+            earlier = merged[name]
+            if name == "training" and any(section.get(key) for key in BUDGET):
+                earlier = earlier | dict.fromkeys(BUDGET)
+            merged[name] = earlier | dict(section)
+            if isinstance(section.get("weights"), Mapping):
+                merged[name]["weights"] = {**earlier.get("weights", {}), **section["weights"]}
+    return merged
+
+
+def check_settings(bundle: Bundle, *layers: Mapping[str, Any]) -> Settings:
+    """Lay the layers over the bundle's own values, and refuse anything unknown or out of range."""
+    values = merge(bundle.values, *layers)
+    model = check_section(_method_class(bundle).Settings, "model", values["model"])
+    data = check_section(DataSettings, "data", values["data"])
+    training = check_section(TrainingSettings, "training", values["training"])
+    terms = bundle.values["training"]["weights"]
+    for term in [*training.weights, *training.ramped]:
+        if term not in terms:
+            raise SettingsError(f"{bundle.name} has no loss term {term!r}. {suggest(term, terms)}")
+    for name in ("spacing_mm", "patch_size"):
+        if (sizes := getattr(data, name)) is not None and len(sizes) not in (1, model.spatial_dims):
+            raise SettingsError(
+                f"data.{name} has {len(sizes)} numbers, but model.spatial_dims is "
+                f"{model.spatial_dims}. Give one for each axis, or one for all."
+            )
+    return Settings(bundle, model, data, training)
+
+
+def check_section(kind: type[AnySection], name: str, values: Mapping[str, Any]) -> AnySection:
+    """Validate one section, and put the first fault into plain words."""
+    for key in values:
+        if key not in kind.model_fields:
+            raise SettingsError(f"Unknown setting {name}.{key}. {suggest(key, kind.model_fields)}")
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        cause = fault["msg"].removeprefix("Value error, ")
+        if not fault["loc"]:
+            raise SettingsError(f"In the {name} section, {cause}.") from None
+        key = str(fault["loc"][0])
+        raise SettingsError(f"{name}.{key} cannot be {values[key]!r}: {cause}.") from None
+
+
+def differences(a: Layer, b: Layer) -> list[str]:
+    """Return the dotted names of the settings of `a` that `b` gives another value."""
+    return [
+        f"{name}.{key}"
+        for name, section in a.items()
+        for key, value in section.items()
+        if value != b[name].get(key)
+    ]

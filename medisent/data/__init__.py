@@ -1,0 +1,1 @@
+"""From a manifest to batches: rows, their checks, the cache, patches and augmentation."""

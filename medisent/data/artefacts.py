@@ -1,0 +1,76 @@
+"""The one adapter to TorchIO: MR artefacts, and any transform that a user names.
+
+MONAI's own wrapper treats labels as images, drops the spacing and does not seed TorchIO.
+"""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torchio
+from torch import Tensor
+
+from medisent.errors import SettingsError, suggest
+
+#: Our names for TorchIO's artefacts, which stay the same when TorchIO's change.
+PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
+    "bias_field": ("RandomBiasField", {"coefficients": 0.3, "order": 2}),
+    "ghosting": ("RandomGhosting", {"axes": (0, 1), "intensity": (0.1, 0.6)}),
+    "motion": ("RandomMotion", {"degrees": 3, "translation": 3, "num_transforms": 1}),
+    "spike": ("RandomSpike", {"intensity": (0.05, 0.3)}),
+}
+
+
+class Artefacts:
+    """Applies TorchIO transforms to patches, each with its own chance."""
+
+    def __init__(self, chances: Mapping[str, float], spacing_mm: Sequence[float]) -> None:
+        # A 2D patch is a slab so thick that no shift or tilt leaves it.
+        self.affine = np.diag([*spacing_mm, 1000.0][:3] + [1.0])
+        self.transforms = [(self._build(name, len(spacing_mm)), p) for name, p in chances.items()]
+
+    def _build(self, name: str, dims: int) -> torchio.Transform:
+        kind, options = PRESETS.get(name, (name, {}))
+        known = [n for n in dir(torchio.transforms) if n.startswith("Random")]
+        if not hasattr(torchio.transforms, kind):
+            raise SettingsError(
+                f"data.artefacts: {name!r} is no artefact and no TorchIO transform. "
+                f"{suggest(name, [*PRESETS, *known])}"
+            )
+        image = torch.linspace(0, 1, 16**dims).view(1, *[16] * dims)
+        try:
+            transform = getattr(torchio.transforms, kind)(**options)
+            if self._apply(transform, image, image[0].round().short(), 0)[0].shape != image.shape:
+                raise ValueError("it changes the size of a patch")
+        except Exception as error:  # TorchIO's transforms raise many kinds
+            raise SettingsError(
+                f"data.artefacts: TorchIO's {kind} cannot augment patches with its default "
+                f"arguments ({error}). Choose another."
+            ) from error
+        return transform
+
+    def __call__(
+        self, image: Tensor, label: Tensor, random: np.random.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """Transform one image `(C, *spatial)` and its label `(*spatial)`, on the CPU."""
+        for transform, chance in self.transforms:
+            if random.random() < chance:
+                image, label = self._apply(transform, image, label, int(random.integers(2**63)))
+        return image, label
+
+    def _apply(
+        self, transform: torchio.Transform, image: Tensor, label: Tensor, seed: int
+    ) -> tuple[Tensor, Tensor]:
+        flat = label.ndim == 2
+        image, label = (image[..., None], label[..., None]) if flat else (image, label)
+        subject = torchio.Subject(
+            image=torchio.ScalarImage(tensor=image, affine=self.affine),
+            label=torchio.LabelMap(tensor=label[None], affine=self.affine),
+        )
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
+            torch.default_generator.manual_seed(seed)
+            result = transform(subject)
+        image, label = result["image"].data.float(), result["label"].data[0].to(label.dtype)
+        return (image[..., 0], label[..., 0]) if flat else (image, label)

@@ -1,0 +1,229 @@
+"""The manifest: a table with a row for each image. `docs/manifest.md` describes it for users."""
+
+import difflib
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from medisent.data.classes import ClassValues, parse_classes
+from medisent.data.datalist import read_datalist
+from medisent.errors import ManifestError
+from medisent.io import formats
+from medisent.io.names import unique_names
+from medisent.io.tables import Table, read_table
+from medisent.io.volume import PathLike
+
+Manifests = PathLike | Sequence[PathLike]
+
+COLUMNS = (
+    "subject", "image", "case", "label", "classes", "domain", "modality", "phase", "frame",
+    "series", "split",
+)  # fmt: skip
+SPLITS = {
+    "": "", "train": "train", "training": "train", "val": "val", "valid": "val",
+    "validation": "val", "test": "test", "testing": "test",
+}  # fmt: skip
+#: Columns that would be taken for attributes, leaving every row unlabelled or unsplit.
+ALIASES = dict.fromkeys(("mask", "seg", "segmentation", "gt", "label_path", "label path"), "label")
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    """One image of a manifest.
+
+    Attributes:
+        place: The file and row number, for messages.
+        person: Equal for all rows of one person, across manifests too.
+        extra: With `data.channels`, the rows that give the second and later channels.
+    """
+
+    place: str
+    subject: str
+    image: Path
+    case: str = ""
+    label: Path | None = None
+    classes: ClassValues = field(default_factory=dict)
+    domain: str = ""
+    modality: str = ""
+    phase: str = ""
+    frame: int | None = None
+    series: str | None = None
+    split: str = ""
+    attributes: dict[str, str] = field(default_factory=dict)
+    person: tuple[int, str] = (0, "")
+    extra: tuple["Row", ...] = ()
+
+
+def read_manifest(manifests: Manifests, dataset_dir: PathLike | None = None) -> list[Row]:
+    """Return the rows of one or several manifests, or raise with their problems."""
+    rows, problems = inspect_manifest(manifests, dataset_dir)
+    refuse(problems)
+    return rows
+
+
+def refuse(problems: Sequence[str]) -> None:
+    """Raise one error for the first few problems, if there are any."""
+    if problems:
+        more = [f"... and {len(problems) - 3} more. `medisent check MANIFEST` lists them all."]
+        raise ManifestError("\n".join([*problems[:3], *more[: len(problems) > 3]]))
+
+
+def inspect_manifest(
+    manifests: Manifests, dataset_dir: PathLike | None = None
+) -> tuple[list[Row], list[str]]:
+    """Return the rows that can be read, and every problem that shows without opening an image."""
+    rows: list[Row] = []
+    problems: list[str] = []
+    for index, path in enumerate(manifest_paths(manifests)):
+        table = _read(path)
+        root = Path(dataset_dir).expanduser() if dataset_dir else path.parent
+        for number, cells in table.rows.items():
+            place = f"{path}, row {number}"
+            try:
+                row = _row(place, cells, root)
+                rows.append(replace(row, person=(index, row.subject.casefold())))
+            except ManifestError as error:
+                problems.append(f"{place}: {error}")
+    rows = _name_cases(_settle_splits(_match_people(rows), problems), problems)
+    return rows, problems
+
+
+def manifest_paths(manifests: Manifests) -> list[Path]:
+    """Return one manifest or several as a list of paths."""
+    given = [manifests] if isinstance(manifests, str | os.PathLike) else list(manifests)
+    if not given:
+        raise ManifestError("No manifest was given. Name at least one.")
+    return [Path(path).expanduser() for path in given]
+
+
+def _read(path: Path) -> Table:
+    if path.is_dir():
+        raise ManifestError(f"{path} is a folder. Make a manifest of it with `medisent manifest`.")
+    if path.suffix.lower() == ".json":
+        table = read_datalist(path)
+    else:
+        table = read_table(path, required=("subject", "image"))
+    absent = [name for name in COLUMNS if name not in table.columns]
+    for name in table.columns:
+        meant = difflib.get_close_matches(ALIASES.get(name, name), absent, n=1, cutoff=0.8)
+        if name not in COLUMNS and meant:
+            raise ManifestError(
+                f"{path}: the column {name!r} is not one that medisent reads. Did you mean "
+                f"{meant[0]!r}? Rename it, or add an empty {meant[0]!r} column to keep it as is."
+            )
+    if not table.rows:
+        raise ManifestError(f"{path} has a header but no rows. Add a row for each image.")
+    return table
+
+
+def _row(place: str, cells: dict[str, str], root: Path) -> Row:
+    cell = defaultdict(str, cells)
+    for name in ("subject", "image"):
+        if not cell[name]:
+            raise ManifestError(f"the {name} is empty. Fill it in, or remove the row.")
+    if cell["split"].lower() not in SPLITS:
+        raise ManifestError(f"unknown split {cell['split']!r}. Use train, val, test or nothing.")
+    frame = re.fullmatch(r"(\d{1,9})(?:[.,]0*)?", cell["frame"])
+    if cell["frame"] and not frame:
+        raise ManifestError(f"the frame {cell['frame']!r} is no index. Give a whole number from 0.")
+    return Row(
+        place=place,
+        subject=cell["subject"],
+        image=_locate(cell["image"], root),
+        case=cell["case"],
+        label=_locate(cell["label"], root) if cell["label"] else None,
+        classes=parse_classes(cell["classes"]),
+        domain=cell["domain"],
+        modality=cell["modality"].lower(),
+        phase=cell["phase"].upper(),
+        frame=int(frame[1]) if frame else None,
+        series=cell["series"] or None,
+        split=SPLITS[cell["split"].lower()],
+        attributes={name: text for name, text in cells.items() if name not in COLUMNS},
+    )
+
+
+def _locate(text: str, root: Path) -> Path:
+    """Find a path as Windows would: with either slash, and in any letter case."""
+    path = root / os.path.expanduser(text.replace("\\", "/"))
+    if os.path.exists(path):
+        return path
+    found = Path()
+    for part in path.parts:
+        if not os.path.exists(found / part) and os.path.isdir(found):
+            alike = [name for name in os.listdir(found) if name.casefold() == part.casefold()]
+            part = alike[0] if len(alike) == 1 else part
+        found /= part
+    return found if os.path.exists(found) else path
+
+
+def _match_people(rows: list[Row]) -> list[Row]:
+    """Within a manifest an id is one person; across manifests, only if the domain is equal too."""
+    same: dict[tuple[int, str], tuple[int, str]] = {}
+
+    def root(person: tuple[int, str]) -> tuple[int, str]:
+        while same.setdefault(person, person) != person:
+            person = same[person]
+        return person
+
+    first: dict[tuple[str, str], tuple[int, str]] = {}
+    for row in rows:
+        earlier = first.setdefault((row.person[1], row.domain.casefold()), row.person)
+        same[root(row.person)] = root(earlier)
+    domains = {row.domain.casefold(): row.domain for row in reversed(rows)}
+    subjects = {root(row.person): row.subject for row in reversed(rows)}
+    return [
+        replace(
+            row,
+            person=root(row.person),
+            subject=subjects[root(row.person)],
+            domain=domains[row.domain.casefold()],
+        )
+        for row in rows
+    ]
+
+
+def _settle_splits(rows: list[Row], problems: list[str]) -> list[Row]:
+    """A row with no split takes its subject's."""
+    first: dict[tuple[int, str], Row] = {}
+    for row in rows:
+        if row.split and (other := first.setdefault(row.person, row)).split != row.split:
+            problems.append(
+                f"{row.place}: subject {row.subject!r} is in both {row.split!r} and "
+                f"{other.split!r} ({other.place}), which would inflate the scores. "
+                "Keep all scans of a subject in one split."
+            )
+    return [replace(row, split=row.split or first.get(row.person, row).split) for row in rows]
+
+
+def _name_cases(rows: list[Row], problems: list[str]) -> list[Row]:
+    taken = Counter(row.case.casefold() for row in rows if row.case)
+    for row in rows:
+        if re.search(r'[\\/:*?"<>|\x00-\x1f]|^\.|.{201}', row.case):
+            problems.append(
+                f"{row.place}: the case {row.case!r} cannot name a file. Use letters, digits, "
+                "spaces, '-' and '_', 200 at most."
+            )
+        elif taken[row.case.casefold()] > 1:
+            problems.append(f"{row.place}: another row has the case {row.case!r}. Rename one.")
+    unnamed = [row for row in rows if not row.case]
+    names = iter(unique_names([(_default_case(row), row.image) for row in unnamed], taken=taken))
+    return [row if row.case else replace(row, case=next(names)) for row in rows]
+
+
+def _default_case(row: Row) -> str:
+    return formats.stem(row.image) + ("" if row.frame is None else f"_frame{row.frame:02d}")
+
+
+def missing_files(rows: Iterable[Row]) -> list[str]:
+    """Return a problem for each image or label that does not exist."""
+    return [
+        f"{row.place}: {path}: no such file or folder. Correct the path; a relative one starts "
+        "at the manifest's folder, or at dataset_dir if that is given."
+        for row in rows
+        for path in (row.image, row.label)
+        if path is not None and not os.path.exists(path)
+    ]

@@ -1,0 +1,155 @@
+"""What a run trains on, and the settings that its manifest implies."""
+
+import hashlib
+import math
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from medisent import limits
+from medisent.data.classes import class_names, numbered_classes
+from medisent.data.loading import RowReader
+from medisent.data.manifest import Row, missing_files, refuse
+from medisent.data.selection import limit_labels, split_rows, stack_channels
+from medisent.data.settings import DataSettings
+from medisent.data.survey import Facts, identical_images, leak_message, survey_row
+from medisent.errors import ManifestError, MedisentWarning, SettingsError, suggest
+from medisent.progress import map_in_threads
+
+#: The most voxels in a default patch, by the number of spatial axes.
+PATCH_VOXELS = {2: 128**2, 3: 100_000}
+MR_ARTEFACTS = {"bias_field": 0.02, "ghosting": 0.005, "motion": 0.005, "spike": 0.002}
+
+
+class Plan(NamedTuple):
+    """The rows of a run, and its `data` section with nothing left open.
+
+    Attributes:
+        one_piece: Whether the training labels are single objects, so that clean-up is safe.
+        digest: Changes with any voxel, label or split that the run uses, but not with paths.
+    """
+
+    training: list[Row]
+    validation: list[Row]
+    facts: dict[str, Facts]
+    data: DataSettings
+    one_piece: bool
+    digest: str
+
+
+def make_plan(rows: Sequence[Row], data: DataSettings, *, spatial_dims: int, seed: int) -> Plan:
+    """Check the rows that a run will use. The files of test rows are never opened."""
+    refuse(missing_files(rows))
+    rows = [row for row in rows if row.split != "test"]
+    if not any(row.label and row.split != "val" for row in rows):
+        raise ManifestError(
+            "The manifest has no labelled row to train on. Fill in the `label` column, for rows "
+            "whose split is `train` or empty."
+        )
+    rows, incomplete = stack_channels(rows, data.channels)
+    for _, message in incomplete:
+        warnings.warn(f"{message} It is left out.", MedisentWarning, stacklevel=2)
+    reader = RowReader()
+    surveyed = map_in_threads(lambda row: survey_row(row, reader), rows, "Checking scans")
+    facts = {row.case: own for row, own in zip(rows, surveyed, strict=True)}
+
+    twins = identical_images(rows, surveyed)
+    named = {name.casefold() for name in data.labelled} if isinstance(data.labelled, list) else ()
+    keep = [row for pair in twins for row in pair] + [r for r in rows if r.person[1] in named]
+    training, validation = split_rows(rows, validation=data.validation, seed=seed, keep=keep)
+    for row, other in twins:
+        if validation and (row.split == "val") != (other.split == "val"):
+            warnings.warn(leak_message(row, other), MedisentWarning, stacklevel=2)
+    training = limit_labels(training, data.labelled, seed=seed)
+
+    # A row that names no classes marks every numbered class, even those absent from its own label.
+    unnamed = [row for row in training + validation if row.label and not row.classes]
+    numbered = numbered_classes({value for row in unnamed for value in facts[row.case].values})
+    training, validation = (
+        [replace(row, classes=row.classes or numbered) for row in part]
+        for part in (training, validation)
+    )
+    labelled = [row for row in training if row.label]
+    classes = _classes(labelled, facts, data.classes)
+    data = _resolve(data, classes, [facts[row.case] for row in training], spatial_dims)
+    whole = np.mean([facts[row.case].one_piece for row in labelled]) >= 0.9
+    used = [
+        [(facts[row.case], row.label is None, row.classes, row.domain) for row in part]
+        for part in (training, validation)
+    ]
+    return Plan(
+        training,
+        validation,
+        facts,
+        data,
+        one_piece=bool(whole) and set(classes) == {n for r in labelled for n in class_names(r.classes)},
+        digest=hashlib.sha256(repr(used).encode()).hexdigest(),
+    )
+
+
+def _classes(rows: Sequence[Row], facts: dict[str, Facts], wanted: list[str] | None) -> list[str]:
+    named = list(dict.fromkeys(name for row in rows for name in class_names(row.classes)))
+    for name in wanted or ():
+        if name not in named:
+            raise SettingsError(
+                f"data.classes names {name!r}, which no training row labels. {suggest(name, named)}"
+            )
+    classes = wanted or named
+    seen = {
+        name
+        for row in rows
+        for name, values in row.classes.items()
+        if set(values) & set(facts[row.case].values)
+    }
+    if not seen & set(classes):
+        raise ManifestError(
+            "Every training label is empty, so there is nothing to learn. Check the `label` and "
+            "`classes` columns, and that `data.channels` leaves labelled rows."
+        )
+    if len(classes) > limits.MAX_CLASSES:
+        raise ManifestError(
+            f"The manifest has {len(classes)} classes, over the limit of {limits.MAX_CLASSES}. "
+            "Choose some with data.classes."
+        )
+    for name in classes:
+        if name not in seen:
+            message = f"No training label holds the class {name!r}, so it cannot be learnt."
+            warnings.warn(message, MedisentWarning, stacklevel=2)
+    return classes
+
+
+def _resolve(
+    data: DataSettings, classes: list[str], facts: Sequence[Facts], dims: int
+) -> DataSettings:
+    median = np.median([own.spacing_mm for own in facts], axis=0)
+    in_plane = float(f"{np.sqrt(median[0] * median[1]):.4g}")
+    spacing = data.spacing_mm or [in_plane, in_plane, float(f"{median[2]:.4g}")][:dims]
+    spacing = spacing * dims if len(spacing) == 1 else spacing
+    extent_mm = np.median([np.multiply(own.shape, own.spacing_mm) for own in facts], axis=0)
+    patch = data.patch_size or _patch_size(extent_mm[:dims] / spacing, spacing)
+    sided = any(re.search(r"(^|[_.-])(left|right|l|r)($|[_.-])", name) for name in classes)
+    rotation = 180.0 if dims == 2 and not sided else 15.0
+    artefacts = {} if data.normalisation == "window" else MR_ARTEFACTS
+    return data.model_copy(
+        update={
+            "classes": classes,
+            "spacing_mm": spacing,
+            "patch_size": patch * dims if len(patch) == 1 else patch,
+            "rotation_degrees": rotation if data.rotation_degrees is None else data.rotation_degrees,
+            "mirror": (dims == 2 and not sided) if data.mirror is None else data.mirror,
+            "artefacts": artefacts if data.artefacts is None else data.artefacts,
+        }
+    )
+
+
+def _patch_size(shape: np.ndarray, spacing: Sequence[float]) -> list[int]:
+    """Start from the median scan, and shorten the longest side, in mm, until it is affordable."""
+    patch = [max(8 * math.ceil(round(n) / 8), 8) for n in shape]
+    while math.prod(patch) > PATCH_VOXELS[len(patch)]:
+        longest = max(range(len(patch)), key=lambda a: patch[a] * spacing[a] * (patch[a] > 8))
+        patch[longest] -= 8
+    return patch

@@ -1,0 +1,83 @@
+"""The `data` section."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from medisent.settings import Count, Listed, NonNegative, Positive, Section, Share, Text
+
+Pair = Annotated[tuple[float, float], Listed]
+
+
+class DataSettings(Section):
+    """What is trained on, and how scans are prepared and augmented."""
+
+    classes: Annotated[list[Text], Listed] | None = Field(
+        None, description="Classes to learn, in order. Default: all that the manifest names"
+    )
+    channels: Annotated[list[Text], Listed] | None = Field(
+        None, description="Modalities to stack as input channels. Default: each row alone"
+    )
+    labelled: Count | Share | Annotated[list[Text], Listed] | None = Field(
+        None, description="Subjects that keep their labels: a count, a fraction or a list"
+    )
+    validation: Annotated[float, Field(ge=0, lt=1)] = Field(
+        0.15, description="Share of unmarked subjects drawn if none is `val`; 0: no validation"
+    )
+    spacing_mm: Annotated[list[Positive], Listed] | None = Field(
+        None, description="Voxel size on the network's grid, slice axis last. Default: the median"
+    )
+    patch_size: Annotated[list[Annotated[int, Field(ge=8, le=1024)]], Listed] | None = Field(
+        None, description="Training patch in voxels. Default: from the scans' median size"
+    )
+    normalisation: Literal["percentile", "zscore", "window"] = Field(
+        "percentile", description="`percentile` or `zscore` for each scan, or a fixed CT `window`"
+    )
+    percentiles: Pair = Field((0.5, 99.5), description="The percentiles that become 0 and 1")
+    window: Pair = Field((-160.0, 240.0), description="The CT values that become 0 and 1")
+    foreground: Share = Field(0.8, description="Share of patches placed on a labelled structure")
+    rotation_degrees: Annotated[float, Field(ge=0, le=180)] | None = Field(
+        None, description="Largest rotation about the slice axis. Default: 180 in 2D, 15 in 3D"
+    )
+    mirror: bool | None = Field(
+        None,
+        description="Mirror patches. Default: in 2D only, and not if classes are left and right",
+    )
+    zoom: Annotated[float, Field(ge=1, le=3)] = Field(1.25, description="Largest zoom, in or out")
+    gamma: Annotated[float, Field(ge=1)] = Field(1.8, description="Largest gamma, or its inverse")
+    gain: Annotated[float, Field(ge=1)] = Field(1.3, description="Largest gain, or its inverse")
+    noise: NonNegative = Field(0.03, description="Largest deviation of added noise")
+    artefacts: dict[Text, Share] | None = Field(
+        None,
+        description="Chance per patch of `bias_field`, `ghosting`, `motion`, `spike` or any "
+        "TorchIO transform by name. Default: a little of those four, except for CT",
+    )
+    cache_dir: str | None = Field(
+        None, description="Where resampled voxels are kept. Default: `state/cache` in the run"
+    )
+
+    @field_validator("classes", "channels")
+    @classmethod
+    def _distinct_names(cls, names: list[str] | None) -> list[str] | None:
+        lower = names and [name.lower() for name in names]
+        if lower is not None and (not lower or len(set(lower)) < len(lower)):
+            raise ValueError("give at least one name, and each only once")
+        return lower
+
+    @field_validator("labelled", mode="before")
+    @classmethod
+    def _count_or_fraction(cls, value: Any) -> Any:
+        """`1` is one subject and `1.0` is all of them, also when typed as text."""
+        if isinstance(value, str) and value.replace(".", "", 1).isdigit():
+            return float(value) if "." in value else int(value)
+        if isinstance(value, int | float) and not (0 < value <= 1 or isinstance(value, int)):
+            raise ValueError("give a whole number of subjects, or a fraction above 0 and up to 1")
+        return value
+
+    @model_validator(mode="after")
+    def _rising_ranges(self) -> Self:
+        if not 0 <= self.percentiles[0] < self.percentiles[1] <= 100:
+            raise ValueError("percentiles must rise, from 0 to 100 at most")
+        if self.window[0] >= self.window[1]:
+            raise ValueError("window is the lowest and the highest value, not level and width")
+        return self

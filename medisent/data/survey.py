@@ -1,0 +1,71 @@
+"""One pass over a manifest's files: what each holds, and what is wrong with it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from medisent import limits
+from medisent.data.classes import class_names, label_values, numbered_classes, to_indices
+from medisent.data.cleanup import largest_component
+from medisent.data.loading import RowReader
+from medisent.data.manifest import Row
+from medisent.data.orientation import Orientation
+from medisent.errors import ImageError, ManifestError
+from medisent.io.volume import voxel_digest
+
+#: A label is one piece if its largest connected part holds this share of its voxels.
+ONE_PIECE = 0.98
+
+
+class Facts(NamedTuple):
+    """What a row's files hold. Shape and spacing have the slice axis last."""
+
+    shape: tuple[int, ...]
+    spacing_mm: tuple[float, ...]
+    frames: int
+    image_digest: str
+    label_digest: str = ""
+    values: tuple[int, ...] = ()
+    one_piece: bool = True
+
+
+def survey_row(row: Row, reader: RowReader) -> Facts:
+    """Read and check the files of one row."""
+    channels = reader.channels(row)
+    image, orientation = channels[0], Orientation.of(channels[0])
+    if image.array.min() == image.array.max():
+        raise ImageError(f"{row.place}: {row.image} is blank. Export it again, or remove the row.")
+    facts = Facts(
+        orientation.shape, orientation.spacing_mm, image.frames, " ".join(map(voxel_digest, channels))
+    )
+    if row.label is None:
+        return facts
+    label = reader.label(row)
+    values = label_values(label.array)
+    if len(values) > limits.MAX_CLASSES:
+        raise ManifestError(
+            f"{row.place}: {row.label} holds {len(values)} values, over the limit of "
+            f"{limits.MAX_CLASSES} classes. Check that it is a label and not an image."
+        )
+    classes = row.classes or numbered_classes(values)
+    foreground = to_indices(label.array, classes, class_names(classes)) > 0
+    return facts._replace(
+        label_digest=voxel_digest(label),
+        values=tuple(values),
+        one_piece=bool(largest_component(foreground).sum() >= ONE_PIECE * foreground.sum()),
+    )
+
+
+def identical_images(rows: Sequence[Row], facts: Sequence[Facts]) -> list[tuple[Row, Row]]:
+    """Return each row whose image another subject has too, with that subject's row."""
+    first: dict[str, Row] = {}
+    pairs = [(row, first.setdefault(f.image_digest, row)) for row, f in zip(rows, facts, strict=True)]
+    return [(row, other) for row, other in pairs if row.person != other.person]
+
+
+def leak_message(row: Row, other: Row) -> str:
+    """Say that two rows in different splits hold one image."""
+    return (
+        f"{row.place}: this {row.split or 'unmarked'} image is identical to the "
+        f"{other.split or 'unmarked'} image of {other.place}, which would inflate the scores. "
+        "Remove one, or put both in one split."
+    )

@@ -1,0 +1,1 @@
+"""The one trainer, with its optimizers, budget and checkpoints."""

@@ -1,0 +1,31 @@
+"""Means of the scores, with the count of empty masks beside each."""
+
+import numpy as np
+import pandas as pd
+
+from medisent.metrics.segmentation import SegmentationScores
+
+ALL = "all"
+
+
+def summarise(scores: pd.DataFrame) -> pd.DataFrame:
+    """Return a row for each domain and class, and for `all` of either.
+
+    A pair with one empty mask has a Dice of 0, which counts, and infinite distances, which cannot.
+    A pair of empty masks counts in no mean. The class `all` is the mean of the classes' means.
+    """
+    measures = list(SegmentationScores._fields)
+    several = scores["domain"].nunique() > 1
+    rows = []
+    for domain, part in [(ALL, scores), *(scores.groupby("domain", sort=False) if several else ())]:
+        finite = part[measures].replace(np.inf, np.nan)
+        means = finite.groupby(part["class"], sort=False).mean()
+        groups = [(name, part[part["class"] == name], mean) for name, mean in means.iterrows()]
+        for name, own, mean in [*groups, (ALL, part, means.mean())]:
+            counts = {
+                "cases": own["case"].nunique(),
+                "one_empty": int(np.isinf(own["hd_mm"]).sum()),
+                "both_empty": int(own["dice"].isna().sum()),
+            }
+            rows.append({"domain": domain, "class": name, **mean, **counts})
+    return pd.DataFrame(rows)

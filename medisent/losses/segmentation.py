@@ -1,0 +1,32 @@
+"""The supervised loss, for fully and partly labelled patches alike."""
+
+import torch
+from torch import Tensor
+
+
+def dice_cross_entropy(probabilities: Tensor, label: Tensor, annotated: Tensor) -> Tensor:
+    """Soft Dice loss over the batch, averaged over foreground classes, plus mean cross-entropy.
+
+    Where a patch does not label a class, its background may be that class: the two probabilities
+    are added there, and the patch is left out of the class's Dice.
+
+    Args:
+        probabilities: `(B, 1 + classes, *spatial)`, summing to 1 over the second axis.
+        label: Class indices `(B, *spatial)`. Voxels at -1 do not count.
+        annotated: Booleans `(B, classes)`.
+    """
+    probabilities, label = probabilities.float().flatten(2), label.flatten(1)[:, None]
+    indices = torch.arange(probabilities.shape[1], device=label.device)[:, None]
+    truth, counted = (label == indices).float(), (label >= 0).float()
+    known = annotated.float()
+
+    hits = probabilities * truth
+    overlap = (hits[:, 1:].sum(2) * known).sum(0)
+    sizes = ((probabilities * counted + truth)[:, 1:].sum(2) * known).sum(0)
+    present = known.amax(0)
+    dice = ((1 - (2 * overlap + 1) / (sizes + 1)) * present).sum() / present.sum().clamp(min=1)
+
+    unknown = (probabilities[:, 1:] * (1 - known)[..., None]).sum(1)
+    likelihood = hits.sum(1) + truth[:, 0] * unknown
+    entropy = -((likelihood + 1e-7).log() * counted[:, 0]).sum() / counted.sum().clamp(min=1)
+    return dice + entropy

@@ -1,0 +1,1 @@
+"""One module for each method: which losses update which modules."""

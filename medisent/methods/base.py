@@ -1,0 +1,40 @@
+"""What the trainer asks of a method."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from medisent.data.cache import Case
+from medisent.data.patches import Batch, Streams
+
+
+class Update(NamedTuple):
+    """One optimizer step: the group that learns, and named, unweighted scalar losses."""
+
+    group: str
+    terms: dict[str, Tensor]
+
+
+class Method(nn.Module, ABC):
+    """A way of training `network`, which is all that ships.
+
+    A method never calls `backward` or steps an optimizer, and knows nothing of devices, precision
+    or resuming. It draws random numbers from torch's generator, and keeps any state in buffers.
+    """
+
+    network: nn.Module
+    streams: Streams = Streams()
+
+    def groups(self) -> dict[str, list[nn.Module]]:
+        """Return the modules of each optimizer."""
+        return {"network": [self.network]}
+
+    @abstractmethod
+    def step(self, batch: Batch, progress: float) -> Iterator[Update]:
+        """Yield each update; it is applied before the next is asked for. Progress is 0 to 1."""
+
+    @abstractmethod
+    def validate(self, cases: Iterable[Case]) -> dict[str, float]:
+        """Return named scores. The first picks the checkpoint, and higher is better."""

@@ -1,0 +1,141 @@
+"""SDNet (Chartsias et al. 2019). `docs/sdnet.md` explains each term and each departure."""
+
+from collections.abc import Iterator
+from typing import Literal, Self
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn.functional import l1_loss
+
+from medisent.data.patches import Batch, Streams
+from medisent.data.plan import Plan
+from medisent.data.settings import DataSettings
+from medisent.errors import SettingsError
+from medisent.losses.adversarial import least_squares
+from medisent.losses.disentanglement import disagreement, edge_share, gaussian_kl
+from medisent.losses.segmentation import dice_cross_entropy
+from medisent.methods.base import Update
+from medisent.methods.segmentation import Segmentation, SegmentationSettings, Width, Widths
+from medisent.networks.blocks import Binarisation, conv
+from medisent.networks.critics import patch_critic
+from medisent.networks.decoders import FilmDecoder, SpadeDecoder
+from medisent.networks.sdnet import SDNet, StyleEncoder
+from medisent.settings import Count
+
+#: By default, the channels beyond one for each class.
+FREE_CHANNELS = 4
+
+
+class SDNetSettings(SegmentationSettings):
+    """The `model` section of the `sdnet` bundle."""
+
+    anatomy_channels: Width | None = Field(None, description="Default: the classes and four more")
+    binarisation: Binarisation = Field("argmax", description="`argmax`, `round` or `gumbel`")
+    tied: bool = Field(True, description="Supervise one anatomy channel as each class")
+    segmentor_widths: Widths = Field([8], description="The segmentor's hidden layers")
+    style_dims: Width = Field(8, description="Length of the style vector")
+    decoder: Literal["film", "spade"] = Field("film", description="`film` or `spade`")
+    decoder_width: Width = Field(8, description="The decoder's channels")
+    decoder_blocks: Count = Field(2, description="The decoder's residual blocks")
+    decoded: Count = Field(2, description="Labelled patches of each batch that are rebuilt")
+    unlabelled: int = Field(2, ge=0, description="Unlabelled patches in a batch, if rows have none")
+    cross_style: bool = Field(
+        True, description="Rebuild each patch from the anatomy of a re-styled copy"
+    )
+    adversary: bool = Field(False, description="Train a critic of masks, and learn to fool it")
+    critic_widths: Widths = Field([16, 32, 64], description="The critic's layers")
+
+    def resolved(self, plan: Plan) -> Self:
+        """Fill in the defaults that depend on the data."""
+        channels = self.anatomy_channels or len(plan.data.classes or ()) + FREE_CHANNELS
+        return super().resolved(plan).model_copy(update={"anatomy_channels": channels})
+
+
+class SDNetMethod(Segmentation):
+    """Segments from binary anatomy, which together with a style must also rebuild the image."""
+
+    Settings = SDNetSettings
+    model: SDNetSettings
+    network: SDNet
+
+    def __init__(self, model: SDNetSettings, data: DataSettings) -> None:
+        super().__init__(model, data)
+        dims, classes = model.spatial_dims, len(self.classes)
+        channels = model.anatomy_channels or classes + FREE_CHANNELS
+        if channels <= classes:
+            raise SettingsError(
+                f"model.anatomy_channels is {channels}, too few for {classes} classes and the "
+                f"background. Raise it to at least {classes + 1}."
+            )
+        segmentor, widths = nn.Sequential(), [channels, *model.segmentor_widths]
+        for inputs, outputs in zip(widths, model.segmentor_widths, strict=False):
+            segmentor.extend([conv(dims, inputs, outputs), nn.LeakyReLU(0.2, inplace=True)])
+        sizes = dims, channels, model.style_dims, self.in_channels
+        decoder = FilmDecoder if model.decoder == "film" else SpadeDecoder
+        encoder = self.encoder(channels)
+        self.network = SDNet(
+            encoder,
+            segmentor.append(conv(dims, widths[-1], 1 + classes, 1)),
+            StyleEncoder(dims, channels, self.in_channels, model.style_dims),
+            decoder(*sizes, width=model.decoder_width, blocks=model.decoder_blocks),
+            binarisation=model.binarisation,
+        ).to(memory_format=encoder.layout)  # type: ignore[call-overload]
+        self.critic = patch_critic(dims, classes, model.critic_widths) if model.adversary else None
+        self.streams = Streams(model.unlabelled, restyled=model.decoded * model.cross_style)
+
+    def groups(self) -> dict[str, list[nn.Module]]:
+        """The critic has an optimizer of its own."""
+        return super().groups() | ({"critic": [self.critic]} if self.critic else {})
+
+    def step(self, batch: Batch, progress: float) -> Iterator[Update]:
+        """Fit the decomposition and the labels; then teach the critic, if there is one."""
+        network, size, labelled = self.network, len(batch.image), slice(batch.unlabelled, None)
+        anatomies, softs = network.anatomy(torch.cat([batch.image, batch.restyled]))
+        anatomy, soft = anatomies[:size], softs[:size]
+        masks = network.segmentor(anatomy).float().contiguous().softmax(1)
+        truth = batch.label[labelled], batch.annotated[labelled]
+        terms = {"segmentation": dice_cross_entropy(masks[labelled], *truth)}
+        if self.model.tied:
+            own, free = soft[labelled].tensor_split([len(self.classes)], dim=1)
+            terms["tied"] = dice_cross_entropy(torch.cat([free.sum(1, True), own], 1), *truth)
+
+        count = min(batch.unlabelled + self.model.decoded, size)
+        image, own = batch.image[:count], anatomy[:count].detach()
+        mean, log_var = network.style_encoder(own, image)
+        style = mean + torch.randn_like(mean) * (log_var / 2).exp()
+        # The copy's anatomy cannot know this image's appearance, so only the style can carry it.
+        source = anatomies[size:] if self.model.cross_style else anatomy[:count]
+        terms["reconstruction"] = l1_loss(network.decoder(source, style), image)
+        terms["kl"] = gaussian_kl(mean, log_var)
+        terms["latent"] = self._latent_regression(own, torch.randn_like(mean))
+        terms["smoothness"] = edge_share(soft[:count])
+        if self.model.cross_style:
+            terms["invariance"] = disagreement(soft[:count], softs[size:])
+        if self.critic is None:
+            yield Update("network", terms)
+            return
+
+        real, fake = self._real_and_fake(batch, masks)
+        terms["realism"] = least_squares(self.critic(fake), target=1.0)
+        yield Update("network", terms)
+        loss = least_squares(self.critic(real), target=1.0)
+        yield Update("critic", {"critic": loss + least_squares(self.critic(fake.detach()), target=0.0)})
+
+    def _latent_regression(self, anatomy: Tensor, style: Tensor) -> Tensor:
+        """Render a style from the prior and read it back; at half size, as it is a global code."""
+        anatomy = anatomy[(..., *[slice(None, None, 2)] * self.model.spatial_dims)]
+        image = self.network.decoder(anatomy, style)
+        return l1_loss(self.network.style_encoder(anatomy, image)[0], style)
+
+    def _real_and_fake(self, batch: Batch, masks: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the batch's labels, and its predictions for unlabelled patches if it has any.
+
+        What a label leaves unknown is blanked in both, or the critic would learn just that.
+        """
+        label, annotated = batch.label[batch.unlabelled :, None], batch.annotated[batch.unlabelled :]
+        spatial = [1] * self.model.spatial_dims
+        indices = torch.arange(1, masks.shape[1], device=label.device).view(-1, *spatial)
+        known = annotated.view(*annotated.shape, *spatial) & (label >= 0)
+        count = min(batch.unlabelled or len(label), len(label))
+        return (label == indices).float(), masks[:count, 1:] * known[:count]

@@ -1,0 +1,88 @@
+"""Layers that several networks share."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from monai.networks.layers import Conv, Norm
+from torch import Tensor, nn
+from torch.nn import functional
+
+NormKind = Literal["batch", "instance", "group"]
+Binarisation = Literal["argmax", "round", "gumbel"]
+
+
+def conv(
+    dims: int,
+    inputs: int,
+    outputs: int,
+    kernel: int | Sequence[int] = 3,
+    stride: int | Sequence[int] = 1,
+    *,
+    bias: bool = True,
+) -> nn.Module:
+    """A convolution that divides the size by its stride."""
+    sizes = [kernel] * dims if isinstance(kernel, int) else kernel
+    padding = [(size - 1) // 2 for size in sizes]
+    return Conv[Conv.CONV, dims](inputs, outputs, sizes, stride, padding, bias=bias)
+
+
+def conv_norm(
+    dims: int,
+    inputs: int,
+    outputs: int,
+    kernel: int | Sequence[int] = 3,
+    stride: int | Sequence[int] = 1,
+    *,
+    norm: NormKind,
+) -> nn.Sequential:
+    """Convolution, normalisation and ReLU."""
+    if norm == "batch":
+        layer = Norm[Norm.BATCH, dims](outputs)
+    else:
+        groups = outputs if norm == "instance" else max(g for g in (1, 2, 4) if outputs % g == 0)
+        layer = nn.GroupNorm(groups, outputs)
+    return nn.Sequential(
+        conv(dims, inputs, outputs, kernel, stride, bias=False), layer, nn.ReLU(inplace=True)
+    )
+
+
+class Residual(nn.Module):
+    """Two convolutions beside a shortcut."""
+
+    def __init__(self, dims: int, width: int, *, norm: NormKind) -> None:
+        super().__init__()
+        first, second = (conv_norm(dims, width, width, norm=norm) for _ in range(2))
+        self.body = nn.Sequential(*first, *second[:-1])
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Keep the shape."""
+        return functional.relu(features + self.body(features))
+
+
+def stretch(features: Tensor, size: Sequence[int]) -> Tensor:
+    """Resize `(B, C, *spatial)` linearly. Transposed convolutions would leave checkerboards."""
+    mode = "bilinear" if features.ndim == 4 else "trilinear"
+    return functional.interpolate(features, list(size), mode=mode)
+
+
+def binarise(logits: Tensor, how: Binarisation, *, sample: bool) -> tuple[Tensor, Tensor]:
+    """Turn `(B, K, *spatial)` logits into channels of exactly 0 and 1.
+
+    Args:
+        logits: One map for each channel.
+        how: `argmax` and `gumbel` put each voxel in one channel. `round` leaves a voxel in none
+            if no channel has a probability above one half.
+        sample: Whether `gumbel` adds its noise, as it does in training only.
+
+    Returns:
+        The binary channels, which pass their gradient straight through, and the probabilities.
+    """
+    soft = drawn = logits.float().softmax(1)
+    if how == "gumbel" and sample:
+        drawn = (logits.float() - torch.empty_like(soft).exponential_().add(1e-12).log()).softmax(1)
+    if how == "round":
+        hard = drawn.detach().round()
+    else:
+        hard = torch.zeros_like(drawn).scatter(1, drawn.detach().max(1, keepdim=True)[1], 1.0)
+    return (hard + (drawn - drawn.detach()) if drawn.requires_grad else hard), soft

@@ -1,0 +1,47 @@
+"""Running a network over a whole scan with MONAI's sliding windows."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from monai.inferers import Inferer, SliceInferer, SlidingWindowInferer
+from torch import Tensor
+
+#: How many voxels go through the network at once, unless one window alone has more.
+VOXELS_AT_ONCE = 2**18
+
+
+class WindowInferer(Inferer):
+    """Maps a scan `(B, C, x, y, z)` to class probabilities, blending windows with a Gaussian.
+
+    Args:
+        window: The largest window. With two sizes, the network is 2D and runs on each z slice.
+        overlap: The share by which windows overlap.
+        flips: Whether to average over every mirrored view.
+    """
+
+    def __init__(self, window: Sequence[int], *, overlap: float = 0.25, flips: bool = False) -> None:
+        self.window, self.overlap = list(window), overlap
+        axes = range(2, 2 + len(window))
+        counts = range(len(window) + 1 if flips else 1)
+        self.views = [view for n in counts for view in itertools.combinations(axes, n)]
+
+    def __call__(self, inputs: Tensor, network: Callable[[Tensor], Tensor], *_: Any) -> Tensor:
+        """Run on the device of `inputs`."""
+
+        def probabilities(windows: Tensor) -> Tensor:
+            views = (network(windows.flip(v)).float().softmax(1).flip(v) for v in self.views)
+            return sum(views, windows.new_zeros(())) / len(self.views)
+
+        size = torch.Size(min(pair) for pair in zip(self.window, inputs.shape[2:], strict=False))
+        options = {
+            "roi_size": tuple(size),
+            "sw_batch_size": max(VOXELS_AT_ONCE // size.numel(), 1),
+            "overlap": self.overlap,
+            "mode": "gaussian",
+        }
+        # A new one for each call: SliceInferer changes itself, so threads could not share one.
+        if len(size) == 2:
+            return SliceInferer(spatial_dim=2, **options)(inputs, probabilities)
+        return SlidingWindowInferer(**options)(inputs, probabilities)

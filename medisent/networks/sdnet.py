@@ -1,0 +1,74 @@
+"""SDNet's four networks (Chartsias et al. 2019)."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from medisent.networks.blocks import Binarisation, binarise, conv
+
+
+class Parts(NamedTuple):
+    """An image taken apart: binary `(B, K, *spatial)`, `(B, Z)`, and the image rebuilt from both."""
+
+    anatomy: Tensor
+    style: Tensor
+    reconstruction: Tensor
+
+
+class StyleEncoder(nn.Module):
+    """Gives the mean and log-variance `(B, Z)` of the style of an image with known anatomy.
+
+    Beside pooled convolutions it reads the mean intensity in each anatomy channel, which is most
+    of what a style is. It has no normalisation layer, since that would erase what it must read.
+    """
+
+    def __init__(self, dims: int, anatomy: int, channels: int, style: int) -> None:
+        super().__init__()
+        self.trunk = nn.Sequential()
+        for inputs in (anatomy + channels, 16, 16):
+            self.trunk.extend([conv(dims, inputs, 16, 3, 2), nn.LeakyReLU(0.2)])
+        self.hidden = nn.Sequential(nn.Linear(16 + anatomy * channels, 32), nn.LeakyReLU(0.2))
+        self.mean, self.log_var = nn.Linear(32, style), nn.Linear(32, style)
+        # At unit variance the noise would teach the decoder to ignore the style from the start.
+        nn.init.constant_(self.log_var.bias, -4.0)
+
+    def forward(self, anatomy: Tensor, image: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the mean and the log-variance."""
+        pooled = self.trunk(torch.cat([anatomy, image], 1)).flatten(2).mean(2)
+        regions = anatomy.flatten(2)
+        means = regions @ image.flatten(2).mT / (regions.sum(2, keepdim=True) + 10)
+        hidden = self.hidden(torch.cat([pooled, 4 * means.flatten(1) - 1], 1))
+        return self.mean(hidden), self.log_var(hidden)
+
+
+class SDNet(nn.Module):
+    """Splits an image into binary anatomy channels and a style, and segments the anatomy alone."""
+
+    def __init__(
+        self,
+        anatomy_encoder: nn.Module,
+        segmentor: nn.Module,
+        style_encoder: StyleEncoder,
+        decoder: nn.Module,
+        *,
+        binarisation: Binarisation,
+    ) -> None:
+        super().__init__()
+        self.anatomy_encoder, self.segmentor = anatomy_encoder, segmentor
+        self.style_encoder, self.decoder = style_encoder, decoder
+        self.binarisation = binarisation
+
+    def anatomy(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the binary channels `(B, K, *spatial)`, and the probabilities behind them."""
+        return binarise(self.anatomy_encoder(image), self.binarisation, sample=self.training)
+
+    def forward(self, image: Tensor) -> Tensor:
+        """Return the class logits. The style encoder and the decoder do not run."""
+        return self.segmentor(self.anatomy(image)[0]).contiguous()
+
+    def decompose(self, image: Tensor) -> Parts:
+        """Take an image apart and rebuild it, with the mean of its style."""
+        anatomy = self.anatomy(image)[0]
+        style = self.style_encoder(anatomy, image)[0]
+        return Parts(anatomy, style, self.decoder(anatomy, style))

@@ -1,0 +1,79 @@
+"""The report of an evaluation: means, the spread over cases, and three cases with contours."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from medisent.reports.cases import CaseView, draw_case
+from medisent.reports.drawing import colour, literal, panels, tidy
+from medisent.reports.page import Block, write_page
+
+HEADINGS = {
+    "domain": "Domain", "class": "Class", "cases": "Cases", "dice": "Dice", "hd_mm": "HD, mm",
+    "hd95_mm": "HD95, mm", "assd_mm": "ASSD, mm", "surface_dice": "Surface Dice",
+    "one_empty": "One empty", "both_empty": "Both empty",
+}  # fmt: skip
+
+
+def evaluation_blocks(
+    scores: pd.DataFrame, summary: pd.DataFrame, views: Sequence[CaseView], tolerance_mm: float
+) -> list[Block]:
+    """Return the table, the plots and the cases."""
+    text = (
+        f"Scores are in 3D, on each scan's own grid. Surface Dice allows {tolerance_mm:g} mm. "
+        "Where one mask is empty, both Dice scores are 0 and the distances are left out. "
+        "Where both are, the pair counts in no mean."
+    )
+    table = [list(HEADINGS.values()), *summary[list(HEADINGS)].itertuples(index=False)]
+    return [
+        Block("Scores", text, table=table),
+        Block("Each case", "A dot is a case, and a bar is the mean.", _spread(scores)),
+        *(Block(view.title, figure=draw_case(view)) for view in views),
+    ]
+
+
+def _spread(scores: pd.DataFrame) -> Figure:
+    classes = list(dict.fromkeys(scores["class"]))
+    groups = list(scores.groupby(["domain", "class"], sort=False))
+    figure, axes = panels(1, 2, width=5.1, height=min(0.4 * len(groups) + 0.5, 30))
+    for own, measure in zip(axes[0], ("dice", "hd95_mm"), strict=True):
+        for place, ((_, name), group) in enumerate(groups):
+            if (values := group[measure][np.isfinite(group[measure])]).size:
+                jitter = np.linspace(-0.2, 0.2, len(values))
+                own.scatter(values, place + jitter, 14, colour(classes.index(name)), alpha=0.8)
+                own.vlines(values.mean(), place - 0.35, place + 0.35, "black")
+        own.set_yticks(range(len(groups)), [literal(" ".join(key).strip()) for key, _ in groups])
+        own.set_ylim(len(groups) - 0.5, -0.5)
+        tidy(own, HEADINGS[measure])
+    return figure
+
+
+def evaluation_headline(summary: pd.DataFrame) -> dict[str, object]:
+    """Return the figures over all domains and classes."""
+    overall = summary[summary["class"] == "all"].iloc[0]
+    return {
+        "mean Dice": float(overall["dice"]),
+        "mean HD95, mm": float(overall["hd95_mm"]),
+        "cases": int(overall["cases"]),
+    }
+
+
+def write_evaluation_report(
+    path: Path,
+    scores: pd.DataFrame,
+    summary: pd.DataFrame,
+    views: Sequence[CaseView],
+    failures: Mapping[str, str],
+    tolerance_mm: float,
+) -> None:
+    """Write the page. Cases that could not be scored stand at its top."""
+    write_page(
+        path,
+        "Evaluation",
+        evaluation_blocks(scores, summary, views, tolerance_mm),
+        headline=evaluation_headline(summary),
+        notices=[f"{case} is in no score: {cause}" for case, cause in failures.items()],
+    )

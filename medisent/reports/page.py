@@ -1,0 +1,62 @@
+"""A report as one HTML file that needs no network."""
+
+import base64
+import io
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jinja2
+
+from medisent.io.atomic import write_text
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Block(NamedTuple):
+    """One part of a page. All text is escaped. A table's first row is its header."""
+
+    title: str
+    text: str = ""
+    figure: "Figure | None" = None
+    table: Sequence[Sequence[Any]] = ()
+
+
+def shown(value: Any) -> str:
+    """Return a table cell's text."""
+    if not isinstance(value, float):
+        return str(value)
+    return "n/a" if math.isnan(value) else f"{value:.3f}" if abs(value) < 10 else f"{value:.1f}"
+
+
+def _data_url(figure: "Figure") -> str:
+    stream = io.BytesIO()
+    figure.savefig(stream, format="png", dpi=100, metadata={"Software": None})
+    return "data:image/png;base64," + base64.b64encode(stream.getvalue()).decode()
+
+
+def fill(template: str, **values: Any) -> str:
+    """Fill in one of `templates/`, escaping the values."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("medisent.reports"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters.update(shown=shown, data_url=_data_url)
+    return environment.get_template(template).render(values)
+
+
+def write_page(
+    path: Path,
+    title: str,
+    blocks: Sequence[Block],
+    *,
+    headline: dict[str, Any],
+    notices: Sequence[str] = (),
+) -> None:
+    """Write a page: its notices, a few large figures, and then the blocks."""
+    write_text(path, fill("page.html", title=title, blocks=blocks, headline=headline, notices=notices))

@@ -1,0 +1,1 @@
+"""What a trained bundle does for a user."""

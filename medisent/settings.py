@@ -2,7 +2,15 @@
 
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+)
 
 
 def _plain_text(text: str) -> str:
@@ -37,5 +45,8 @@ class Section(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _read_null(cls, value: Any) -> Any:
+    def _read_null(cls, value: Any, info: ValidationInfo) -> Any:
+        # A flag typed without its value arrives as True, which would pass for the number 1.
+        if value is True and "bool" not in str(cls.model_fields[info.field_name or ""].annotation):
+            raise ValueError("give it a value")
         return None if isinstance(value, str) and value in ("null", "None", "~", "") else value

@@ -30,7 +30,7 @@ Result = TypeVar("Result")
 
 
 def _refusing(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Under `python -m monai.bundle`, end with one message, which MONAI would bury in tracebacks."""
+    """Under `python -m monai.bundle`, end with one message in place of its tracebacks."""
 
     @functools.wraps(function)
     def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
@@ -83,8 +83,14 @@ def inferer(bundle: str, model: dict[str, Any]) -> WindowInferer:
 
 @_refusing
 def training_session(
-    bundle: str, sections: Layer, manifest: Any, output_dir: Any, resume: Any, overwrite: Any, **rest: Any
-) -> Session:  # fmt: skip
+    bundle: str,
+    sections: Layer,
+    manifest: Any,
+    output_dir: Any,
+    resume: Any,
+    overwrite: Any,
+    **rest: Any,
+) -> Session:
     """Check the data and prepare the run's folder."""
     base, overrides = guard.split_sections(bundle, sections)
     return Session(
@@ -138,8 +144,13 @@ def _inputs(dataset: Dataset, segmenter: Segmenter) -> Sequence[Input]:
 
 @_refusing
 def mask_writer(
-    segmenter: Segmenter, dataset: Dataset, output_dir: Any, dicom_seg: Any, phases: Any, overwrite: Any
-) -> Callable[[], int]:  # fmt: skip
+    segmenter: Segmenter,
+    dataset: Dataset,
+    output_dir: Any,
+    dicom_seg: Any,
+    phases: Any,
+    overwrite: Any,
+) -> Callable[[], int]:
     """Return a job that writes a mask for each scan, and gives the exit code."""
     work = functools.partial(
         segment_all,

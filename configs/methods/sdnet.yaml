@@ -9,7 +9,7 @@ training:
     reconstruction: 1
     kl: 0.0003
     latent: 0.1
-    invariance: 0.3
+    invariance: 0.4
     smoothness: 0.1
     realism: 0.02
     critic: 1

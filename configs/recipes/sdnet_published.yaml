@@ -2,7 +2,6 @@
 model:
   widths: [64, 128, 256, 512, 1024]
   stem_stride: 1
-  local_contrast: false
   anatomy_channels: 8
   binarisation: round
   tied: false

@@ -30,7 +30,7 @@ class Bundle(NamedTuple):
 
 
 class _TextLoader(yaml.BaseLoader):
-    """Leaves every value as text, since YAML would read the subject `010` as 8 and `NO` as false."""
+    """Leaves values as text, since YAML would read the subject `010` as 8 and `NO` as false."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         keys = [key.value for key, _ in node.value]

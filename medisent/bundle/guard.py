@@ -5,6 +5,7 @@ found by walking the stack. Nothing else in medisent does that.
 """
 
 import inspect
+import itertools
 import json
 import os
 import sys
@@ -15,7 +16,6 @@ from typing import Any
 from monai.bundle import ConfigParser, ConfigWorkflow
 
 from medisent.bundle.catalogue import SECTIONS, Layer, find_bundle
-from medisent.bundle.render import WIRING
 from medisent.bundle.settings import check_settings, merge, nest
 from medisent.errors import SettingsError, suggest
 
@@ -48,8 +48,9 @@ def _workflow() -> ConfigWorkflow | None:
 def _on_disk(workflow: ConfigWorkflow, bundle: str) -> dict[str, Any]:
     """Return the config as its file has it, before any overlay or override."""
     config = workflow.parser.get()
-    kind = "train" if "session" in config else "evaluate" if "tolerance_mm" in config else "inference"
-    assert kind in WIRING
+    kind = (
+        "train" if "session" in config else "evaluate" if "tolerance_mm" in config else "inference"
+    )
     own = workflow.config_root_path / f"{kind}.json"
     path = own if own.is_file() else find_bundle(bundle).folder / f"configs/{kind}.json"
     return dict(json.loads(path.read_bytes()))
@@ -89,7 +90,10 @@ def check_workflow() -> None:
     disk = _on_disk(workflow, config["bundle"])
     text = repr(config)
     for key in config:
-        if key not in (*disk, *MONAI_KEYS, workflow.run_id, workflow.final_id) and f"@{key}" not in text:
+        if (
+            key not in (*disk, *MONAI_KEYS, workflow.run_id, workflow.final_id)
+            and f"@{key}" not in text
+        ):
             hint = suggest(key, [k for k in disk if not isinstance(disk[k], dict | list)])
             if key.split(".")[0] in SECTIONS:
                 hint = f"Did you mean --{key.replace('.', '::')}?"
@@ -116,7 +120,7 @@ def _check_path(key: str, value: Any) -> None:
             )
     # The command line cuts `run#2` to `run`, and the config turns what is left of a `#` into `::`.
     words = [word for arg in sys.argv[1:] * is_monai_command() for word in arg.split("=", 1)]
-    typed = [b for a, b in zip(words, words[1:], strict=False) if a.replace("-", "_") == f"__{key}"]
+    typed = [b for a, b in itertools.pairwise(words) if a.replace("-", "_") == f"__{key}"]
     if any(isinstance(path, str) and ("#" in path or "::" in path) for path in [*paths, *typed]):
         raise SettingsError(
             f"--{key} contains '#', which MONAI reads as config syntax. Rename the file or "

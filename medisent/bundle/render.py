@@ -37,7 +37,9 @@ def render(settings: Settings) -> dict[str, str]:
         sections = values if name == "train" else {key: values[key] for key in ("model", "data")}
         configs[name] = {"generated": GENERATED, "bundle": settings.bundle.name, **sections}
         for part in parts:
-            configs[name] |= yaml.safe_load((CONFIGS / "wiring" / f"{part}.yaml").read_text("utf-8"))
+            configs[name] |= yaml.safe_load(
+                (CONFIGS / "wiring" / f"{part}.yaml").read_text("utf-8")
+            )
     files = {f"configs/{name}.json": json.dumps(c, indent=2) + "\n" for name, c in configs.items()}
     return files | {"configs/logging.conf": (CONFIGS / "wiring/logging.conf").read_text("utf-8")}
 

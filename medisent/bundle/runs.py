@@ -40,7 +40,9 @@ def trained_values(folder: Path) -> tuple[str, Layer]:
     """Return the bundle of a run, and its `model` and `data` sections."""
     config = folder / "configs/inference.json"
     if not config.is_file():
-        bundled = " That bundle has no weights until it is trained." * (str(folder) in bundle_names())
+        bundled = " That bundle has no weights until it is trained." * (
+            str(folder) in bundle_names()
+        )
         raise RunError(
             f"{folder} is not a run: it has no configs/inference.json.{bundled} "
             "Give the folder that training wrote, also as --bundle_root under monai.bundle run."

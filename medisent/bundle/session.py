@@ -29,6 +29,7 @@ from medisent.reports.training import write_training_report
 
 logger = logging.getLogger(__name__)
 
+BATCH_SIZE = {2: 8, 3: 2}
 MAY_CHANGE = ("training.minutes", "training.steps", "training.checkpoint_seconds", "data.cache_dir")
 #: What starting afresh in a run's folder removes. The state comes first, so that it is never stale.
 RESULTS = (runs.CHECKPOINT, runs.WEIGHTS, "provenance.json", "history.csv", "report.html")
@@ -73,8 +74,12 @@ class Session:
         rows = read_manifest(manifest, dataset_dir)
         dims, seed = given.model.spatial_dims, given.training.seed
         self.plan = make_plan(rows, given.data, spatial_dims=dims, seed=seed)
-        self.settings = given._replace(model=given.model.resolved(self.plan), data=self.plan.data)
-        method, training = self.settings.build(), self.settings.training
+        batch_size = given.training.batch_size or BATCH_SIZE[dims]
+        training = given.training.model_copy(update={"batch_size": batch_size})
+        self.settings = Settings(
+            given.bundle, given.model.resolved(self.plan), self.plan.data, training
+        )
+        method = self.settings.build()
         resuming = bool(stored) and (self.folder / runs.CHECKPOINT).exists()
         if resuming:
             self._check_unchanged(stored)
@@ -95,10 +100,15 @@ class Session:
             self.unlock()
             raise
         self.patches = Patches(
-            cases[: len(used)], self.plan.data, batch_size=training.batch_size, streams=method.streams
+            cases[: len(used)],
+            self.plan.data,
+            batch_size=batch_size,
+            streams=method.streams,
         )
         checkpoint = self.folder / runs.CHECKPOINT
-        self.job = Job(method, cases[len(used) :], training, device, checkpoint, began, self._publish)
+        self.job = Job(
+            method, cases[len(used) :], training, device, checkpoint, began, self._publish
+        )
 
     def _stored(self, bundle: str, *, resume: bool, overwrite: bool) -> dict[str, Any]:
         """Return the state of the run to resume, and refuse a folder that is not free to use."""
@@ -112,7 +122,11 @@ class Session:
             return stored
         if self.folder.is_file():
             raise OutputError(f"{self.folder} is a file. Give a folder for the run.")
-        taken = [name for name in (*RESULTS, "configs", "docs", "LICENSE") if (self.folder / name).exists()]
+        taken = [
+            name
+            for name in (*RESULTS, "configs", "docs", "LICENSE")
+            if (self.folder / name).exists()
+        ]
         if taken and not overwrite:
             raise OutputError(
                 f"{self.folder} already holds {taken[0]}. Choose another folder, go on with the "
@@ -147,7 +161,10 @@ class Session:
         return weakref.finalize(self, lock.release)
 
     def _prepare_folder(self, *, fresh: bool) -> None:
-        for stale in [*self.folder.rglob(f".*{PARTIAL}"), *map(self.folder.joinpath, RESULTS * fresh)]:
+        for stale in [
+            *self.folder.rglob(f".*{PARTIAL}"),
+            *map(self.folder.joinpath, RESULTS * fresh),
+        ]:
             stale.unlink(missing_ok=True)
         state = {
             "format_version": runs.FORMAT_VERSION,

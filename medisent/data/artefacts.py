@@ -28,7 +28,7 @@ class Artefacts:
 
     def __init__(self, chances: Mapping[str, float], spacing_mm: Sequence[float]) -> None:
         # A 2D patch is a slab so thick that no shift or tilt leaves it.
-        self.affine = np.diag([*spacing_mm, 1000.0][:3] + [1.0])
+        self.affine = np.diag([*(*spacing_mm, 1000.0)[:3], 1.0])
         self.transforms = [(self._build(name, len(spacing_mm)), p) for name, p in chances.items()]
 
     def _build(self, name: str, dims: int) -> torchio.Transform:

@@ -45,7 +45,9 @@ class NetworkGrid(NamedTuple):
         """Resample class indices, each class linearly, so that edges do not turn to steps."""
         oriented = torch.from_numpy(self.orientation.apply(indices).copy())
         values = torch.from_numpy(np.unique(indices))
-        winners = _largest((resize((oriented == v).float(), self.shape) for v in values), self.shape)
+        winners = _largest(
+            (resize((oriented == v).float(), self.shape) for v in values), self.shape
+        )
         return values[winners.long()].numpy()
 
     def mask(self, probabilities: Tensor) -> np.ndarray:

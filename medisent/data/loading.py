@@ -35,7 +35,9 @@ def align_channels(volumes: Sequence[Volume], sources: Sequence[object]) -> list
                 f"{source}: has {volume.frames} frames, but the first channel has {first.frames}. "
                 "Channels must match in space and time."
             )
-        array = onto_grid(volume.array, volume.affine, first.array.shape, first.affine, source=source)
+        array = onto_grid(
+            volume.array, volume.affine, first.array.shape, first.affine, source=source
+        )
         aligned.append(replace(first, array=array))
     return aligned
 

@@ -91,6 +91,11 @@ def inspect_manifest(
     return rows, problems
 
 
+def is_manifest(path: Path) -> bool:
+    """Tell a manifest from a scan or a folder, where a command takes either."""
+    return path.suffix.lower() in (".csv", ".tsv", ".txt", ".xlsx", ".json") and not path.is_dir()
+
+
 def manifest_paths(manifests: Manifests) -> list[Path]:
     """Return one manifest or several as a list of paths."""
     given = [manifests] if isinstance(manifests, str | os.PathLike) else list(manifests)

@@ -107,7 +107,9 @@ class Patches:
             annotated=torch.tensor([case.annotated for case in cases], device=device),
             restyled=styled[len(cases) :],
             domain=torch.tensor([self.domains.index(c.domain) for c in cases], device=device),
-            modality=torch.tensor([self.modalities.index(c.modality) for c in cases], device=device),
+            modality=torch.tensor(
+                [self.modalities.index(c.modality) for c in cases], device=device
+            ),
             unlabelled=unlabelled,
         )
 

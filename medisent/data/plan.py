@@ -86,7 +86,8 @@ def make_plan(rows: Sequence[Row], data: DataSettings, *, spatial_dims: int, see
         validation,
         facts,
         data,
-        one_piece=bool(whole) and set(classes) == {n for r in labelled for n in class_names(r.classes)},
+        one_piece=bool(whole)
+        and set(classes) == {n for r in labelled for n in class_names(r.classes)},
         digest=hashlib.sha256(repr(used).encode()).hexdigest(),
     )
 
@@ -139,7 +140,9 @@ def _resolve(
             "classes": classes,
             "spacing_mm": spacing,
             "patch_size": patch * dims if len(patch) == 1 else patch,
-            "rotation_degrees": rotation if data.rotation_degrees is None else data.rotation_degrees,
+            "rotation_degrees": rotation
+            if data.rotation_degrees is None
+            else data.rotation_degrees,
             "mirror": (dims == 2 and not sided) if data.mirror is None else data.mirror,
             "artefacts": artefacts if data.artefacts is None else data.artefacts,
         }
@@ -148,8 +151,8 @@ def _resolve(
 
 def _patch_size(shape: np.ndarray, spacing: Sequence[float]) -> list[int]:
     """Start from the median scan, and shorten the longest side, in mm, until it is affordable."""
-    patch = [max(8 * math.ceil(round(n) / 8), 8) for n in shape]
+    patch = [max(16 * round(n / 16), 8) for n in shape]  # the default encoder halves four times
     while math.prod(patch) > PATCH_VOXELS[len(patch)]:
         longest = max(range(len(patch)), key=lambda a: patch[a] * spacing[a] * (patch[a] > 8))
-        patch[longest] -= 8
+        patch[longest] = max(patch[longest] - 16, 8)
     return patch

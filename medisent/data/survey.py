@@ -35,7 +35,10 @@ def survey_row(row: Row, reader: RowReader) -> Facts:
     if image.array.min() == image.array.max():
         raise ImageError(f"{row.place}: {row.image} is blank. Export it again, or remove the row.")
     facts = Facts(
-        orientation.shape, orientation.spacing_mm, image.frames, " ".join(map(voxel_digest, channels))
+        orientation.shape,
+        orientation.spacing_mm,
+        image.frames,
+        " ".join(map(voxel_digest, channels)),
     )
     if row.label is None:
         return facts
@@ -58,7 +61,9 @@ def survey_row(row: Row, reader: RowReader) -> Facts:
 def identical_images(rows: Sequence[Row], facts: Sequence[Facts]) -> list[tuple[Row, Row]]:
     """Return each row whose image another subject has too, with that subject's row."""
     first: dict[str, Row] = {}
-    pairs = [(row, first.setdefault(f.image_digest, row)) for row, f in zip(rows, facts, strict=True)]
+    pairs = [
+        (row, first.setdefault(f.image_digest, row)) for row, f in zip(rows, facts, strict=True)
+    ]
     return [(row, other) for row, other in pairs if row.person != other.person]
 
 

@@ -43,7 +43,9 @@ class Muon(torch.optim.Optimizer):
                 state["velocity"].lerp_(gradient, 1 - group["momentum"])
                 update = orthogonalise(gradient.lerp(state["velocity"], group["momentum"]))
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.movedim(1, -1).sub_(update.reshape_as(weight.movedim(1, -1)), alpha=group["lr"])
+                weight.movedim(1, -1).sub_(
+                    update.reshape_as(weight.movedim(1, -1)), alpha=group["lr"]
+                )
 
 
 def make_optimizers(

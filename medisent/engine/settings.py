@@ -17,7 +17,9 @@ class TrainingSettings(Section):
     )
     steps: Count | None = Field(None, description="With both given, whichever ends first")
     seed: int = Field(0, ge=0, lt=2**32, description="For weights, patches and drawn subjects")
-    batch_size: int = Field(8, ge=1, le=1024, description="Labelled patches in each step")
+    batch_size: Annotated[int, Field(ge=1, le=1024)] | None = Field(
+        None, description="Labelled patches in each step. Default: 8 in 2D, 2 in 3D"
+    )
     optimizer: Literal["muon", "adamw"] = Field(
         "muon", description="`muon` for wide convolutions and AdamW for the rest, or `adamw` alone"
     )

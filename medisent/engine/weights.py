@@ -38,7 +38,9 @@ def load_tensors(path: Path) -> dict[str, Any]:
 def load_weights(network: nn.Module, weights: Mapping[str, Any], source: Path) -> None:
     """Load a flat state dict that fits the network exactly."""
     shapes = {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
-    found = {k: tuple(v.shape) if isinstance(v, Tensor) else "no tensor" for k, v in weights.items()}
+    found = {
+        k: tuple(v.shape) if isinstance(v, Tensor) else "no tensor" for k, v in weights.items()
+    }
     for name in [*shapes, *found]:
         if shapes.get(name) != found.get(name):
             raise RunError(

@@ -149,7 +149,9 @@ def evaluate_rows(
             pair, identity = _pair(own, source, reader), [getattr(own.row, k) for k in IDENTITY]
             for index, name in enumerate(pair.names, 1):
                 masks = pair.prediction == index, pair.reference == index
-                score = segmentation_scores(*masks, pair.image.spacing_mm, tolerance_mm=tolerance_mm)
+                score = segmentation_scores(
+                    *masks, pair.image.spacing_mm, tolerance_mm=tolerance_mm
+                )
                 records.append((*identity, name, *score))
     refuse_if_all_failed(failures, len(labelled))
     scores = pd.DataFrame(records, columns=[*IDENTITY, "class", *SegmentationScores._fields])

@@ -6,8 +6,11 @@ from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+from medisent.errors import ImageError
 from medisent.io import formats
 from medisent.io.nifti import read_note
+from medisent.io.read import read_volume
+from medisent.io.volume import Volume
 
 if TYPE_CHECKING:
     from medisent.io.dicom.scans import Scan
@@ -28,6 +31,16 @@ class Found(NamedTuple):
     path: Path
     scan: "Scan | None" = None
     problem: str = ""
+
+    def read(self) -> Volume:
+        """Return the voxels, without reading DICOM headers again."""
+        if self.problem:
+            raise ImageError(self.problem)
+        if self.scan is None:
+            return read_volume(self.path)
+        from medisent.io.dicom.read import load_scan
+
+        return load_scan(self.scan, self.path)
 
 
 def find_scans(folder: Path, *, series: str | int | None, skip: Path | None = None) -> list[Found]:

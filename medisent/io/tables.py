@@ -71,7 +71,9 @@ def read_small_file(path: Path) -> bytes:
             )
         return path.read_bytes()
     except OSError as error:
-        raise ManifestError(f"{path}: cannot open it ({error.strerror}). Check the path.") from error
+        raise ManifestError(
+            f"{path}: cannot open it ({error.strerror}). Check the path."
+        ) from error
 
 
 def decode(content: bytes, path: Path) -> str:
@@ -94,7 +96,9 @@ def _likeness(row: list[str], required: Collection[str]) -> tuple[int, int]:
 def _dialects(content: bytes, path: Path) -> Iterator[Lines]:
     text = decode(content, path)
     for delimiter in ",;\t|":
-        yield csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+        yield csv.reader(
+            io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True
+        )
 
 
 def _sheets(content: bytes) -> Iterator[Lines]:
@@ -116,6 +120,11 @@ def _shown(cell: Any) -> str:
     return "" if value is None else str(value)
 
 
+def _holds_rows(cell: str, width: int) -> bool:
+    """A note may run over several lines, but they do not look like rows of the table."""
+    return any(line.count(d) >= max(width - 1, 1) for line in cell.split("\n")[1:] for d in ",;\t")
+
+
 def _table(columns: list[str], lines: Iterator[tuple[int, list[str]]], path: Path) -> Table:
     named = [name for name in columns if name]
     if twice := {name for name in named if named.count(name) > 1}:
@@ -129,9 +138,9 @@ def _table(columns: list[str], lines: Iterator[tuple[int, list[str]]], path: Pat
                 f"{path}, row {number}: {len(cells)} cells under {len(columns)} columns. "
                 "Put quotes around any cell that contains the separator."
             )
-        if any(cell.count("\n") > 1 and cell.count(",") > len(named) for cell in cells):
+        if any(_holds_rows(cell, len(named)) for cell in cells):
             raise ManifestError(
-                f"{path}, row {number}: a quote is never closed, and swallows the rows below. "
+                f"{path}, row {number}: a quote is not closed, and swallows the rows below. "
                 "Close or remove it."
             )
         padded = [*cells, *[""] * len(columns)]

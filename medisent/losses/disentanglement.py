@@ -16,11 +16,13 @@ def gaussian_kl(mean: Tensor, log_var: Tensor) -> Tensor:
 
 
 def disagreement(a: Tensor, b: Tensor) -> Tensor:
-    """The chance that a voxel's channel differs, if drawn from each of two `(B, K, *spatial)` maps.
+    """How far two maps of channel probabilities `(B, K, *spatial)` are from one certain answer.
 
-    Unlike a distance between the probabilities, it cannot be lowered by making both maps vague.
+    It is the mean of their total variation distance and of the chance that channels drawn from
+    each differ. The first alone is lowered by making both maps vague, and the second alone has
+    little pull where one map is unsure. For one-hot maps both are the share of voxels that differ.
     """
-    return 1 - (a * b).sum(1).mean()
+    return ((a - b).abs().sum(1).mean() / 2 + 1 - (a * b).sum(1).mean()) / 2
 
 
 def edge_share(anatomy: Tensor) -> Tensor:

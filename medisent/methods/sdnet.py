@@ -79,6 +79,7 @@ class SDNetMethod(Segmentation):
             segmentor.append(conv(dims, widths[-1], 1 + classes, 1)),
             StyleEncoder(dims, channels, self.in_channels, model.style_dims),
             decoder(*sizes, width=model.decoder_width, blocks=model.decoder_blocks),
+            anatomy_channels=channels,
             binarisation=model.binarisation,
         ).to(memory_format=encoder.layout)  # type: ignore[call-overload]
         self.critic = patch_critic(dims, classes, model.critic_widths) if model.adversary else None
@@ -90,28 +91,35 @@ class SDNetMethod(Segmentation):
 
     def step(self, batch: Batch, progress: float) -> Iterator[Update]:
         """Fit the decomposition and the labels; then teach the critic, if there is one."""
-        network, size, labelled = self.network, len(batch.image), slice(batch.unlabelled, None)
-        anatomies, softs = network.anatomy(torch.cat([batch.image, batch.restyled]))
-        anatomy, soft = anatomies[:size], softs[:size]
-        masks = network.segmentor(anatomy).float().contiguous().softmax(1)
-        truth = batch.label[labelled], batch.annotated[labelled]
-        terms = {"segmentation": dice_cross_entropy(masks[labelled], *truth)}
-        if self.model.tied:
-            own, free = soft[labelled].tensor_split([len(self.classes)], dim=1)
-            terms["tied"] = dice_cross_entropy(torch.cat([free.sum(1, True), own], 1), *truth)
+        network, model, first = self.network, self.model, batch.unlabelled
+        copies, count = len(batch.restyled), min(first + model.decoded, len(batch.image))
+        logits = network.anatomy_encoder(torch.cat([batch.restyled, batch.image]))
+        # With tied channels the encoder learns from every label, and the segmentor needs only a few.
+        used = count if model.tied else len(batch.image)
+        binary, soft = network.binarise(logits[: copies + used])
+        (copy, anatomy), (soft_copy, soft) = (x.tensor_split([copies]) for x in (binary, soft))
 
-        count = min(batch.unlabelled + self.model.decoded, size)
-        image, own = batch.image[:count], anatomy[:count].detach()
-        mean, log_var = network.style_encoder(own, image)
+        masks = network.segment(self._shielded(anatomy)).softmax(1)
+        truth = batch.label[first:used], batch.annotated[first:used]
+        terms = {"segmentation": dice_cross_entropy(masks[first:], *truth)}
+        if model.tied:
+            own, free = (
+                logits[copies + first :].float().softmax(1).tensor_split([len(self.classes)], 1)
+            )
+            tied = torch.cat([free.sum(1, keepdim=True), own], 1)
+            terms["tied"] = dice_cross_entropy(tied, batch.label[first:], batch.annotated[first:])
+
+        image, anatomy, soft = batch.image[:count], anatomy[:count], soft[:count]
+        mean, log_var = network.style_encoder(anatomy.detach(), image)
         style = mean + torch.randn_like(mean) * (log_var / 2).exp()
         # The copy's anatomy cannot know this image's appearance, so only the style can carry it.
-        source = anatomies[size:] if self.model.cross_style else anatomy[:count]
-        terms["reconstruction"] = l1_loss(network.decoder(source, style), image)
+        rebuilt = network.decoder(copy if model.cross_style else anatomy, style)
+        terms["reconstruction"] = l1_loss(rebuilt, image)
         terms["kl"] = gaussian_kl(mean, log_var)
-        terms["latent"] = self._latent_regression(own, torch.randn_like(mean))
-        terms["smoothness"] = edge_share(soft[:count])
-        if self.model.cross_style:
-            terms["invariance"] = disagreement(soft[:count], softs[size:])
+        terms["latent"] = self._latent_regression(anatomy.detach(), torch.randn_like(mean))
+        terms["smoothness"] = edge_share(soft)
+        if model.cross_style:
+            terms["invariance"] = disagreement(soft, soft_copy)
         if self.critic is None:
             yield Update("network", terms)
             return
@@ -120,7 +128,16 @@ class SDNetMethod(Segmentation):
         terms["realism"] = least_squares(self.critic(fake), target=1.0)
         yield Update("network", terms)
         loss = least_squares(self.critic(real), target=1.0)
-        yield Update("critic", {"critic": loss + least_squares(self.critic(fake.detach()), target=0.0)})
+        yield Update(
+            "critic", {"critic": loss + least_squares(self.critic(fake.detach()), target=0.0)}
+        )
+
+    def _shielded(self, anatomy: Tensor) -> Tensor:
+        """Keep the segmentor's gradient off the free channels, which it would merge into one."""
+        if not self.model.tied:
+            return anatomy
+        own, free = anatomy.tensor_split([len(self.classes)], 1)
+        return torch.cat([own, free.detach()], 1)
 
     def _latent_regression(self, anatomy: Tensor, style: Tensor) -> Tensor:
         """Render a style from the prior and read it back; at half size, as it is a global code."""
@@ -133,9 +150,12 @@ class SDNetMethod(Segmentation):
 
         What a label leaves unknown is blanked in both, or the critic would learn just that.
         """
-        label, annotated = batch.label[batch.unlabelled :, None], batch.annotated[batch.unlabelled :]
+        label, annotated = (
+            batch.label[batch.unlabelled :, None],
+            batch.annotated[batch.unlabelled :],
+        )
         spatial = [1] * self.model.spatial_dims
         indices = torch.arange(1, masks.shape[1], device=label.device).view(-1, *spatial)
         known = annotated.view(*annotated.shape, *spatial) & (label >= 0)
-        count = min(batch.unlabelled or len(label), len(label))
+        count = min(batch.unlabelled or len(masks), len(label))
         return (label == indices).float(), masks[:count, 1:] * known[:count]

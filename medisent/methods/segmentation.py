@@ -33,11 +33,6 @@ class SegmentationSettings(Section):
     widths: Widths = Field([16, 32, 64, 128], description="The encoder's channels at each level")
     stem_stride: int = Field(2, ge=1, le=2, description="1 for full resolution, at thrice the cost")
     norm: NormKind = Field("batch", description="`batch`, `instance` or `group`")
-    local_contrast: bool | None = Field(
-        None,
-        description="Also show the encoder the locally standardised logarithm of the image. "
-        "Default: with `percentile` normalisation",
-    )
     window: Annotated[list[Count], Listed] | None = Field(
         None, description="Largest inference window. Default: 3 patches across in 2D, 2 in 3D"
     )
@@ -63,11 +58,12 @@ class SegmentationSettings(Section):
         across = 1 if self.norm != "batch" else 3 if self.spatial_dims == 2 else 2
         implied = {
             "window": [across * size for size in plan.data.patch_size or ()],
-            "local_contrast": plan.data.normalisation == "percentile",
             "flips": plan.data.mirror,
             "largest_component": plan.one_piece,
         }
-        return self.model_copy(update={k: v for k, v in implied.items() if getattr(self, k) is None})
+        return self.model_copy(
+            update={k: v for k, v in implied.items() if getattr(self, k) is None}
+        )
 
     def inferer(self, *, flips: bool = True) -> WindowInferer:
         """Return the inferer that these settings describe."""
@@ -104,8 +100,12 @@ class Segmentation(Method):
             stem_stride=model.stem_stride,
         )
         return UNet(
-            dims, self.in_channels, out_channels, widths=model.widths, strides=strides, norm=model.norm,
- local_contrast=bool(model.local_contrast),
+            dims,
+            self.in_channels,
+            out_channels,
+            widths=model.widths,
+            strides=strides,
+            norm=model.norm,
         )
 
     def validate(self, cases: Iterable[Case]) -> dict[str, float]:

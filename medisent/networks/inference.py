@@ -21,7 +21,9 @@ class WindowInferer(Inferer):
         flips: Whether to average over every mirrored view.
     """
 
-    def __init__(self, window: Sequence[int], *, overlap: float = 0.25, flips: bool = False) -> None:
+    def __init__(
+        self, window: Sequence[int], *, overlap: float = 0.25, flips: bool = False
+    ) -> None:
         self.window, self.overlap = list(window), overlap
         axes = range(2, 2 + len(window))
         counts = range(len(window) + 1 if flips else 1)

@@ -9,7 +9,7 @@ from medisent.networks.blocks import Binarisation, binarise, conv
 
 
 class Parts(NamedTuple):
-    """An image taken apart: binary `(B, K, *spatial)`, `(B, Z)`, and the image rebuilt from both."""
+    """An image taken apart: binary `(B, K, *spatial)`, `(B, Z)`, and what both rebuild."""
 
     anatomy: Tensor
     style: Tensor
@@ -52,23 +52,32 @@ class SDNet(nn.Module):
         style_encoder: StyleEncoder,
         decoder: nn.Module,
         *,
+        anatomy_channels: int,
         binarisation: Binarisation,
     ) -> None:
         super().__init__()
         self.anatomy_encoder, self.segmentor = anatomy_encoder, segmentor
         self.style_encoder, self.decoder = style_encoder, decoder
-        self.binarisation = binarisation
+        self.anatomy_channels, self.binarisation = anatomy_channels, binarisation
 
-    def anatomy(self, image: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the binary channels `(B, K, *spatial)`, and the probabilities behind them."""
-        return binarise(self.anatomy_encoder(image), self.binarisation, sample=self.training)
+    def binarise(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the binary channels of the encoder's logits, and the probabilities behind them."""
+        return binarise(logits, self.binarisation, sample=self.training)
+
+    def anatomy(self, image: Tensor) -> Tensor:
+        """Return the binary channels, `(B, K, *spatial)`."""
+        return self.binarise(self.anatomy_encoder(image))[0]
+
+    def segment(self, anatomy: Tensor) -> Tensor:
+        """Return the class logits of an anatomy."""
+        return self.segmentor(anatomy).float().contiguous()
 
     def forward(self, image: Tensor) -> Tensor:
         """Return the class logits. The style encoder and the decoder do not run."""
-        return self.segmentor(self.anatomy(image)[0]).contiguous()
+        return self.segment(self.anatomy(image))
 
     def decompose(self, image: Tensor) -> Parts:
         """Take an image apart and rebuild it, with the mean of its style."""
-        anatomy = self.anatomy(image)[0]
+        anatomy = self.anatomy(image)
         style = self.style_encoder(anatomy, image)[0]
         return Parts(anatomy, style, self.decoder(anatomy, style))

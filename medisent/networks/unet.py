@@ -33,25 +33,6 @@ def plan_strides(
     return strides
 
 
-def with_local_contrast(image: Tensor) -> Tensor:
-    """Give each channel of `(B, C, *spatial)`, in 0 to 1, a twin that hardly depends on contrast.
-
-    In the logarithm a gamma is a factor, and a gain or bias field an offset. Standardising over
-    about 72 voxels removes both, alike in a patch and in a whole scan.
-    """
-    log = (image.float().clamp(min=0) + 0.01).log()
-    coarse = [math.ceil(n / 8) for n in image.shape[2:]]
-    moments = functional.interpolate(torch.cat([log, log * log], 1), coarse, mode="area")
-    with torch.autocast(image.device.type, enabled=False):
-        for axis, count in enumerate(coarse, 2):
-            cells = torch.arange(count, device=image.device)
-            near = ((cells - cells[:, None]).abs() <= 4).float()
-            moments = (moments.movedim(axis, -1) @ (near / near.sum(0))).movedim(-1, axis)
-    mean, square = stretch(moments, image.shape[2:]).chunk(2, 1)
-    contrast = (log - mean) / ((square - mean * mean).clamp(min=1e-6).sqrt() + 0.1)
-    return torch.cat([contrast, 4 * image - 1], 1)
-
-
 class UNet(nn.Module):
     """Maps `(B, in_channels, *spatial)` to logits `(B, out_channels, *spatial)`, at any size.
 
@@ -63,7 +44,6 @@ class UNet(nn.Module):
         strides: Each level's stride along each axis. If the first level has one, the logits are
             computed at its resolution and interpolated, which is a third of the cost.
         norm: The normalisation layers.
-        local_contrast: Whether the stem sees `with_local_contrast(image)`.
     """
 
     def __init__(
@@ -75,11 +55,9 @@ class UNet(nn.Module):
         widths: Sequence[int],
         strides: Sequence[Sequence[int]],
         norm: NormKind = "batch",
-        local_contrast: bool = False,
     ) -> None:
         super().__init__()
         dims, pairs = spatial_dims, list(itertools.pairwise(widths))
-        self.local_contrast, in_channels = local_contrast, in_channels * (1 + local_contrast)
         self.multiple = [math.prod(axis) for axis in zip(*strides, strict=True)]
         # An even kernel keeps the stem's grid centred on the image's, as interpolation expects.
         kernel = [stride + 2 for stride in strides[0]]
@@ -101,7 +79,7 @@ class UNet(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         """Return the logits."""
-        size, image = image.shape[2:], with_local_contrast(image) if self.local_contrast else image
+        size = image.shape[2:]
         padded = [n + -n % multiple for n, multiple in zip(size, self.multiple, strict=True)]
         padding = [p for n, m in zip(size[::-1], padded[::-1], strict=True) for p in (0, m - n)]
         features, skips = functional.pad(image, padding).contiguous(memory_format=self.layout), []

@@ -59,4 +59,6 @@ def write_page(
     notices: Sequence[str] = (),
 ) -> None:
     """Write a page: its notices, a few large figures, and then the blocks."""
-    write_text(path, fill("page.html", title=title, blocks=blocks, headline=headline, notices=notices))
+    write_text(
+        path, fill("page.html", title=title, blocks=blocks, headline=headline, notices=notices)
+    )

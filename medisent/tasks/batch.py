@@ -48,7 +48,9 @@ def segment_all(
     if (phases := phases or ("ed-es" if has_lv else "all")) not in ("ed-es", "all"):
         raise SettingsError(f"--phases must be ed-es or all, not {phases!r}.")
     if phases == "ed-es" and not has_lv:
-        raise SettingsError("ED and ES come from the class `lv`, which this model lacks. Use `all`.")
+        raise SettingsError(
+            "ED and ES come from the class `lv`, which this model lacks. Use `all`."
+        )
     make_folder(output_dir)
     outcome, reader = Outcome([], [], {}), RowReader()
     sources = {p.resolve() for own in inputs for p in (own.row.image, own.row.label) if p}

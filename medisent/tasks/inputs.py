@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from medisent.data.loading import RowReader
-from medisent.data.manifest import Row, read_manifest
+from medisent.data.manifest import Row, is_manifest, read_manifest
 from medisent.data.selection import rows_of_split, stack_channels
 from medisent.errors import ImageError
 from medisent.io import formats
@@ -15,28 +15,25 @@ from medisent.io.names import unique_names
 from medisent.io.volume import Volume
 
 if TYPE_CHECKING:
-    from medisent.io.dicom.scans import Scan
     from medisent.tasks.segmenter import Segmenter
-
-MANIFEST_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".json")
 
 
 class Input(NamedTuple):
-    """One scan. `scan` holds DICOM headers that were read already; `problem`, a known fault."""
+    """One scan: a row, and what a search of a folder already knows of it."""
 
     row: Row
-    scan: "Scan | None" = None
-    problem: str = ""
+    found: Found | None = None
+
+    @property
+    def problem(self) -> str:
+        """Why the scan cannot be used, if that is known before reading it."""
+        return self.found.problem if self.found else ""
 
     def read(self, reader: RowReader) -> list[Volume]:
         """Return the scan's channels."""
-        if self.problem:
-            raise ImageError(self.problem)
-        if self.scan is None:
-            return reader.channels(self.row)
-        from medisent.io.dicom.read import load_scan
-
-        return [load_scan(self.scan, self.row.image)]
+        if self.found and (self.found.scan or self.found.problem):
+            return [self.found.read()]
+        return reader.channels(self.row)
 
 
 def inputs_of_rows(
@@ -44,7 +41,10 @@ def inputs_of_rows(
 ) -> list[Input]:
     """Return the scans of a manifest's split, with their channels joined."""
     stacked, incomplete = stack_channels(rows_of_split(rows, split), channels)
-    return [*map(Input, stacked), *(Input(row, problem=cause) for row, cause in incomplete)]
+    return [
+        *map(Input, stacked),
+        *(Input(row, Found(row.case, row.image, problem=cause)) for row, cause in incomplete),
+    ]
 
 
 def find_inputs(
@@ -57,14 +57,16 @@ def find_inputs(
 ) -> list[Input]:
     """Return the scans that files, folders and manifests stand for."""
     paths = list({path.expanduser().absolute(): path.expanduser() for path in paths}.values())
-    manifests = [p for p in paths if p.suffix.lower() in MANIFEST_SUFFIXES and not p.is_dir()]
-    listed = inputs_of_rows(read_manifest(manifests), segmenter.channels, split) if manifests else []
+    manifests = list(filter(is_manifest, paths))
+    listed = (
+        inputs_of_rows(read_manifest(manifests), segmenter.channels, split) if manifests else []
+    )
     found = [own for p in paths if p not in manifests for own in _find(p, series, output_dir)]
     taken = [own.row.case for own in listed]
     names = unique_names([(own.name, own.path) for own in found], taken=taken)
     row = Row("", "", Path(), series=None if series is None else str(series))
     return listed + [
-        Input(replace(row, subject=name, case=name, image=own.path), own.scan, own.problem)
+        Input(replace(row, subject=name, case=name, image=own.path), own)
         for name, own in zip(names, found, strict=True)
     ]
 

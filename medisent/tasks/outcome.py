@@ -4,8 +4,6 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-
-
 from medisent.errors import MedisentError
 
 logger = logging.getLogger(__name__)

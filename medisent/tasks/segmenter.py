@@ -50,10 +50,20 @@ class Segmenter:
         load_weights(network, weights, folder / runs.WEIGHTS)
         self.settings, self.device = settings, choose_device(device)
         self.network = network.to(self.device).eval().requires_grad_(False)
-        self.preprocessing, self.inferer, self.postprocessing = preprocessing, inferer, postprocessing
+        self.preprocessing, self.inferer, self.postprocessing = (
+            preprocessing,
+            inferer,
+            postprocessing,
+        )
         self.classes = {name: value for value, name in enumerate(settings.data.classes or (), 1)}
         self.channels = settings.data.channels
-        identity = repr((weights_sha256(weights), settings.model.inferer().__dict__, settings.model.largest_component))
+        identity = repr(
+            (
+                weights_sha256(weights),
+                settings.model.inferer().__dict__,
+                settings.model.largest_component,
+            )
+        )
         self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()
 
     def segment(self, scan: Scan | Sequence[Scan], *, series: str | int | None = None) -> Volume:
@@ -101,7 +111,9 @@ def settings_for_inference(folder: Path, overrides: Layer, *, bundle: str = "") 
     trained = check_settings(find_bundle(name), values)
     settings = check_settings(trained.bundle, values, overrides)
     free = [f"model.{key}" for key in trained.model.AT_INFERENCE]
-    if fixed := [key for key in differences(settings.values(), trained.values()) if key not in free]:
+    if fixed := [
+        key for key in differences(settings.values(), trained.values()) if key not in free
+    ]:
         raise RunError(
             f"The weights in {folder} do not fit these settings: they were trained with another "
             f"{', '.join(fixed)}. Use the run's own configs; at inference only "

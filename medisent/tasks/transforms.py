@@ -54,7 +54,12 @@ class ToNetworkGridd(Transform):
         if source.frames > 1:
             raise ImageError("The preprocessing takes one frame at a time. Give volume.at(frame).")
         grid = NetworkGrid.of(source, self.data.spacing_mm or ())
-        return {**item, "image": grid.image(item["image"], self.data), "source": source, "grid": grid}
+        return {
+            **item,
+            "image": grid.image(item["image"], self.data),
+            "source": source,
+            "grid": grid,
+        }
 
 
 class ToMaskd(Transform):

@@ -154,7 +154,7 @@ class Fields:
 
 
 def frame_fields(dataset: Dataset) -> list[Fields]:
-    """Return the fields of each frame of an enhanced file, or of the one image of a classic file."""
+    """Return the fields of each frame of an enhanced file, or those of a classic file."""
     if not dataset.get("PerFrameFunctionalGroupsSequence"):
         return [Fields(dataset)]
 

@@ -106,7 +106,9 @@ def _number(scan: Scan) -> int:
     return min(frame.series_number for frame in scan.frames)
 
 
-def _group(frames: Iterable[Frame], key: Callable[[Frame], Hashable]) -> dict[Hashable, list[Frame]]:
+def _group(
+    frames: Iterable[Frame], key: Callable[[Frame], Hashable]
+) -> dict[Hashable, list[Frame]]:
     groups = defaultdict(list)
     for frame in frames:
         groups[key(frame)].append(frame)

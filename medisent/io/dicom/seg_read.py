@@ -58,7 +58,9 @@ def _read(seg: Dataset, path: Path, like: Volume) -> Volume:
                 "Threshold it, and export it as a binary segmentation."
             )
         if seg.SegmentationType != "LABELMAP":
-            segment = own.get("SegmentIdentificationSequence") or shared.SegmentIdentificationSequence
+            segment = (
+                own.get("SegmentIdentificationSequence") or shared.SegmentIdentificationSequence
+            )
             values = np.full(rows.shape, int(segment[0].ReferencedSegmentNumber))
         voxels = _voxels(columns, rows, fields.plane(), like, path)
         before = masks[phase][voxels]

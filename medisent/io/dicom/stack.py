@@ -94,7 +94,7 @@ def _in_time_order(slices: list[list[Frame]], source: Path) -> list[list[Frame]]
     ordered = []
     for frames in slices:  # trigger times differ between slices, so each is ranked alone
         clock = next(c for c in clocks if ranks(frames, c))
-        ordered.append(sorted(frames, key=lambda frame: frame.clocks[clock] or 0.0))  # noqa: B023
+        ordered.append(sorted(frames, key=lambda frame: frame.clocks[clock] or 0.0))
     return ordered
 
 
@@ -115,7 +115,9 @@ def _affine(slices: list[list[Frame]], source: Path) -> np.ndarray:
     step, normal = affine[:3, 2], plane_affine(first.plane, 1.0)[:3, 2]
     offsets = positions - (positions[0, 0] + np.arange(len(slices))[:, None, None] * step)
     depth = step @ normal
-    if np.abs(offsets @ normal).max() > max(STEP_TOLERANCE * depth, min(STEP_TOLERANCE_MM, depth / 5)):
+    if np.abs(offsets @ normal).max() > max(
+        STEP_TOLERANCE * depth, min(STEP_TOLERANCE_MM, depth / 5)
+    ):
         gaps = np.diff(positions[:, 0] @ normal)
         worst = int(np.abs(gaps - gaps.min()).argmax())
         raise ImageError(

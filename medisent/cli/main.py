@@ -1,0 +1,267 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import logging
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import medisent
+from medisent.errors import MedisentError, MedisentWarning, SettingsError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Manifests = Annotated[list[Path], Argument(metavar="MANIFEST...", show_default=False)]
+Output = Annotated[Path, Option("--output", "-o", metavar="DIR", help="Where to write.")]
+Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing outputs.")]
+Split = Annotated[
+    str | None, Option(help="train, val, test or all. Default: test, or all if no row is.")
+]
+Series = Annotated[
+    str | None, Option(help="Which DICOM scan, as `medisent check FOLDER` lists them; or all.")
+]
+DatasetDir = Annotated[
+    Path | None, Option(metavar="DIR", help="Where relative paths start, if not at the manifest.")
+]
+Set = Annotated[
+    list[str] | None, Option("--set", metavar="SECTION.KEY=VALUE", help="Change a setting.")
+]
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"medisent {medisent.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Medical-image segmentation that separates anatomy from style. For research only."""
+
+
+def _overrides(assignments: list[str] | None) -> dict[str, Any]:
+    from medisent.bundle.catalogue import parse_yaml
+
+    overrides = {}
+    for text in assignments or ():
+        key, equals, value = (part.strip() for part in text.partition("="))
+        if not equals:
+            raise SettingsError(f"--set {text}: give a value too, as in training.minutes=20.")
+        overrides[key] = parse_yaml(value, f"--set {text}") if value[:1] in ("[", "{") else value
+    return overrides
+
+
+@app.command()
+def demo(
+    output: Output = Path("demo"),
+    assignments: Set = None,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+) -> None:
+    """Train on a synthetic cine and write a report; needs no data."""
+    from medisent.cli.demo import run_demo
+
+    run_demo(output, _overrides(assignments), device=device, overwrite=overwrite)
+
+
+@app.command()
+def bundles(name: Annotated[str | None, Argument(metavar="[NAME]")] = None) -> None:
+    """List the bundles and recipes, or print one bundle's folder."""
+    from medisent.bundle.catalogue import bundle_names, find_bundle, recipe_names
+
+    if name is not None:
+        typer.echo(find_bundle(name).folder)
+        return
+    for bundle in map(find_bundle, bundle_names()):
+        typer.echo(f"{bundle.name:8}{bundle.description}")
+    typer.echo(f"\nRecipes: {', '.join(recipe_names())}")
+
+
+@app.command()
+def manifest(
+    dataset: Annotated[
+        str, Argument(help="acdc, mnms, mnms2, mscmrseg, brats, decathlon, nnunet or folders.")
+    ],
+    folder: Annotated[Path, Argument(help="The unpacked data set.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The CSV to write.")],
+    classes: Annotated[str, Option(help="What label values mean, such as 'lv=1 myo=2'.")] = "",
+    domain: Annotated[str, Option(help="The domain of every row.")] = "",
+    modality: Annotated[str, Option(help="The modality of every row.")] = "",
+    overwrite: Overwrite = False,
+) -> None:
+    """Write the manifest of a public data set or a folder."""
+    from medisent.data.importers.write import write_manifest
+
+    given = {"classes": classes, "domain": domain, "modality": modality}
+    columns = {name: text for name, text in given.items() if text}
+    rows, about = write_manifest(dataset, folder, output, columns=columns, overwrite=overwrite)
+    subjects, labelled = {row["subject"] for row in rows}, sum(bool(row["label"]) for row in rows)
+    typer.echo(
+        f"Wrote {output}: {len(rows)} images of {len(subjects)} subjects, {labelled} labelled."
+    )
+    is_ct = any(row.get("modality") == "ct" for row in rows)
+    hint = "For CT, train with --set data.normalisation=window" if is_ct else about.hint
+    for title, text in (("Cite", about.citation), ("Terms", about.terms), ("Note", hint)):
+        if text:
+            typer.echo(f"{title}: {text}.")
+
+
+@app.command()
+def check(
+    paths: Annotated[list[Path], Argument(metavar="MANIFEST... | FOLDER | SCAN")],
+    series: Series = None,
+    dataset_dir: DatasetDir = None,
+) -> None:
+    """List every problem of a manifest, or the scans in a folder."""
+    from medisent.cli.check import run_check
+
+    raise typer.Exit(run_check(paths, series=series, dataset_dir=dataset_dir))
+
+
+@app.command()
+def train(
+    bundle: Annotated[str, Argument(help="sdnet or unet.")],
+    manifests: Manifests,
+    output: Output,
+    recipe: Annotated[str | None, Option(metavar="NAME_OR_FILE", help="Settings.")] = None,
+    assignments: Set = None,
+    resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint.")] = False,
+    dataset_dir: DatasetDir = None,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+) -> None:
+    """Train a bundle. The output folder is itself a bundle."""
+    medisent.train(
+        bundle,
+        manifests,
+        output,
+        recipe,
+        _overrides(assignments),
+        dataset_dir=dataset_dir,
+        device=device,
+        resume=resume,
+        overwrite=overwrite,
+    )
+
+
+@app.command()
+def segment(
+    inputs: Annotated[
+        list[Path], Argument(metavar="INPUT...", help="Scans, folders or manifests.")
+    ],
+    output: Output,
+    model: Annotated[Path, Option(metavar="RUN", help="The folder that training wrote.")],
+    dicom_seg: Annotated[bool, Option("--dicom-seg", help="Also write DICOM-SEG.")] = False,
+    phases: Annotated[
+        str | None,
+        Option(help="A cine's DICOM-SEG: ed-es or all. Default: ed-es if there is an lv."),
+    ] = None,
+    series: Series = None,
+    split: Split = None,
+    assignments: Set = None,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a mask for each scan. A rerun skips finished ones."""
+    from medisent.tasks.batch import segment_all
+    from medisent.tasks.inputs import find_inputs
+    from medisent.tasks.outcome import exit_code
+
+    segmenter = medisent.load(model, device, overrides=_overrides(assignments))
+    found = find_inputs(inputs, segmenter, series=series, split=split, output_dir=output)
+    outcome = segment_all(
+        segmenter, found, output, dicom_seg=dicom_seg, phases=phases, overwrite=overwrite
+    )
+    raise typer.Exit(exit_code(outcome.failures))
+
+
+@app.command()
+def evaluate(
+    manifests: Manifests,
+    output: Output,
+    model: Annotated[Path | None, Option(metavar="RUN", help="A run to score.")] = None,
+    masks: Annotated[Path | None, Option(metavar="DIR", help="Or a folder of masks.")] = None,
+    classes: Annotated[
+        str | None, Option(help="What the masks' values mean, if not what the labels' do.")
+    ] = None,
+    tolerance_mm: Annotated[float, Option(help="For the surface Dice.")] = 2.0,
+    split: Split = None,
+    assignments: Set = None,
+    dataset_dir: DatasetDir = None,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+) -> None:
+    """Score a model, or a folder of masks, against the labels."""
+    from medisent.tasks.outcome import exit_code
+
+    if assignments and model is None:
+        raise SettingsError("--set changes a model's settings, so it needs --model.")
+    result = medisent.evaluate(
+        manifests,
+        model and medisent.load(model, device, overrides=_overrides(assignments)),
+        masks=masks,
+        output_dir=output,
+        split=split,
+        classes=classes,
+        tolerance_mm=tolerance_mm,
+        dataset_dir=dataset_dir,
+        overwrite=overwrite,
+    )
+    raise typer.Exit(exit_code(result.failures))
+
+
+@app.command()
+def explain(
+    run: Annotated[Path, Argument(help="An sdnet run.")],
+    manifests: Manifests,
+    output: Output,
+    split: Split = None,
+    dataset_dir: DatasetDir = None,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+) -> None:
+    """Measure and draw how well anatomy and style come apart."""
+    medisent.explain(
+        run,
+        manifests,
+        output,
+        split=split,
+        dataset_dir=dataset_dir,
+        device=device,
+        overwrite=overwrite,
+    )
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+    kind = "Warning" if issubclass(category, MedisentWarning) else category.__name__
+    typer.echo(f"{kind}: {message}", err=True)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command, and exit with 0 if done, 1 if some scans gave no output, or 2 if refused."""
+    logger, handler = logging.getLogger("medisent"), logging.StreamHandler()
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        with warnings.catch_warnings(action="default", category=MedisentWarning):
+            warnings.showwarning = _show_warning
+            app(arguments, prog_name="medisent")
+    except (MedisentError, OSError) as error:
+        typer.echo(f"Error: {error}", err=True)
+        sys.exit(2)
+    finally:
+        logger.removeHandler(handler)

@@ -1,0 +1,205 @@
+"""Measuring and drawing how well a trained SDNet keeps anatomy and style apart."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from medisent import metrics
+from medisent.data.augmentation import apply_gamma
+from medisent.data.manifest import Manifests, missing_files, read_manifest, refuse
+from medisent.errors import ManifestError, RunError
+from medisent.evaluation.probes import Codes, Probes, binary, encode, sample_patches
+from medisent.io.atomic import refuse_existing, write_json
+from medisent.io.volume import PathLike
+from medisent.networks.sdnet import SDNet
+from medisent.progress import track
+from medisent.reports.disentanglement import Pictures, write_disentanglement_report
+from medisent.tasks.inputs import Input, inputs_of_rows
+from medisent.tasks.segmenter import Segmenter, load
+
+logger = logging.getLogger(__name__)
+
+GAMMAS = (0.7, 1.5)
+OUTPUTS = ("disentanglement.json", "report.html")
+
+
+class Explanation(NamedTuple):
+    """The measures, as in `disentanglement.json`, and the slices that the report draws."""
+
+    scores: dict[str, Any]
+    pictures: Pictures
+
+
+def explain(
+    run: PathLike | Segmenter,
+    manifest: Manifests,
+    output_dir: PathLike | None = None,
+    *,
+    split: str | None = None,
+    dataset_dir: PathLike | None = None,
+    device: str = "auto",
+    overwrite: bool = False,
+) -> Explanation:
+    """Measure the disentanglement of an `sdnet` run on a manifest's scans. No label is needed.
+
+    Args:
+        run: A run's folder, or a loaded model.
+        manifest: One manifest, or a list of them.
+        output_dir: Where to write `disentanglement.json` and `report.html`, if anywhere.
+        split: The rows to measure on, as for `evaluate`. The decoders behind the information over
+            bias learn from the other subjects; if there are none, from half of these.
+        dataset_dir: Where the manifest's relative paths start, if not at the manifest.
+        device: For the model.
+        overwrite: Whether existing outputs may be replaced.
+    """
+    outputs = [Path(output_dir, name).expanduser() for name in OUTPUTS] if output_dir else []
+    refuse_existing(*outputs, overwrite=overwrite)
+    model = run if isinstance(run, Segmenter) else load(run, device)
+    if not isinstance(network := model.network, SDNet):
+        raise RunError(
+            f"A {model.settings.bundle.name} run has no anatomy and style codes to explain. "
+            "Give an sdnet run, or score this one with `medisent evaluate`."
+        )
+    rows = read_manifest(manifest, dataset_dir)
+    refuse(missing_files(rows))
+    fitting, testing = _apart(*(inputs_of_rows(rows, model.channels, s) for s in ("all", split)))
+    test = sample_patches(testing, model, "Reading scans to measure")
+    fit = sample_patches(fitting, model, "Reading scans to fit decoders")
+    if len(test.images) < 4:
+        raise ManifestError("Fewer than four patches are left to measure on. Give more scans.")
+    codes, count = encode(network, test.images), network.anatomy_channels
+    shifted = [encode(network, apply_gamma(test.images, gamma)) for gamma in GAMMAS]
+    scores = {
+        "patches": len(test.images),
+        "subjects": len({own.row.person for own in test.inputs}),
+        "channel_shares": [_share(codes.channels == index) for index in range(count)],
+        "neighbours_sharing_a_channel": solidity(codes.channels),
+        "gamma": _gamma_scores(codes, shifted),
+        "information_over_bias": _information(network, fit.images, test.images, count),
+        "dependence": _dependence(test.images, binary(codes.channels, count), codes.style),
+    }
+    result = Explanation(scores, _pictures(model, network, test, codes))
+    if outputs:
+        write_json(outputs[0], scores)
+        write_disentanglement_report(outputs[1], scores, result.pictures)
+        logger.info("Measured on %d patches. Report: %s", len(test.images), outputs[1])
+    return result
+
+
+def _apart(everything: list[Input], testing: list[Input]) -> tuple[list[Input], list[Input]]:
+    everything, testing = (
+        [own for own in part if not own.problem] for part in (everything, testing)
+    )
+    people = dict.fromkeys(own.row.person for own in testing)
+    if not any(own.row.person not in people for own in everything):
+        people = dict.fromkeys(list(people)[1::2])
+    if not people:
+        raise ManifestError("Explaining needs at least two subjects. Add rows to the manifest.")
+    return (
+        [own for own in everything if own.row.person not in people],
+        [own for own in testing if own.row.person in people],
+    )
+
+
+def _share(marks: Tensor) -> float:
+    return float(marks.count_nonzero() / marks.numel())
+
+
+def solidity(channels: Tensor) -> float:
+    """Return the share of neighbouring voxels of `(n, *spatial)` that are in one channel."""
+    return float(np.mean([_share(channels.diff(dim=a) == 0) for a in range(1, channels.ndim)]))
+
+
+def _gamma_scores(plain: Codes, shifted: Sequence[Codes]) -> dict[str, Any]:
+    low, high = shifted
+    spread = float(plain.style.std(0).norm().clamp(min=1e-12))
+    return {
+        "values": list(GAMMAS),
+        "anatomy_changed": _share(low.channels != high.channels),
+        "anatomy_changed_from_original": [_share(c.channels != plain.channels) for c in shifted],
+        "style_moved": float((low.style - high.style).norm(dim=1).mean()) / spread,
+    }
+
+
+def _information(network: SDNet, fit: Tensor, test: Tensor, count: int) -> dict[str, Any]:
+    images = torch.cat([fit, test])
+    held = np.arange(len(images)) >= len(fit)
+    powers = np.exp(np.random.default_rng(0).uniform(*np.log(GAMMAS), len(images)))
+    varied = apply_gamma(images, torch.tensor(powers).float().view(-1, *[1] * (images.ndim - 1)))
+    codes = encode(network, images)
+    pairs = {
+        "style": (codes.style, images),
+        "style_under_gamma": (encode(network, varied).style, varied),
+        "anatomy": (binary(codes.channels, count), images),
+    }
+    return {
+        name: metrics.information_over_bias(*pair, test=held)._asdict()
+        for name, pair in track(pairs.items(), "Fitting decoders")
+    }
+
+
+def _dependence(images: Tensor, anatomy: Tensor, style: Tensor) -> dict[str, Any]:
+    # Every other voxel along each axis gives all but the same distances, much sooner.
+    sparse = (..., *[slice(None, None, 2)] * (images.ndim - 2))
+    images, anatomy = images[sparse], anatomy[sparse]
+    pairs = {
+        "anatomy_and_style": (anatomy, style),
+        "image_and_anatomy": (images, anatomy),
+        "image_and_style": (images, style),
+    }
+    return {
+        name: {
+            "distance_correlation": metrics.distance_correlation(*pair),
+            "shuffled": metrics.shuffled_distance_correlation(*pair),
+            "unbiased": metrics.distance_correlation(*pair, unbiased=True),
+            "hsic": metrics.hsic(*pair),
+            "hsic_p": metrics.hsic_p_value(*pair),
+            "alignment": metrics.kernel_target_alignment(*pair),
+        }
+        for name, pair in track(pairs.items(), "Comparing codes")
+    }
+
+
+@torch.no_grad()
+def _pictures(model: Segmenter, network: SDNet, test: Probes, codes: Codes) -> Pictures:
+    # Show the middle patch of up to four scans, chosen to differ most in style.
+    by_case: dict[str, list[int]] = {}
+    for index, own in enumerate(test.inputs):
+        by_case.setdefault(own.row.case, []).append(index)
+    middles = [indices[len(indices) // 2] for indices in by_case.values()]
+    shown = middles[:1]
+    while len(shown) < min(4, len(middles)):
+        distances = torch.cdist(codes.style[middles], codes.style[shown]).amin(1)
+        shown.append(middles[int(distances.argmax())])
+    images, styles = test.images[shown].to(model.device), codes.style.to(model.device)
+    parts = network.decompose(images)
+    changed = network.decompose(varied := torch.cat([apply_gamma(images[:1], g) for g in GAMMAS]))
+
+    def flat(batch: Tensor) -> np.ndarray:
+        return (batch if batch.ndim == 4 else batch[..., batch.shape[-1] // 2]).cpu().numpy()
+
+    def render(anatomy: Tensor, styles: Tensor) -> np.ndarray:
+        return flat(network.decoder(anatomy.expand(len(styles), *anatomy.shape), styles))[:, 0]
+
+    spreads = styles.std(0)
+    dims, steps = spreads.argsort(descending=True)[:4].tolist(), torch.linspace(-3, 3, 7)
+    walks = [torch.outer(steps.to(spreads), spreads.diag()[dim]) + parts.style[0] for dim in dims]
+    return Pictures(
+        names=[test.inputs[index].row.case for index in shown],
+        images=flat(images)[:, 0],
+        anatomy=flat(parts.anatomy),
+        classes=list(model.classes) if getattr(model.settings.model, "tied", False) else [],
+        swaps=np.stack([render(anatomy, parts.style) for anatomy in parts.anatomy]),
+        gamma_images=flat(varied)[:, 0],
+        gamma_anatomy=flat(changed.anatomy),
+        gamma_rebuilt=render(parts.anatomy[0], changed.style),
+        traversals={
+            dim: render(parts.anatomy[0], walk) for dim, walk in zip(dims, walks, strict=True)
+        },
+        steps=steps.tolist(),
+    )

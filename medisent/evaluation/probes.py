@@ -1,0 +1,75 @@
+"""Patches of real scans to take apart, and what SDNet makes of them."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from medisent.data.loading import RowReader, at_row
+from medisent.data.patches import cut
+from medisent.networks.sdnet import SDNet
+from medisent.progress import track
+from medisent.tasks.inputs import Input
+from medisent.tasks.segmenter import Segmenter
+
+#: Patches from each scan, and the most scans that are read, by the number of spatial axes.
+PER_SCAN = {2: 6, 3: 1}
+MAX_SCANS = {2: 60, 3: 80}
+VOXELS_AT_ONCE = 2**18
+
+
+class Probes(NamedTuple):
+    """Normalised patches `(n, C, *patch)`, and the scan that each is from."""
+
+    images: Tensor
+    inputs: list[Input]
+
+
+class Codes(NamedTuple):
+    """Each voxel's anatomy channel `(n, *patch)`, or -1 for none, and the styles `(n, Z)`."""
+
+    channels: Tensor
+    style: Tensor
+
+
+def sample_patches(inputs: Sequence[Input], segmenter: Segmenter, title: str) -> Probes:
+    """Cut patches of the training size, centred on the labelled structures or else on the scan.
+
+    Whole slices would flatter the measures, since air is solid and ignores gamma.
+    """
+    size = segmenter.settings.data.patch_size or ()
+    chosen = np.unique(np.linspace(0, len(inputs) - 1, MAX_SCANS[len(size)]).round().astype(int))
+    reader, images, sources = RowReader(), [], []
+    for own in track([inputs[index] for index in chosen], title):
+        with at_row(own.row):
+            item = segmenter.prepare([volume.at(0) for volume in own.read(reader)])
+        image = item["image"].numpy()
+        low, high = np.zeros(3), np.array(image.shape[1:]) - 1
+        if own.row.label and (label := reader.label(own.row).array).any():
+            voxels = np.argwhere(item["grid"].label((label > 0).astype(np.int16)))
+            low, high = (voxels.min(0), voxels.max(0)) if len(voxels) else (low, high)
+        middle = ((low + high + 1) // 2).astype(int).tolist()
+        places = np.linspace(low[2], high[2], PER_SCAN[len(size)] + 2)[1:-1]
+        for place in np.unique(places.round().astype(int)):
+            images.append(torch.from_numpy(cut(image, [*middle[:2], place], size)))
+            sources.append(own)
+    return Probes(torch.stack(images), sources)
+
+
+@torch.no_grad()
+def encode(network: SDNet, images: Tensor) -> Codes:
+    """Return the codes of each image, on the CPU."""
+    device, channels, styles = next(network.parameters()).device, [], []
+    for batch in images.split(max(VOXELS_AT_ONCE // images[0, 0].numel(), 1)):
+        anatomy = network.anatomy(batch := batch.to(device))
+        present, index = anatomy.max(1)
+        channels.append(index.masked_fill(present == 0, -1).short().cpu())
+        styles.append(network.style_encoder(anatomy, batch)[0].cpu())
+    return Codes(torch.cat(channels), torch.cat(styles))
+
+
+def binary(channels: Tensor, count: int) -> Tensor:
+    """Turn channel indices `(n, *patch)` back into booleans `(n, count, *patch)`."""
+    return torch.stack([channels == index for index in range(count)], 1)

@@ -1,0 +1,64 @@
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import medisent
+from medisent.cli.main import main
+from tests.helpers import TINY, write_blobs
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+torch.set_num_threads(1)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    max_examples=20,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("realdata") and not (SHARED / "data").is_dir():
+        pytest.skip("the real data are absent")
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("there is no CUDA device")
+
+
+@pytest.fixture(scope="session")
+def shared():
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def blobs(tmp_path_factory):
+    """The manifest of a small, easy data set. Tests must not change its folder."""
+    return write_blobs(tmp_path_factory.mktemp("blobs"))
+
+
+@pytest.fixture(scope="session")
+def run(blobs, tmp_path_factory):
+    """An SDNet that has learnt the blobs. Tests must not change its folder."""
+    overrides = TINY | {"training.steps": 200, "training.learning_rate": 0.01}
+    return medisent.train("sdnet", blobs, tmp_path_factory.mktemp("run"), overrides=overrides)
+
+
+@pytest.fixture(scope="session")
+def model(run):
+    return medisent.load(run, "cpu")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, and returns its exit code and all that it printed."""
+
+    def call(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main(list(map(str, arguments)))
+        return stop.value.code, "".join(capsys.readouterr())
+
+    return call

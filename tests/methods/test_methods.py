@@ -1,0 +1,160 @@
+import numpy as np
+import pytest
+import torch
+
+import medisent
+from medisent.bundle.catalogue import bundle_names, find_bundle, read_recipe
+from medisent.bundle.settings import check_settings
+from medisent.data.augmentation import apply_gamma
+from medisent.data.patches import Batch
+from medisent.evaluation.explain import solidity
+from medisent.evaluation.probes import encode
+from tests.helpers import TINY, blob, read_rows
+
+
+def build(bundle, *layers, **model):
+    given = {"model": {"widths": [8, 16]} | model, "data": {"classes": ["a", "b"]}}
+    settings = check_settings(find_bundle(bundle), *layers, given)
+    return settings, settings.build()
+
+
+def batch_for(method, unlabelled=1, device="cpu"):
+    torch.manual_seed(0)
+    unlabelled *= bool(method.streams.unlabelled)
+    count, size = 3 + unlabelled, [16] * method.model.spatial_dims
+    twice = method.streams.restyled and min(method.streams.restyled + unlabelled, count)
+    label, annotated = torch.randint(3, (count, *size)), torch.ones(count, 2, dtype=bool)
+    label[:unlabelled], annotated[:unlabelled] = -1, False
+    image, zeros = torch.rand(count, 1, *size), torch.zeros(count, dtype=int)
+    tensors = image, label, annotated, image[:twice] ** 2, zeros, zeros
+    return Batch(*(tensor.to(device) for tensor in tensors), unlabelled)
+
+
+VARIANTS = [(name, {}) for name in bundle_names()] + [
+    ("sdnet", {"adversary": True, "binarisation": "gumbel", "decoder": "spade"}),
+    ("sdnet", {"adversary": True, "binarisation": "round", "tied": False, "cross_style": False}),
+]
+
+
+@pytest.mark.parametrize("dims", [2, 3])
+@pytest.mark.parametrize(("bundle", "model"), VARIANTS)
+def test_contract(bundle, model, dims):
+    """Each group is updated, by weighted scalars that reach all of its parameters."""
+    settings, method = build(bundle, spatial_dims=dims, **model)
+    batch, groups = batch_for(method), method.groups()
+    for update in method.step(batch, 0.5):
+        assert set(update.terms) <= set(settings.training.weights)
+        assert all(term.shape == () and term.isfinite() for term in update.terms.values())
+        weights = [weight for module in groups.pop(update.group) for weight in module.parameters()]
+        assert all(
+            g.isfinite().all() for g in torch.autograd.grad(sum(update.terms.values()), weights)
+        )
+    assert not groups
+    logits = method.network.eval()(batch.image)
+    assert logits.shape == (len(batch.image), 3, *batch.image.shape[2:])
+    assert torch.equal(logits, method.network(batch.image))
+
+
+@pytest.mark.parametrize(("bundle", "model"), VARIANTS)
+def test_no_tensor_is_made_on_the_wrong_device(bundle, model):
+    method = build(bundle, **model)[1].to("meta")
+    updates = list(method.step(batch_for(method, device="meta"), 0.5))
+    assert all(term.is_meta for update in updates for term in update.terms.values())
+
+
+def test_the_published_recipe_has_the_published_terms():
+    _, method = build("sdnet", read_recipe("sdnet_published"))
+    network, critic = method.step(batch_for(method), 0.0)
+    assert {"segmentation", "realism", "reconstruction", "latent", "kl"} <= set(network.terms)
+    assert not {"tied", "invariance"} & set(network.terms)
+    assert critic.group == "critic"
+
+
+@pytest.mark.parametrize(
+    ("term", "reached"),
+    [
+        ("segmentation", {"anatomy_encoder", "segmentor"}),
+        ("realism", {"anatomy_encoder", "segmentor"}),
+        ("reconstruction", {"anatomy_encoder", "style_encoder", "decoder"}),
+        ("latent", {"style_encoder", "decoder"}),
+        ("kl", {"style_encoder"}),
+        ("tied", {"anatomy_encoder"}),
+    ],
+)
+def test_each_term_trains_the_networks_that_it_should(term, reached):
+    method = build("sdnet", adversary=True)[1]
+    next(method.step(batch_for(method), 0.5)).terms[term].backward()
+    moved = {n for n, p in method.network.named_parameters() if p.grad is not None and p.grad.any()}
+    assert {name.split(".")[0] for name in moved} == reached
+
+
+def test_unlabelled_patches_are_rebuilt_and_judged_but_not_supervised():
+    method = build("sdnet", adversary=True, norm="group")[1]
+    batch = batch_for(method)
+    terms = next(method.step(batch._replace(image=batch.image.requires_grad_()), 0.5)).terms
+    for term, used in {"segmentation": False, "reconstruction": True, "realism": True}.items():
+        (gradient,) = torch.autograd.grad(terms[term], batch.image, retain_graph=True)
+        assert gradient[0].any() == used, term
+
+
+def test_the_segmentor_sees_nothing_but_the_binary_anatomy():
+    network, image = build("sdnet")[1].network.eval(), torch.rand(1, 1, 16, 16)
+    before = network(image)
+    network.anatomy_encoder.register_forward_hook(lambda _, __, logits: 3 * logits)
+    assert torch.equal(network(image), before)
+
+
+def test_both_bundles_have_the_same_encoder():
+    shapes = [
+        [weight.shape for name, weight in encoder.named_parameters() if "head" not in name]
+        for encoder in (build("unet")[1].network, build("sdnet")[1].network.anatomy_encoder)
+    ]
+    assert shapes[0] == shapes[1]
+
+
+@pytest.fixture(scope="module")
+def images():
+    slices = np.stack([blob(seed)[0][None, ..., 0] for seed in range(20, 30)])
+    return torch.tensor(slices / slices.max((1, 2, 3), keepdims=True)).float()
+
+
+def changed_by_gamma(network, images):
+    low, high = (encode(network, apply_gamma(images, gamma)).channels for gamma in (0.7, 1.5))
+    return (low != high).float().mean()
+
+
+def test_the_style_carries_a_change_of_contrast(model, images):
+    with torch.no_grad():
+        plain, bright = (model.network.decompose(x) for x in (images, images**0.6))
+        swapped = model.network.decoder(plain.anatomy, bright.style)
+    assert (swapped - images**0.6).abs().mean() < 0.7 * (
+        plain.reconstruction - images**0.6
+    ).abs().mean()
+
+
+def test_without_its_own_terms_the_anatomy_is_neither_steady_nor_solid(
+    model, blobs, images, tmp_path
+):
+    same = {"training.steps": 200, "training.learning_rate": 0.01}
+    off = {"model.cross_style": False, "training.weights.smoothness": 0}
+    bare = medisent.load(medisent.train("sdnet", blobs, tmp_path, overrides=TINY | same | off))
+    assert changed_by_gamma(model.network, images) < 0.05
+    assert changed_by_gamma(bare.network, images) > 2 * changed_by_gamma(model.network, images)
+    assert solidity(encode(model.network, images).channels) > solidity(
+        encode(bare.network, images).channels
+    )
+
+
+def test_the_critic_learns_to_tell_labels_from_untrained_predictions(blobs, tmp_path):
+    frozen = {
+        f"training.weights.{term}": 0 for term in find_bundle("sdnet").values["training"]["weights"]
+    }
+    overrides = (
+        TINY
+        | frozen
+        | {"model.adversary": True, "training.weights.critic": 1, "training.steps": 30}
+    )
+    history = read_rows(
+        medisent.train("sdnet", blobs, tmp_path, overrides=overrides) / "history.csv"
+    )
+    assert float(history[-1]["critic"]) < 0.6 * float(history[0]["critic"])

@@ -1,7 +1,12 @@
-"""What the bundles' configs call. Stored runs name these functions, so they must keep working."""
+"""What the bundles' configs call. Stored runs name these functions, so they must keep working.
+
+MONAI's `check_properties` builds every id of a config that has no manifest and no weights. So an
+id that needs data is None or empty until it has some, and what is missing is refused by `run`.
+"""
 
 import functools
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -13,16 +18,17 @@ from torch import nn
 from medisent.bundle import guard
 from medisent.bundle.catalogue import Layer, find_bundle
 from medisent.bundle.session import Session
-from medisent.bundle.settings import Settings, check_settings
+from medisent.bundle.settings import Settings, check_section, check_settings
 from medisent.data.manifest import read_manifest
 from medisent.data.patches import Patches
+from medisent.data.settings import DataSettings
 from medisent.engine.trainer import Trainer
 from medisent.errors import MedisentError, SettingsError
 from medisent.evaluation.evaluate import evaluate_rows
 from medisent.networks.inference import WindowInferer
 from medisent.tasks.batch import segment_all
 from medisent.tasks.inputs import Input, find_inputs, inputs_of_rows
-from medisent.tasks.outcome import exit_code
+from medisent.tasks.outcome import Failures, exit_code, listing
 from medisent.tasks.segmenter import Segmenter, settings_for_inference
 
 Arguments = ParamSpec("Arguments")
@@ -90,13 +96,15 @@ def training_session(
     resume: Any,
     overwrite: Any,
     **rest: Any,
-) -> Session:
-    """Check the data and prepare the run's folder."""
+) -> Session | None:
+    """Check the data and prepare the run's folder, if both are given."""
+    if manifest is None or output_dir is None:
+        return None
     base, overrides = guard.split_sections(bundle, sections)
     return Session(
         bundle,
-        _required("manifest", manifest),
-        _required("output_dir", output_dir),
+        manifest,
+        output_dir,
         base=base,
         overrides=overrides,
         resume=_typed(bool, "resume", resume),
@@ -106,86 +114,107 @@ def training_session(
 
 
 @_refusing
-def trainer(session: Session, dataset: Patches, **options: Any) -> Trainer:
-    """Return the trainer, at the run's last checkpoint."""
-    return Trainer(session.job, dataset, **options)
+def trainer(session: Session | None, dataset: Patches, **options: Any) -> Trainer | None:
+    """Return the session's trainer, at the run's last checkpoint."""
+    return Trainer(session.job, dataset, **options) if session else None
 
 
 @_refusing
-def segmenter(bundle: str, bundle_root: Any, model: Any, data: Any, **parts: Any) -> Segmenter:
-    """Load the weights of the run at `bundle_root` into the config's network."""
-    folder = Path(bundle_root).expanduser()
-    settings = settings_for_inference(folder, {"model": model, "data": data}, bundle=bundle)
-    return Segmenter(folder, settings, **parts)
+def train(session: Session, trainer: Trainer, manifest: Any, output_dir: Any) -> None:
+    """Train to the end of the budget."""
+    _required("manifest", manifest)
+    _required("output_dir", output_dir)
+    session.run(trainer)
+
+
+def segmenter(
+    bundle: str, bundle_root: Any, model: Any, data: Any, **parts: Any
+) -> Callable[[], Segmenter]:
+    """Return a function that loads the weights at `bundle_root` into the config's network."""
+
+    def load() -> Segmenter:
+        folder = Path(bundle_root).expanduser()
+        settings = settings_for_inference(folder, {"model": model, "data": data}, bundle=bundle)
+        return Segmenter(folder, settings, **parts)
+
+    return load
 
 
 @_refusing
 def scans(
-    segmenter: Segmenter, manifest: Any, dataset_dir: Any, split: Any, series: Any, output_dir: Any
+    data: dict[str, Any], manifest: Any, dataset_dir: Any, split: Any, series: Any, output_dir: Any
 ) -> list[dict[str, Any]]:
     """Return an item for each scan of the manifest's split, or else of the folder."""
-    if manifest is None:
-        folder = Path(_required("manifest or --dataset_dir", dataset_dir))
-        output = Path(_required("output_dir", output_dir))
-        series = ",".join(map(str, series)) if isinstance(series, tuple) else series
-        found = find_inputs([folder], segmenter, series=series or "all", output_dir=output)
-    else:
+    found, channels = [], check_section(DataSettings, "data", data).channels
+    if manifest is not None:
         rows = read_manifest(manifest, dataset_dir)
-        found = inputs_of_rows(rows, segmenter.channels, None if split is None else str(split))
+        found = inputs_of_rows(rows, channels, None if split is None else str(split))
+    elif dataset_dir is not None:
+        series = ",".join(map(str, series)) if isinstance(series, tuple) else series
+        skip = output_dir and Path(output_dir)
+        found = find_inputs([Path(dataset_dir)], channels, series=series or "all", output_dir=skip)
     return [{"image": own.row.image, "input": own} for own in found]
 
 
-def _inputs(dataset: Dataset, segmenter: Segmenter) -> Sequence[Input]:
-    """Other programs put their own `{"image": path}` items into `dataset::data`."""
-    if all("input" in item for item in dataset.data):
-        return [item["input"] for item in dataset.data]
-    return find_inputs([Path(item["image"]) for item in dataset.data], segmenter)
+class Evaluator(ABC):
+    """Runs a model over the scans of a dataset, and carries on past bad ones."""
+
+    def __init__(
+        self,
+        segmenter: Callable[[], Segmenter],
+        dataset: Dataset,
+        output_dir: Any,
+        overwrite: Any,
+        **options: Any,
+    ) -> None:
+        self.segmenter, self.items = segmenter, dataset.data
+        self.output_dir, self.overwrite, self.options = output_dir, overwrite, options
+
+    @abstractmethod
+    def work(
+        self, model: Segmenter, inputs: Sequence[Input], output_dir: Path, overwrite: bool
+    ) -> Failures:
+        """Write the outputs, and return the scans that gave none."""
+
+    @_refusing
+    def run(self) -> None:
+        """If some scans gave no output, the command ends with the code 1."""
+        _required("manifest or --dataset_dir", self.items or None)
+        output_dir = Path(_required("output_dir", self.output_dir)).expanduser()
+        model, inputs = self.segmenter(), [item.get("input") for item in self.items]
+        if None in inputs:  # other programs put their own items into `dataset::data`
+            inputs = find_inputs([Path(item["image"]) for item in self.items], model.channels)
+        failures = self.work(model, inputs, output_dir, _typed(bool, "overwrite", self.overwrite))
+        if exit_code(failures):
+            if guard.is_monai_command():
+                raise SystemExit(1)
+            raise MedisentError(f"Some scans gave no output:\n{listing(failures)}")
 
 
-@_refusing
-def mask_writer(
-    segmenter: Segmenter,
-    dataset: Dataset,
-    output_dir: Any,
-    dicom_seg: Any,
-    phases: Any,
-    overwrite: Any,
-) -> Callable[[], int]:
-    """Return a job that writes a mask for each scan, and gives the exit code."""
-    work = functools.partial(
-        segment_all,
-        segmenter,
-        _inputs(dataset, segmenter),
-        Path(_required("output_dir", output_dir)).expanduser(),
-        dicom_seg=_typed(bool, "dicom_seg", dicom_seg),
-        phases=phases,
-        overwrite=_typed(bool, "overwrite", overwrite),
-    )
-    return lambda: exit_code(work().failures)
+class MaskWriter(Evaluator):
+    """The `evaluator` of inference.json."""
+
+    def work(
+        self, model: Segmenter, inputs: Sequence[Input], output_dir: Path, overwrite: bool
+    ) -> Failures:
+        """Write a mask for each scan."""
+        dicom_seg, phases = (
+            _typed(bool, "dicom_seg", self.options["dicom_seg"]),
+            self.options["phases"],
+        )
+        return segment_all(
+            model, inputs, output_dir, dicom_seg=dicom_seg, phases=phases, overwrite=overwrite
+        ).failures
 
 
-@_refusing
-def scorer(
-    segmenter: Segmenter, dataset: Dataset, output_dir: Any, tolerance_mm: Any, overwrite: Any
-) -> Callable[[], int]:
-    """Return a job that scores each labelled scan, and gives the exit code."""
-    work = functools.partial(
-        evaluate_rows,
-        _inputs(dataset, segmenter),
-        segmenter,
-        output_dir=Path(_required("output_dir", output_dir)).expanduser(),
-        tolerance_mm=_typed(float, "tolerance_mm", tolerance_mm),
-        overwrite=_typed(bool, "overwrite", overwrite),
-    )
-    return lambda: exit_code(work().failures)
+class Scorer(Evaluator):
+    """The `evaluator` of evaluate.json."""
 
-
-@_refusing
-def run(job: Callable[..., Any], *arguments: Any) -> Any:
-    """Do the config's work. If some scans gave no output, the command ends with the code 1."""
-    result = job(*arguments)
-    if result == 1:
-        if guard.is_monai_command():
-            raise SystemExit(1)
-        raise MedisentError("Some scans gave no output. They are listed in the log.")
-    return result
+    def work(
+        self, model: Segmenter, inputs: Sequence[Input], output_dir: Path, overwrite: bool
+    ) -> Failures:
+        """Score each labelled scan."""
+        tolerance_mm = _typed(float, "tolerance_mm", self.options["tolerance_mm"])
+        return evaluate_rows(
+            inputs, model, output_dir=output_dir, tolerance_mm=tolerance_mm, overwrite=overwrite
+        ).failures

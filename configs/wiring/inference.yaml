@@ -3,10 +3,10 @@ dicom_seg: false
 phases: null
 dataset:
   _target_: Dataset
-  data: $wiring.scans(@segmenter, @manifest, @dataset_dir, @split, @series, @output_dir)
+  data: $wiring.scans(@data, @manifest, @dataset_dir, @split, @series, @output_dir)
   transform: "@preprocessing"
 evaluator:
-  _target_: medisent.wiring.mask_writer
+  _target_: medisent.wiring.MaskWriter
   segmenter: "@segmenter"
   dataset: "@dataset"
   output_dir: "@output_dir"

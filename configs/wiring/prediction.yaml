@@ -24,4 +24,4 @@ segmenter:
   inferer: "@inferer"
   postprocessing: "@postprocessing"
   device: "@device"
-run: ["$wiring.run(@evaluator)"]
+run: [$@evaluator.run()]

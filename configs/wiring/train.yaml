@@ -12,8 +12,8 @@ session:
   overwrite: "@overwrite"
   device: "@device"
 train:
-  dataset: $@session.patches
-  inferer: $@session.settings.model.inferer()
+  dataset: $@session and @session.patches
+  inferer: $@session and @session.settings.model.inferer()
   handlers: []
   trainer:
     _target_: medisent.wiring.trainer
@@ -21,4 +21,4 @@ train:
     dataset: "@train::dataset"
     max_epochs: 1000000  # of 100 steps; the budget in `training` ends the run long before
     train_handlers: "@train::handlers"
-run: ["$wiring.run(@session.run, @train::trainer)"]
+run: ["$wiring.train(@session, @train::trainer, @manifest, @output_dir)"]

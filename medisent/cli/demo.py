@@ -26,7 +26,7 @@ def run_demo(folder: Path, overrides: dict[str, Any], *, device: str, overwrite:
     manifest = write_phantoms(data, subjects=SUBJECTS_PER_VENDOR)
     medisent.train("sdnet", manifest, run, "demo", overrides, device=device, overwrite=overwrite)
     model = medisent.load(run, device)
-    segment_all(model, find_inputs([manifest], model), masks, overwrite=overwrite)
+    segment_all(model, find_inputs([manifest], model.channels), masks, overwrite=overwrite)
     evaluation = medisent.evaluate(manifest, masks=masks, output_dir=scored, overwrite=overwrite)
     explanation = medisent.explain(model, manifest, explained, overwrite=overwrite)
     with (run / "history.csv").open(encoding="utf-8") as stream:

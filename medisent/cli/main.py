@@ -182,7 +182,7 @@ def segment(
     from medisent.tasks.outcome import exit_code
 
     segmenter = medisent.load(model, device, overrides=_overrides(assignments))
-    found = find_inputs(inputs, segmenter, series=series, split=split, output_dir=output)
+    found = find_inputs(inputs, segmenter.channels, series=series, split=split, output_dir=output)
     outcome = segment_all(
         segmenter, found, output, dicom_seg=dicom_seg, phases=phases, overwrite=overwrite
     )

@@ -54,14 +54,14 @@ def cut(array: np.ndarray, centre: Sequence[int], size: Sequence[int]) -> np.nda
     if len(size) == 2:
         array = array[..., centre[2]]
     box = np.zeros((*array.shape[: -len(size)], *size), array.dtype)
-    source, target = [], []
+    source, target = ([slice(None)] * (array.ndim - len(size)) for _ in range(2))
     for middle, width, length in zip(centre, size, array.shape[-len(size) :], strict=False):
         start = middle - width // 2
         low = min(max(start, 0), length)
         high = max(min(start + width, length), low)
         source.append(slice(low, high))
         target.append(slice(low - start, high - start))
-    box[(..., *target)] = array[(..., *source)]
+    box[tuple(target)] = array[tuple(source)]
     return box
 
 

@@ -58,7 +58,7 @@ def _anatomy(seed: int, contraction: float, size: int) -> tuple[np.ndarray, np.n
     tissue[chest] = LUNG
     tissue[chest & (_smooth(random, x.shape, 40) > 2.2)] = BLOOD  # vessels of the lung
     tissue[chest & inside(draw(20, 45), -72, 75, 28 + 28 * depth)] = LIVER
-    for cx, cy, radius, kind in [(-12, -58, 11, BLOOD), (-52, -48, draw(9, 16), MUSCLE)]:
+    for cx, cy, radius, kind in [(-12.0, -58.0, 11.0, BLOOD), (-52, -48, draw(9, 16), MUSCLE)]:
         tissue[chest & inside(cx, cy, radius + 3, radius + 3)] = FAT
         tissue[chest & inside(cx, cy, radius, radius)] = kind
 

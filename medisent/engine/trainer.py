@@ -117,7 +117,8 @@ class Trainer(SupervisedTrainer):
         record, device, began = self.record, self.job.device, time.monotonic()
         batch = self.dataset.draw(seed_step(self.settings.seed, record.step, device), device)
         record.data_seconds += time.monotonic() - began
-        updates, output = self.method.step(batch, record.progress), {}
+        updates = self.method.step(batch, record.progress)
+        output: dict[str, float] = {}
         while True:
             with torch.autocast(device.type, torch.bfloat16, enabled=self.mixed):
                 update = next(updates, None)

@@ -16,6 +16,7 @@ from medisent.errors import ManifestError, RunError
 from medisent.evaluation.probes import Codes, Probes, binary, encode, sample_patches
 from medisent.io.atomic import refuse_existing, write_json
 from medisent.io.volume import PathLike
+from medisent.networks.blocks import every_other
 from medisent.networks.sdnet import SDNet
 from medisent.progress import track
 from medisent.reports.disentanglement import Pictures, write_disentanglement_report
@@ -129,7 +130,8 @@ def _gamma_scores(plain: Codes, shifted: Sequence[Codes]) -> dict[str, Any]:
 def _information(network: SDNet, fit: Tensor, test: Tensor, count: int) -> dict[str, Any]:
     images = torch.cat([fit, test])
     held = np.arange(len(images)) >= len(fit)
-    powers = np.exp(np.random.default_rng(0).uniform(*np.log(GAMMAS), len(images)))
+    low, high = np.log(GAMMAS)
+    powers = np.exp(np.random.default_rng(0).uniform(low, high, len(images)))
     varied = apply_gamma(images, torch.tensor(powers).float().view(-1, *[1] * (images.ndim - 1)))
     codes = encode(network, images)
     pairs = {
@@ -145,8 +147,7 @@ def _information(network: SDNet, fit: Tensor, test: Tensor, count: int) -> dict[
 
 def _dependence(images: Tensor, anatomy: Tensor, style: Tensor) -> dict[str, Any]:
     # Every other voxel along each axis gives all but the same distances, much sooner.
-    sparse = (..., *[slice(None, None, 2)] * (images.ndim - 2))
-    images, anatomy = images[sparse], anatomy[sparse]
+    images, anatomy = every_other(images), every_other(anatomy)
     pairs = {
         "anatomy_and_style": (anatomy, style),
         "image_and_anatomy": (images, anatomy),

@@ -54,7 +54,7 @@ class MaskFolder:
         elif whole.frames > 1 and mask.frame != row.frame and (by_image or mask.frame is not None):
             raise ImageError(f"{files[0]} is not known to be frame {row.frame}. Give a 4D mask.")
         values = label_values(mask.array)
-        own = {name.lower(): (value,) for name, value in mask.classes.items()}
+        own: ClassValues = {name.lower(): (value,) for name, value in mask.classes.items()}
         classes = self.classes or own or row.classes or numbered_classes(values)
         check_values(values, classes, files[0])
         return replace(mask, classes={}), classes

@@ -17,20 +17,20 @@ from medisent.losses.disentanglement import disagreement, edge_share, gaussian_k
 from medisent.losses.segmentation import dice_cross_entropy
 from medisent.methods.base import Update
 from medisent.methods.segmentation import Segmentation, SegmentationSettings, Width, Widths
-from medisent.networks.blocks import Binarisation, conv
+from medisent.networks.blocks import Binarisation, conv, every_other
 from medisent.networks.critics import patch_critic
 from medisent.networks.decoders import FilmDecoder, SpadeDecoder
 from medisent.networks.sdnet import SDNet, StyleEncoder
 from medisent.settings import Count
 
 #: By default, the channels beyond one for each class.
-FREE_CHANNELS = 4
+FREE_CHANNELS = 5
 
 
 class SDNetSettings(SegmentationSettings):
     """The `model` section of the `sdnet` bundle."""
 
-    anatomy_channels: Width | None = Field(None, description="Default: the classes and four more")
+    anatomy_channels: Width | None = Field(None, description="Default: the classes and five more")
     binarisation: Binarisation = Field("argmax", description="`argmax`, `round` or `gumbel`")
     tied: bool = Field(True, description="Supervise one anatomy channel as each class")
     segmentor_widths: Widths = Field([8], description="The segmentor's hidden layers")
@@ -94,7 +94,7 @@ class SDNetMethod(Segmentation):
         network, model, first = self.network, self.model, batch.unlabelled
         copies, count = len(batch.restyled), min(first + model.decoded, len(batch.image))
         logits = network.anatomy_encoder(torch.cat([batch.restyled, batch.image]))
-        # With tied channels the encoder learns from every label, and the segmentor needs only a few.
+        # Tied channels teach the encoder every label, so the segmentor needs only a few.
         used = count if model.tied else len(batch.image)
         binary, soft = network.binarise(logits[: copies + used])
         (copy, anatomy), (soft_copy, soft) = (x.tensor_split([copies]) for x in (binary, soft))
@@ -141,7 +141,7 @@ class SDNetMethod(Segmentation):
 
     def _latent_regression(self, anatomy: Tensor, style: Tensor) -> Tensor:
         """Render a style from the prior and read it back; at half size, as it is a global code."""
-        anatomy = anatomy[(..., *[slice(None, None, 2)] * self.model.spatial_dims)]
+        anatomy = every_other(anatomy)
         image = self.network.decoder(anatomy, style)
         return l1_loss(self.network.style_encoder(anatomy, image)[0], style)
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 #: Images are averaged down to at most this size along each axis, by the number of axes.
 SIDE = {2: 32, 3: 12}
-BATCH = 32
+BATCH = 16
 
 
 class InformationOverBias(NamedTuple):
@@ -58,6 +58,7 @@ def information_over_bias(
     if held.shape != (count,) or held.all() or not held.any():
         raise MedisentError(f"`test` needs {count} booleans, some true and some false.")
 
+    marked = torch.as_tensor(held)
     size = [min(side, SIDE[dims]) for side in images.shape[2:]]
     target, code = (torch.as_tensor(x.astype(np.float32)) for x in (images, codes))
     target = torch.nn.functional.interpolate(target, size, mode="area")
@@ -65,17 +66,17 @@ def information_over_bias(
         code = torch.nn.functional.interpolate(code, size, mode="area")
     else:
         code = code.reshape(count, -1)
-        code = code - code[~held].mean(0)
-        code = code / code[~held].std(correction=0).clamp(min=1e-8)
+        code = code - code[~marked].mean(0)
+        code = code / code[~marked].std(correction=0).clamp(min=1e-8)
     # Decoders predict the difference from the mean training image, in units of its deviation.
-    target = target - target[~held].mean(0)
-    scale = float(target[~held].std().clamp(min=1e-8))
+    target = target - target[~marked].mean(0)
+    scale = float(target[~marked].std().clamp(min=1e-8))
     with torch.inference_mode(False), torch.enable_grad():
         code_mse, ones_mse = (
             scale**2 * _test_error(given.clone(), target / scale, held, steps, seed)
             for given in (code, torch.ones_like(code))
         )
-    bias_mse = min(ones_mse, float(target[held].square().mean()))
+    bias_mse = min(ones_mse, float(target[marked].square().mean()))
     return InformationOverBias(bias_mse / max(code_mse, 1e-20), code_mse, bias_mse)
 
 

@@ -53,7 +53,7 @@ class Residual(nn.Module):
     def __init__(self, dims: int, width: int, *, norm: NormKind) -> None:
         super().__init__()
         first, second = (conv_norm(dims, width, width, norm=norm) for _ in range(2))
-        self.body = nn.Sequential(*first, *second[:-1])
+        self.body = nn.Sequential(*first, *list(second)[:-1])
 
     def forward(self, features: Tensor) -> Tensor:
         """Keep the shape."""
@@ -64,6 +64,11 @@ def stretch(features: Tensor, size: Sequence[int]) -> Tensor:
     """Resize `(B, C, *spatial)` linearly. Transposed convolutions would leave checkerboards."""
     mode = "bilinear" if features.ndim == 4 else "trilinear"
     return functional.interpolate(features, list(size), mode=mode)
+
+
+def every_other(features: Tensor) -> Tensor:
+    """Halve `(B, C, *spatial)` along each spatial axis, without mixing values."""
+    return features[(slice(None),) * 2 + (slice(None, None, 2),) * (features.ndim - 2)]
 
 
 def binarise(logits: Tensor, how: Binarisation, *, sample: bool) -> tuple[Tensor, Tensor]:

@@ -89,4 +89,4 @@ class UNet(nn.Module):
         for reduce, up, skip in zip(self.reduce, self.up, skips[-2::-1], strict=True):
             features = up(stretch(reduce(features), skip.shape[2:]) + skip)
         logits = stretch(self.head(features).contiguous(), padded)
-        return logits[(..., *map(slice, size))]
+        return logits[tuple(map(slice, (None, None, *size)))]

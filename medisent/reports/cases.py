@@ -1,7 +1,7 @@
 """Slices of a scan with the reference's and the prediction's contours."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -40,7 +40,10 @@ def case_view(
     if (errors := (reference.clip(0) != prediction).sum((0, 1))).any():
         chosen[np.abs(chosen - errors.argmax()).argmin()] = errors.argmax()
     chosen = np.unique(chosen)
-    crop = (*(slice(max(middle - half, 0), middle + half) for middle in middles), chosen)
+    crop: tuple[Any, ...] = (
+        *(slice(max(middle - half, 0), middle + half) for middle in middles),
+        chosen,
+    )
     aspect = orientation.spacing_mm[1] / orientation.spacing_mm[0]
     numbers = (voxels.shape[2] - chosen if 2 in orientation.flips else chosen + 1).tolist()
     return CaseView(title, voxels[crop], reference[crop], prediction[crop], names, numbers, aspect)

@@ -11,6 +11,8 @@ from matplotlib.figure import Figure
 from medisent.reports.drawing import colour, panels, show
 from medisent.reports.page import Block, write_page
 
+MUTED = ("#39424e", "#d5dae1", "#8a7566", "#7c8ba1", "#a99bb8")
+
 
 class Pictures(NamedTuple):
     """Slices `(x, y)` of a few scans, and what the network makes of them.
@@ -40,15 +42,17 @@ class Pictures(NamedTuple):
     steps: Sequence[float]
 
     @property
-    def grey(self) -> dict[str, float]:
+    def grey(self) -> dict[str, Any]:
         """One grey scale for all panels, or a change of style would not show."""
         return {"vmin": float(self.images.min()), "vmax": float(self.images.max())}
 
-
-def coloured(anatomy: np.ndarray) -> np.ndarray:
-    """Turn binary channels `(K, x, y)` into an RGB picture."""
-    palette = np.array([to_rgb(colour(index)) for index in range(len(anatomy))])
-    return np.moveaxis(anatomy, 0, -1) @ palette
+    def coloured(self, anatomy: np.ndarray) -> np.ndarray:
+        """Turn binary channels `(K, x, y)` into RGB. Beside class channels, the rest are muted."""
+        colours, tied = [colour(index) for index in range(len(anatomy))], len(self.classes)
+        by_size = tied + np.argsort(-self.anatomy[:, tied:].sum((0, 2, 3)))
+        for rank, index in enumerate(by_size if tied else ()):
+            colours[index] = MUTED[rank % len(MUTED)]
+        return np.moveaxis(anatomy, 0, -1) @ np.array([to_rgb(own) for own in colours])
 
 
 def _decomposition(pictures: Pictures, shares: Sequence[float]) -> Figure:
@@ -62,7 +66,7 @@ def _decomposition(pictures: Pictures, shares: Sequence[float]) -> Figure:
         titles = ["image", "anatomy", *(names[channel] for channel in live), "rebuilt"]
         titles = [title * (index == 0) for title in titles]
         show(row[0], pictures.images[index], titles[0], **pictures.grey)
-        show(row[1], coloured(pictures.anatomy[index]), titles[1])
+        show(row[1], pictures.coloured(pictures.anatomy[index]), titles[1])
         for own, channel, title in zip(row[2:], live, titles[2:], strict=False):
             show(own, pictures.anatomy[index, channel], title, vmin=0, vmax=1)
         show(row[-1], pictures.swaps[index, index], titles[-1], **pictures.grey)
@@ -74,7 +78,7 @@ def _gamma(pictures: Pictures, gammas: Sequence[float]) -> Figure:
     for index, (row, gamma) in enumerate(zip(axes, gammas, strict=True)):
         changed = (pictures.gamma_anatomy[index] != pictures.anatomy[0]).any(axis=0)
         show(row[0], pictures.gamma_images[index], f"gamma {gamma}", **pictures.grey)
-        show(row[1], coloured(pictures.gamma_anatomy[index]), "its anatomy")
+        show(row[1], pictures.coloured(pictures.gamma_anatomy[index]), "its anatomy")
         show(row[2], changed, f"changed from gamma 1: {changed.mean():.1%}", vmin=0, vmax=1)
         show(row[3], pictures.gamma_rebuilt[index], "first anatomy, this style", **pictures.grey)
     return figure
@@ -171,4 +175,17 @@ def disentanglement_headline(scores: Mapping[str, Any]) -> dict[str, Any]:
 def write_disentanglement_report(path: Path, scores: Mapping[str, Any], pictures: Pictures) -> None:
     """Write the page."""
     blocks = disentanglement_blocks(scores, pictures)
-    write_page(path, "Anatomy and style", blocks, headline=disentanglement_headline(scores))
+    notices = []
+    if sum(share > 0.01 for share in scores["channel_shares"][len(pictures.classes) :]) < 2:
+        notices.append(
+            "One channel holds all of the background, so the anatomy is no more than the mask, and "
+            "is solid and steady for that reason alone. For a richer one, train for longer or "
+            "lower training.weights.invariance."
+        )
+    write_page(
+        path,
+        "Anatomy and style",
+        blocks,
+        headline=disentanglement_headline(scores),
+        notices=notices,
+    )

@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 
 #: Okabe and Ito's colours, which stay apart for colour-blind readers, and a few more.
 COLOURS = (
-    "#56b4e9", "#e69f00", "#009e73", "#cc79a7", "#f0e442", "#d55e00", "#0072b2", "#999999",
-    "#882255", "#44aa99", "#aa4499", "#999933",
+    "#56b4e9", "#e69f00", "#009e73", "#cc79a7", "#f0e442", "#d55e00", "#d9d9d9", "#4d4d4d",
+    "#882255", "#0072b2", "#aa4499", "#999933",
 )  # fmt: skip
 
 

@@ -23,7 +23,7 @@ def training_blocks(history: History) -> list[Block]:
 
     figure, axes = panels(math.ceil(len(terms) / 4), min(len(terms), 4), width=2.6, height=1.9)
     for own, name in zip(axes.flat, terms, strict=False):
-        own.plot(*curve(name), color=colour(6), linewidth=1.2)
+        own.plot(*curve(name), color=colour(9), linewidth=1.2)
         tidy(own, name, "step")
     for own in axes.flat[len(terms) :]:
         own.set_visible(False)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from medisent.data.loading import RowReader
 from medisent.data.manifest import Row, is_manifest, read_manifest
@@ -13,9 +13,6 @@ from medisent.io import formats
 from medisent.io.discovery import Found, find_scans
 from medisent.io.names import unique_names
 from medisent.io.volume import Volume
-
-if TYPE_CHECKING:
-    from medisent.tasks.segmenter import Segmenter
 
 
 class Input(NamedTuple):
@@ -49,7 +46,7 @@ def inputs_of_rows(
 
 def find_inputs(
     paths: Sequence[Path],
-    segmenter: "Segmenter",
+    channels: Sequence[str] | None,
     *,
     series: str | int | None = None,
     split: str | None = None,
@@ -58,9 +55,7 @@ def find_inputs(
     """Return the scans that files, folders and manifests stand for."""
     paths = list({path.expanduser().absolute(): path.expanduser() for path in paths}.values())
     manifests = list(filter(is_manifest, paths))
-    listed = (
-        inputs_of_rows(read_manifest(manifests), segmenter.channels, split) if manifests else []
-    )
+    listed = inputs_of_rows(read_manifest(manifests), channels, split) if manifests else []
     found = [own for p in paths if p not in manifests for own in _find(p, series, output_dir)]
     taken = [own.row.case for own in listed]
     names = unique_names([(own.name, own.path) for own in found], taken=taken)

@@ -165,7 +165,7 @@ def test_plain_folders(tmp_path, scan, imported):
 
 
 @pytest.mark.parametrize(
-    "dataset", "acdc mnms mnms2 mscmrseg brats decathlon nnunet folders".split()
+    "dataset", ["acdc", "mnms", "mnms2", "mscmrseg", "brats", "decathlon", "nnunet", "folders"]
 )
 def test_a_wrong_folder_is_refused_with_the_layout_that_is_needed(tmp_path, cli, dataset):
     code, text = cli("manifest", dataset, tmp_path, "-o", tmp_path / "m.csv")

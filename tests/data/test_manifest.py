@@ -142,7 +142,8 @@ def test_a_decathlon_datalist_is_a_manifest(tmp_path):
     }
     rows = read_manifest(manifest(tmp_path, json.dumps(content), "dataset.json"))
     assert [(r.subject, r.modality, r.frame, r.split) for r in rows] == [
-        ("p1", "t2", 0, ""), ("p1", "adc", 1, ""), ("p2", "t2", 0, "test"), ("p2", "adc", 1, "test"),
+        ("p1", "t2", 0, ""), ("p1", "adc", 1, ""),
+        ("p2", "t2", 0, "test"), ("p2", "adc", 1, "test"),
     ]  # fmt: skip
     assert rows[0].classes == {"peripheral_zone": (1,)}
 

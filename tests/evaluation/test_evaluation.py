@@ -8,6 +8,7 @@ import torch
 import medisent
 from medisent import MedisentError, MedisentWarning, Volume
 from medisent.evaluation.explain import solidity
+from medisent.metrics import information
 from tests.helpers import TINY, oblique, read_rows, reorder, save, write_rows
 
 COLUMNS = "case subject domain modality phase class dice hd_mm hd95_mm assd_mm surface_dice"
@@ -126,7 +127,8 @@ def test_explain(cli, run, blobs, tmp_path):
     assert (tmp_path / "report.html").read_text().count("<img") == 4
 
 
-def test_explain_takes_3d_runs_and_refuses_a_unet(blobs, tmp_path):
+def test_explain_takes_3d_runs_and_refuses_a_unet(blobs, tmp_path, monkeypatch):
+    monkeypatch.setitem(information.SIDE, 3, 4)
     solid = TINY | {"model.spatial_dims": 3, "data.patch_size": [16, 16, 8]}
     run = medisent.train("sdnet", blobs, tmp_path / "a", overrides=solid)
     assert medisent.explain(run, blobs, tmp_path / "out", split="all").scores["patches"] == 4

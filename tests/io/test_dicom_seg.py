@@ -51,7 +51,11 @@ def test_segments_are_coded_and_each_frame_refers_to_its_own_image(tmp_path, cap
     assert (seg.StudyInstanceUID, seg.StudyDate) == (files[0].StudyInstanceUID, "")
     codes = [s.SegmentedPropertyTypeCodeSequence[0].CodeValue for s in seg.SegmentSequence]
     known = pydicom.sr.codedict.codes.SCT
-    assert codes == [known.RightVentricle.value, known.Myocardium.value, known.Tissue.value]
+    assert codes == [
+        known.RightVentricle.value,
+        known.LeftVentricleMyocardium.value,
+        known.Tissue.value,
+    ]
 
     sources = {file.SOPInstanceUID: file for file in files[2::3]}
     for group in seg.PerFrameFunctionalGroupsSequence:

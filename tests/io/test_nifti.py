@@ -46,7 +46,6 @@ def write(path, array=None, *, sform=AFFINE, qform=AFFINE, kind=nib.Nifti1Image,
         {"sform": np.diag([1e-3] * 3 + [1]) @ AFFINE, "qform": None, "xyzt_units": 1},
         {"sform": AFFINE / [1.25, 1.5, 6, 1], "qform": None},
     ],
-    ids="plain qform sform moved nifti2 big-endian one-frame slope metres unit-sform".split(),
 )
 def test_every_way_of_storing_a_scan_gives_the_same_volume(tmp_path, options):
     volume = read_volume(write(tmp_path / "scan.nii", **options))

@@ -37,7 +37,7 @@ CODES = {
     for names, category, value, meaning in [
         ("lv left_ventricle", _ANATOMY, "87878005", "Left ventricle"),
         ("rv right_ventricle", _ANATOMY, "53085002", "Right ventricle"),
-        ("myo myocardium", _ANATOMY, "74281007", "Myocardium"),
+        ("myo myocardium", _ANATOMY, "49848007", "Left Ventricle Myocardium"),
         ("hippocampus", _ANATOMY, "5366008", "Hippocampus"),
         ("liver", _ANATOMY, "10200004", "Liver"),
         ("spleen", _ANATOMY, "78961009", "Spleen"),

@@ -50,7 +50,8 @@ def _without_copies(frames: list[Frame]) -> list[Frame]:
     seen: dict[tuple[object, ...], Frame] = {}
     for frame in frames:
         twin = seen.setdefault((frame.sop_uid, frame.number, frame.clocks), frame)
-        if twin is frame or not np.array_equal(*(p for _, p in stored_pixels([twin, frame]))):
+        pixels = {} if twin is frame else dict(stored_pixels([twin, frame]))
+        if not pixels or not np.array_equal(pixels[0], pixels[1]):
             kept.append(frame)
     return kept
 

@@ -44,10 +44,15 @@ def warp(
         warps: `(B, D, D)`, from `random_warps`.
         patch_size: The size of the result.
     """
-    crop, patch = warps.new_tensor(image.shape[2:]), warps.new_tensor(patch_size)
+    dims = len(patch_size)
     # torch's grids run from -1 to 1 along each axis, and list the axes backwards.
-    theta = functional.pad((warps * patch / crop[:, None]).flip(1, 2), (0, 1))
-    grid = functional.affine_grid(theta, [len(image), 1, *patch_size], align_corners=False)
+    steps = (2 * warps / warps.new_tensor(image.shape[2:])[:, None]).flip(1)
+    grid = warps.new_zeros(())
+    for axis, size in enumerate(patch_size):  # several times quicker than affine_grid
+        offsets = torch.arange(size, device=warps.device) - (size - 1) / 2
+        shape = [size if other == axis else 1 for other in range(dims)]
+        grid = grid + (steps[..., axis, None] * offsets).view(len(warps), dims, *shape)
+    grid = grid.movedim(1, -1)
     label = functional.grid_sample(label[:, None].float(), grid, "nearest", align_corners=False)
     return functional.grid_sample(image, grid, align_corners=False), label[:, 0].long()
 
@@ -57,7 +62,7 @@ def apply_gamma(image: Tensor, gamma: Tensor | float) -> Tensor:
     axes = tuple(range(2, image.ndim))
     low = image.amin(axes, keepdim=True).clamp(max=0)
     span = image.amax(axes, keepdim=True).clamp(min=1) - low
-    return ((image - low) / span) ** gamma * span + low
+    return ((image - low) / span).clamp(min=1e-12).log().mul(gamma).exp() * span + low
 
 
 def restyle(image: Tensor, data: DataSettings) -> Tensor:

@@ -1,10 +1,11 @@
 """Scans on the network's grid, kept on disk so that memory does not grow with the data set."""
 
 import hashlib
-import io
+import json
+import mmap
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,9 @@ from medisent.data.grid import NetworkGrid
 from medisent.data.loading import RowReader, at_row
 from medisent.data.manifest import Row
 from medisent.data.plan import Plan
-from medisent.io.atomic import write_bytes
+from medisent.data.settings import DataSettings
+from medisent.errors import RunError
+from medisent.io.atomic import write_bytes, write_text
 from medisent.progress import map_in_threads
 
 #: Part of each file's name. Raise it when the content of the cache changes.
@@ -27,26 +30,26 @@ class Case(NamedTuple):
 
     Attributes:
         stem: The path of its files, without their endings.
+        shape: Of each frame, `(C, x, y, z)`.
+        points: Voxels `(n, 3)` of the labelled classes, as many of each.
         annotated: For each class, whether this row labels it. None does in an unlabelled row.
     """
 
     stem: Path
+    shape: tuple[int, ...]
     frames: int
+    points: np.ndarray
     annotated: tuple[bool, ...]
     domain: str
     modality: str
 
     def image(self, frame: int = 0) -> np.ndarray:
         """Map the image, `(C, x, y, z)`. The mapping ends with the array."""
-        return np.load(f"{self.stem}.image{frame}.npy", mmap_mode="r")
+        return _map(f"{self.stem}.image{frame}", self.shape, np.float16)
 
     def label(self) -> np.ndarray:
         """Map the class indices, `(x, y, z)`."""
-        return np.load(f"{self.stem}.label.npy", mmap_mode="r")
-
-    def points(self) -> np.ndarray:
-        """Return voxels of the labelled classes, as many of each, `(n, 3)`."""
-        return np.load(f"{self.stem}.points.npy")
+        return _map(f"{self.stem}.label", self.shape[1:], np.int16)
 
 
 def cache_rows(rows: Sequence[Row], plan: Plan, folder: Path) -> list[Case]:
@@ -58,33 +61,50 @@ def cache_rows(rows: Sequence[Row], plan: Plan, folder: Path) -> list[Case]:
 def _cache(row: Row, plan: Plan, folder: Path, reader: RowReader) -> Case:
     data, facts = plan.data, plan.facts[row.case]
     assert data.classes is not None
-    assert data.spacing_mm is not None
     annotated = tuple(row.label is not None and name in row.classes for name in data.classes)
     preparation = data.spacing_mm, data.normalisation, data.percentiles, data.window, data.classes
     key = repr((CACHE_VERSION, facts, preparation, annotated, row.classes))
     stem = folder / hashlib.sha256(key.encode()).hexdigest()[:32]
-    case = Case(stem, facts.frames, annotated, row.domain, row.modality)
-    if Path(f"{stem}.points.npy").exists():  # written last
-        return case
+    index = stem.with_suffix(".json")  # written last
+    if not index.exists():
+        write_text(index, json.dumps(_resample(row, data, stem, reader, labelled=any(annotated))))
+    entry = json.loads(index.read_bytes())
+    points = np.array(entry["points"], np.int32).reshape(-1, 3)
+    return Case(
+        stem, tuple(entry["shape"]), facts.frames, points, annotated, row.domain, row.modality
+    )
 
-    channels, points = reader.channels(row), [np.zeros((0, 3), int)]
+
+def _resample(
+    row: Row, data: DataSettings, stem: Path, reader: RowReader, *, labelled: bool
+) -> dict[str, Any]:
+    channels, points = reader.channels(row), []
     with at_row(row):
-        grid = NetworkGrid.of(channels[0], data.spacing_mm)
-    for frame in range(facts.frames):
+        grid = NetworkGrid.of(channels[0], data.spacing_mm or ())
+    for frame in range(channels[0].frames):
         image = grid.image([volume.at(frame) for volume in channels], data)
-        _save(f"{stem}.image{frame}.npy", image.numpy().astype(np.float16))
-    if any(annotated):
-        label = grid.label(to_indices(reader.label(row).array, row.classes, data.classes))
-        _save(f"{stem}.label.npy", label)
+        _save(f"{stem}.image{frame}", image.numpy().astype(np.float16))
+    if labelled:
+        label = grid.label(to_indices(reader.label(row).array, row.classes, data.classes or ()))
+        _save(f"{stem}.label", label)
         random = np.random.default_rng(0)
         for index in np.unique(label[label > 0]):
             chosen = random.choice(np.flatnonzero(label == index), POINTS)
-            points.append(np.transpose(np.unravel_index(chosen, label.shape)))
-    _save(f"{stem}.points.npy", np.concatenate(points))
-    return case
+            points += np.transpose(np.unravel_index(chosen, label.shape)).tolist()
+    return {"shape": [len(channels), *grid.shape], "points": points}
 
 
 def _save(path: str, array: np.ndarray) -> None:
-    content = io.BytesIO()
-    np.save(content, np.asfortranarray(array))  # so that each slice is one stretch of the file
-    write_bytes(Path(path), content.getbuffer())
+    write_bytes(Path(path), array.tobytes("F"))  # so that each slice is one stretch of the file
+
+
+def _map(path: str, shape: tuple[int, ...], dtype: type) -> np.ndarray:
+    """The files are bare voxels, since parsing a header would cost more than cutting a patch."""
+    try:
+        with open(path, "rb") as stream:
+            voxels = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.frombuffer(voxels, dtype).reshape(shape, order="F")
+    except (OSError, ValueError) as error:
+        raise RunError(
+            f"{path}: this file of the cache is missing or damaged. Remove its folder, and resume."
+        ) from error

@@ -53,7 +53,7 @@ def cut(array: np.ndarray, centre: Sequence[int], size: Sequence[int]) -> np.nda
     """Cut a box from `(..., x, y, z)`, with zeros outside. A 2D size gives the centre's slice."""
     if len(size) == 2:
         array = array[..., centre[2]]
-    box = np.zeros((*array.shape[: -len(size)], *size), array.dtype)
+    box = np.zeros((*array.shape[: -len(size)], *size), array.dtype, order="F")
     source, target = ([slice(None)] * (array.ndim - len(size)) for _ in range(2))
     for middle, width, length in zip(centre, size, array.shape[-len(size) :], strict=False):
         start = middle - width // 2
@@ -78,7 +78,7 @@ class Patches:
         self.domains = sorted({case.domain for case in cases})
         self.modalities = sorted({case.modality for case in cases})
         self.data, self.batch_size, self.streams = data, batch_size, streams
-        self.patch_size = np.array(data.patch_size)
+        self.patch_size = data.patch_size
         self.artefacts = Artefacts(data.artefacts or {}, data.spacing_mm)
 
     def draw(self, random: np.random.Generator, device: torch.device) -> Batch:
@@ -92,11 +92,11 @@ class Patches:
         warps = random_warps(len(cases), self.data, random)
         # Crops hold every warped patch, and share its parity so that no warp means no blur.
         reach = (np.abs(warps) @ self.patch_size).max(axis=0)
-        size = self.patch_size + 2 * np.ceil((reach - self.patch_size) / 2 - 1e-6).astype(int)
+        size = 2 * np.ceil((reach - self.patch_size) / 2 - 1e-6).astype(int) + self.patch_size
         crops = [self._crop(case, size.tolist(), random) for case in cases]
         images, labels = (torch.stack(part).to(device) for part in zip(*crops, strict=True))
         image, label = warp(
-            images, labels, torch.from_numpy(warps).float().to(device), self.patch_size.tolist()
+            images, labels, torch.from_numpy(warps).float().to(device), self.patch_size
         )
         label[:unlabelled] = IGNORED
         twice = self.streams.restyled and min(unlabelled + self.streams.restyled, len(cases))
@@ -117,20 +117,25 @@ class Patches:
         self, case: Case, size: Sequence[int], random: np.random.Generator
     ) -> tuple[Tensor, Tensor]:
         image = case.image(int(random.integers(case.frames)))
-        centre = self._centre(case, np.array(image.shape[1:]), random)
+        centre = self._centre(case, random)
         label = cut(case.label(), centre, size) if any(case.annotated) else np.zeros(size, np.int16)
         patch = torch.from_numpy(cut(image, centre, size)).float()
         return self.artefacts(patch, torch.from_numpy(label), random)
 
-    def _centre(self, case: Case, shape: np.ndarray, random: np.random.Generator) -> list[int]:
-        patch = np.array([*self.patch_size, 1][:3])
-        # The patch may overhang the scan a little, since windows do at inference.
-        margin = np.minimum(patch, shape) * 3 // 8
-        centre = random.integers(margin, shape - margin)
-        points = case.points()
-        if len(points) and random.random() < self.data.foreground:
-            near = random.choice(points) + random.integers(-(patch // 5), patch // 5 + 1)
-            if len(self.patch_size) == 2 and random.random() < 0.5:
-                near[2] = centre[2]  # the slices beyond a structure teach where it ends
-            centre = np.clip(near, margin, shape - margin - 1)
-        return centre.tolist()
+    def _centre(self, case: Case, random: np.random.Generator) -> list[int]:
+        anywhere, jitter, (on_structure, any_slice, which) = random.random((3, 3)).tolist()
+        point = None
+        if len(case.points) and on_structure < self.data.foreground:
+            point = case.points[int(which * len(case.points))].tolist()
+        centre = []
+        for axis, (length, width) in enumerate(
+            zip(case.shape[1:], [*self.patch_size, 1], strict=False)
+        ):
+            # The patch may overhang the scan a little, since windows do at inference.
+            margin = min(width, length) * 3 // 8
+            place = margin + int(anywhere[axis] * (length - 2 * margin))
+            # Half of the 2D patches take any slice: those beyond a structure teach where it ends.
+            if point and (width > 1 or any_slice < 0.5):
+                place = point[axis] + round((jitter[axis] - 0.5) * 0.4 * width)
+            centre.append(min(max(place, margin), length - margin - 1))
+        return centre

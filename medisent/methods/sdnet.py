@@ -1,5 +1,6 @@
 """SDNet (Chartsias et al. 2019). `docs/sdnet.md` explains each term and each departure."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Literal, Self
 
@@ -33,7 +34,9 @@ class SDNetSettings(SegmentationSettings):
     anatomy_channels: Width | None = Field(None, description="Default: the classes and five more")
     binarisation: Binarisation = Field("argmax", description="`argmax`, `round` or `gumbel`")
     tied: bool = Field(True, description="Supervise one anatomy channel as each class")
-    segmentor_widths: Widths = Field([8], description="The segmentor's hidden layers")
+    segmentor_widths: Widths | None = Field(
+        None, description="The segmentor's hidden layers. Default: one, 8 or more wide"
+    )
     style_dims: Width = Field(8, description="Length of the style vector")
     decoder: Literal["film", "spade"] = Field("film", description="`film` or `spade`")
     decoder_width: Width = Field(8, description="The decoder's channels")
@@ -49,7 +52,9 @@ class SDNetSettings(SegmentationSettings):
     def resolved(self, plan: Plan) -> Self:
         """Fill in the defaults that depend on the data."""
         channels = self.anatomy_channels or len(plan.data.classes or ()) + FREE_CHANNELS
-        return super().resolved(plan).model_copy(update={"anatomy_channels": channels})
+        widths = self.segmentor_widths or [max(channels, 8)]
+        implied = {"anatomy_channels": channels, "segmentor_widths": widths}
+        return super().resolved(plan).model_copy(update=implied)
 
 
 class SDNetMethod(Segmentation):
@@ -68,8 +73,8 @@ class SDNetMethod(Segmentation):
                 f"model.anatomy_channels is {channels}, too few for {classes} classes and the "
                 f"background. Raise it to at least {classes + 1}."
             )
-        segmentor, widths = nn.Sequential(), [channels, *model.segmentor_widths]
-        for inputs, outputs in zip(widths, model.segmentor_widths, strict=False):
+        segmentor, widths = nn.Sequential(), [channels, *(model.segmentor_widths or [8])]
+        for inputs, outputs in itertools.pairwise(widths):
             segmentor.extend([conv(dims, inputs, outputs), nn.LeakyReLU(0.2, inplace=True)])
         sizes = dims, channels, model.style_dims, self.in_channels
         decoder = FilmDecoder if model.decoder == "film" else SpadeDecoder

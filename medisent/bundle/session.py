@@ -197,6 +197,9 @@ class Session:
             trainer.run()
             report = self.folder / "report.html"
             write_training_report(report, trainer.record.history, self.provenance)
+        except KeyboardInterrupt:
+            logger.info("Interrupted. Add --resume to the same command to go on.")
+            raise
         finally:
             self.unlock()
         scores = list(trainer.record.kept_scores.items())[:1]

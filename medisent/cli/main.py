@@ -173,6 +173,7 @@ def segment(
     series: Series = None,
     split: Split = None,
     assignments: Set = None,
+    dataset_dir: DatasetDir = None,
     device: Device = "auto",
     overwrite: Overwrite = False,
 ) -> None:
@@ -182,7 +183,14 @@ def segment(
     from medisent.tasks.outcome import exit_code
 
     segmenter = medisent.load(model, device, overrides=_overrides(assignments))
-    found = find_inputs(inputs, segmenter.channels, series=series, split=split, output_dir=output)
+    found = find_inputs(
+        inputs,
+        segmenter.channels,
+        series=series,
+        split=split,
+        dataset_dir=dataset_dir,
+        output_dir=output,
+    )
     outcome = segment_all(
         segmenter, found, output, dicom_seg=dicom_seg, phases=phases, overwrite=overwrite
     )

@@ -59,13 +59,15 @@ def label_values(label: np.ndarray) -> list[int]:
     return np.unique(label[label != 0]).tolist()
 
 
-def check_values(values: Iterable[int], classes: ClassValues, source: object) -> None:
+def check_values(
+    values: Iterable[int], classes: ClassValues, source: object, *, given_in: str = "`classes`"
+) -> None:
     """Refuse a label value that no class names."""
     known = {value for own in classes.values() for value in own}
     if stray := sorted(set(values) - known - {0}):
         shown = ", ".join(map(str, stray[:8])) + (", ..." if len(stray) > 8 else "")
         raise ManifestError(
-            f"{source} holds the label value {shown}, which has no class. Add it to `classes`: "
+            f"{source} holds the label value {shown}, which has no class. Add it to {given_in}: "
             f"as name={stray[0]}, background={stray[0]} or ignore={stray[0]}."
         )
 

@@ -1,6 +1,7 @@
 """What a run trains on, and the settings that its manifest implies."""
 
 import hashlib
+import json
 import math
 import re
 import warnings
@@ -77,10 +78,6 @@ def make_plan(rows: Sequence[Row], data: DataSettings, *, spatial_dims: int, see
     classes = _classes(labelled, facts, data.classes)
     data = _resolve(data, classes, [facts[row.case] for row in training], spatial_dims)
     whole = np.mean([facts[row.case].one_piece for row in labelled]) >= 0.9
-    used = [
-        [(facts[row.case], row.label is None, row.classes, row.domain) for row in part]
-        for part in (training, validation)
-    ]
     return Plan(
         training,
         validation,
@@ -88,8 +85,20 @@ def make_plan(rows: Sequence[Row], data: DataSettings, *, spatial_dims: int, see
         data,
         one_piece=bool(whole)
         and set(classes) == {n for r in labelled for n in class_names(r.classes)},
-        digest=hashlib.sha256(repr(used).encode()).hexdigest(),
+        digest=_digest([training, validation], facts),
     )
+
+
+def _digest(parts: Sequence[Sequence[Row]], facts: dict[str, Facts]) -> str:
+    """Stored runs resume only if this stays the same."""
+
+    def identity(row: Row) -> list[object]:
+        own = facts[row.case]
+        spacing = [f"{step:.3f}" for step in own.spacing_mm]
+        return [own.image_digest, spacing, row.label and own.label_digest, row.classes, row.domain]
+
+    used = json.dumps([list(map(identity, rows)) for rows in parts])
+    return hashlib.sha256(used.encode()).hexdigest()
 
 
 def _classes(rows: Sequence[Row], facts: dict[str, Facts], wanted: list[str] | None) -> list[str]:

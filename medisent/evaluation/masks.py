@@ -56,5 +56,5 @@ class MaskFolder:
         values = label_values(mask.array)
         own: ClassValues = {name.lower(): (value,) for name, value in mask.classes.items()}
         classes = self.classes or own or row.classes or numbered_classes(values)
-        check_values(values, classes, files[0])
+        check_values(values, classes, files[0], given_in="--classes")
         return replace(mask, classes={}), classes

@@ -1,8 +1,9 @@
 """Finding the scans in a folder of any mix of formats."""
 
 import logging
+import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -54,7 +55,7 @@ def find_scans(folder: Path, *, series: str | int | None, skip: Path | None = No
     volumes, others = [], []
     for file in files:
         named = formats.VOLUME_SUFFIX.search(file.name)
-        if named or formats.sniff(file) not in (None, "dicom"):
+        if named or (os.access(file, os.R_OK) and formats.sniff(file) not in (None, "dicom")):
             volumes.append(file)
         else:
             others.append(file)
@@ -86,14 +87,20 @@ def _dicom(folder: Path, files: list[Path], series: str | int | None) -> list[Fo
             for study in around or [hash(frame.path.parent)]:
                 studies[study].append(frame)
 
-    found = []
-    for own in studies.values():
-        scans, chosen = group_scans(own), select_scans(own, series)
-        place = folder if len(studies) == 1 else Scan(own).folder
+    places = {
+        study: Scan(own).folder if len(studies) > 1 else folder for study, own in studies.items()
+    }
+    found, sharing = [], Counter(places.values())
+    for study, own in studies.items():
+        place, chosen = places[study], select_scans(own, series)
+        name = formats.stem(place)
+        if sharing[place] > 1:  # only their files tell these studies apart
+            name += f"_{formats.stem(min(frame.path for frame in own))}"
         if not chosen or (len(chosen) > 1 and str(series).lower() != "all"):
-            problem = f"{choice_needed(place, scans, series)}\n  --series all takes every one."
-            found.append(Found(formats.stem(place), place, problem=problem))
+            problem = (
+                f"{choice_needed(place, group_scans(own), series)}\n  --series all takes every one."
+            )
+            found.append(Found(name, place, problem=problem))
         else:
-            ending = "_series{}" if len(chosen) > 1 else ""
-            found += [Found(formats.stem(place) + ending.format(s.key), place, s) for s in chosen]
+            found += [Found(name + f"_series{s.key}" * (len(chosen) > 1), place, s) for s in chosen]
     return found

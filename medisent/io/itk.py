@@ -39,11 +39,17 @@ def read_itk(path: Path, kind: str) -> tuple[np.ndarray, np.ndarray]:
     array = array.transpose(*reversed(range(axes)), *range(axes, array.ndim))
     array = np.expand_dims(array, 2) if axes == 2 else array
     with path.open("rb") as stream:
-        header = stream.read(4096).split(b"\n\n")[0].decode("latin-1")
+        header = stream.read(1 << 16).split(b"\n\n")[0].decode("latin-1")
     if axes < 2 or array.ndim > 4 or array.dtype.kind == "c" or "-color" in header:
         raise ImageError(
             f"{path}: holds colour, complex or vector voxels. "
             "Export a grey-scale (magnitude) image with three or four axes."
+        )
+    if not re.search(
+        r"^(space directions|spacings|ElementSpacing|ElementSize)\b", header, re.MULTILINE
+    ):
+        raise ImageError(
+            f"{path}: the header gives no voxel spacing. Convert the scan again from its source."
         )
     affine = np.eye(4)
     steps = np.reshape(image.GetDirection(), (axes, axes)) * image.GetSpacing()

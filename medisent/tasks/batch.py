@@ -3,22 +3,19 @@
 import hashlib
 import logging
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
-
-import numpy as np
 
 from medisent.data.loading import RowReader
 from medisent.errors import OutputError, SettingsError
 from medisent.io.atomic import make_folder
 from medisent.io.nifti import read_note
-from medisent.io.read import read_label
 from medisent.io.volume import Volume, save_volume, voxel_digest
 from medisent.progress import track
 from medisent.tasks.inputs import Input
 from medisent.tasks.outcome import Failures, noting_failure, refuse_if_all_failed
 from medisent.tasks.segmenter import Segmenter
+from medisent.tasks.segs import remove_segs, write_segs
 
 logger = logging.getLogger(__name__)
 
@@ -70,12 +67,13 @@ def segment_all(
             if not finished:
                 mask = segmenter.segment(volumes)
                 if overwrite:
-                    _remove_segs(output_dir, own.row.case, mask.frames)
+                    remove_segs(path, mask.frames)
                 save_volume(mask, path, overwrite=overwrite, origin=origin)
             (outcome.skipped if finished else outcome.written).append(path)
             if dicom_seg:
-                _write_segs(path, volumes[0], own.row.case, phases)
-    refuse_if_all_failed(outcome.failures, len(inputs))
+                write_segs(path, volumes[0], phases)
+    if not (outcome.written or outcome.skipped):
+        refuse_if_all_failed(outcome.failures, len(inputs))
     skipped = f"; {len(outcome.skipped)} were there already" * bool(outcome.skipped)
     logger.info("Wrote %d masks to %s%s.", len(outcome.written), output_dir, skipped)
     return outcome
@@ -84,31 +82,3 @@ def segment_all(
 def _origin(segmenter: Segmenter, volumes: Sequence[Volume]) -> str:
     parts = segmenter.fingerprint, volumes[0].affine.tolist(), list(map(voxel_digest, volumes))
     return hashlib.sha256(repr(parts).encode()).hexdigest()
-
-
-def _seg_path(folder: Path, case: str, phase: str) -> Path:
-    return folder / ".".join(filter(None, (case, phase, "seg.dcm")))
-
-
-def _remove_segs(folder: Path, case: str, frames: int) -> None:
-    """Those of an earlier mask would no longer match it."""
-    for phase in ("", "ED", "ES", *(f"frame{frame:02d}" for frame in range(frames))):
-        _seg_path(folder, case, phase).unlink(missing_ok=True)
-
-
-def _write_segs(path: Path, image: Volume, case: str, phases: str) -> None:
-    from medisent.io.dicom.seg_write import write_seg
-
-    mask = replace(read_label(path, like=image), frame=image.frame)
-    frames = {"": 0} if mask.frames == 1 else {f"frame{t:02d}": t for t in range(mask.frames)}
-    if mask.frames > 1 and phases == "ed-es":
-        cavity = np.count_nonzero(mask.array == mask.classes["lv"], axis=(0, 1, 2))
-        if not cavity.all():
-            raise OutputError(
-                f"The left ventricle was not found in frame {cavity.argmin()}, so ED and ES are "
-                f"unknown. Look at {path}, or write every phase with --phases all."
-            )
-        frames = {"ED": int(cavity.argmax()), "ES": int(cavity.argmin())}
-    for phase, frame in frames.items():
-        if not (seg := _seg_path(path.parent, case, phase)).exists():
-            write_seg(mask.at(frame), seg, description=phase)

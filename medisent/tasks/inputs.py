@@ -50,12 +50,15 @@ def find_inputs(
     *,
     series: str | int | None = None,
     split: str | None = None,
+    dataset_dir: Path | None = None,
     output_dir: Path | None = None,
 ) -> list[Input]:
     """Return the scans that files, folders and manifests stand for."""
     paths = list({path.expanduser().absolute(): path.expanduser() for path in paths}.values())
     manifests = list(filter(is_manifest, paths))
-    listed = inputs_of_rows(read_manifest(manifests), channels, split) if manifests else []
+    listed = (
+        inputs_of_rows(read_manifest(manifests, dataset_dir), channels, split) if manifests else []
+    )
     found = [own for p in paths if p not in manifests for own in _find(p, series, output_dir)]
     taken = [own.row.case for own in listed]
     names = unique_names([(own.name, own.path) for own in found], taken=taken)

@@ -39,5 +39,5 @@ def refuse_if_all_failed(failures: Failures, total: int) -> None:
 def exit_code(failures: Failures) -> int:
     """Log the failures, and return 1 if there are any."""
     if failures:
-        logger.error("%d gave no output:\n%s", len(failures), listing(failures))
+        logger.error("Failed for %d of the scans:\n%s", len(failures), listing(failures))
     return int(bool(failures))

@@ -142,6 +142,20 @@ def test_litter_reports_localisers_and_copies_are_passed_over(tmp_path):
     assert_same_in_world(read_volume(tmp_path), ramp(), AFFINE)
 
 
+def test_a_vendors_private_files_beside_the_images_are_passed_over(tmp_path):
+    (private,) = images(ramp((2, 2, 1)), AFFINE, SOPClassUID="1.3.12.2.1107.5.9.1")
+    del private.PixelData
+    volume = read_volume(export(tmp_path, [*images(ramp(), AFFINE), private]))
+    assert_same_in_world(volume, ramp(), AFFINE)
+
+
+def test_echo_times_may_drift_between_the_slices_of_a_cine(tmp_path):
+    files = images(CINE, AFFINE, per_slice=True)
+    for file in files:
+        file.EchoTime = round(1.4 + 0.05 * file.SeriesNumber, 2)
+    assert_same_in_world(read_volume(export(tmp_path, files)), CINE, AFFINE)
+
+
 def test_one_slice_over_time_is_as_deep_as_it_is_thick(tmp_path):
     volume = read_volume(export(tmp_path, images(CINE[:, :, :1], AFFINE)))
     assert volume.array.shape == (6, 5, 1, 3)
@@ -175,6 +189,9 @@ FAULTS = {
     ),
     "2 scans": lambda: images(ramp(), AFFINE) + images(ramp(), AFFINE, series=2),
     "echo 2": lambda: images(ramp(), AFFINE) + images(ramp(), AFFINE, EchoNumbers=2),
+    "echo time 90": lambda: (
+        images(ramp(), AFFINE, EchoTime=9) + images(ramp(), AFFINE, EchoTime=90)
+    ),
     "phase": lambda: images(ramp(), AFFINE) + images(ramp(), AFFINE, ImageType=["A", "B", "P"]),
     "orientation": lambda: images(CINE, AFFINE) + images(CINE[:, :, :1], np.eye(4), series=2),
     "mosaic": lambda: images(ramp(), AFFINE, ImageType=["ORIGINAL", "PRIMARY", "MOSAIC"]),

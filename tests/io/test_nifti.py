@@ -141,10 +141,18 @@ def test_nrrd_and_mha_agree_with_the_nifti_they_were_made_from(tmp_path, seed, s
     assert_same_in_world(read_volume(tmp_path / f"a{suffix}"), ramp(), oblique(seed=seed))
 
 
+def test_an_nrrd_without_spacing_is_refused(tmp_path):
+    header = b"NRRD0004\ntype: uchar\ndimension: 3\nsizes: 2 2 2\nencoding: raw\n\n"
+    (tmp_path / "a.nrrd").write_bytes(header + bytes(8))
+    with pytest.raises(MedisentError, match="no voxel spacing"):
+        read_volume(tmp_path / "a.nrrd")
+
+
+@pytest.mark.parametrize("zipped", [False, True])
 @pytest.mark.parametrize("suffix", [".nrrd", ".mha"])
-def test_nrrd_and_mha_cines_odd_names_and_cut_files(tmp_path, suffix):
+def test_nrrd_and_mha_cines_odd_names_and_cut_files(tmp_path, suffix, zipped):
     cine, path = ramp((6, 5, 4, 3)), tmp_path / f"a{suffix}"
-    sitk.WriteImage(sitk.ReadImage(save(tmp_path / "a.nii", cine)), path)
+    sitk.WriteImage(sitk.ReadImage(save(tmp_path / "a.nii", cine)), path, zipped)
     path = path.rename(tmp_path / f"B{suffix.upper()}")
     assert_same_in_world(read_volume(path), cine, AFFINE)
     path.write_bytes(path.read_bytes()[:-40])

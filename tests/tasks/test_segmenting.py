@@ -12,7 +12,7 @@ from scipy import ndimage
 import medisent
 from medisent import MedisentError, Volume, read_label, read_volume
 from medisent.metrics.segmentation import dice
-from tests.dicom_files import PRIVATE, export, images
+from tests.dicom_files import PRIVATE, enhanced, export, images
 from tests.helpers import TINY, assert_same_in_world, blob, oblique, reorder, save, write_rows
 
 AFFINE = oblique((1.5, 1.5, 6.0), 40)
@@ -198,3 +198,29 @@ def test_each_study_of_a_folder_is_a_scan_and_several_series_need_a_choice(segme
     assert segment(tmp_path / "in/two", "--series", "4")[0] == 0
     assert segment(tmp_path / "in/two", "--series", "all")[0] == 0
     assert names(tmp_path / "out")[1:] == ["two.nii.gz", "two_series1.nii.gz", "two_series4.nii.gz"]
+
+
+def test_studies_that_share_a_folder_are_named_after_their_files(segment, tmp_path):
+    (tmp_path / "in").mkdir()
+    for name in ("a", "b"):
+        whole = enhanced(images(IMAGE, AFFINE, PatientID=name))
+        whole.save_as(tmp_path / f"in/{name}.dcm", enforce_file_format=True)
+    assert segment(tmp_path / "in")[0] == 0
+    assert names(tmp_path / "out") == ["in_a.nii.gz", "in_b.nii.gz"]
+
+
+def test_segs_are_never_guessed_or_left_stale(segment, tmp_path):
+    folder = export(tmp_path / "still", images(np.stack([IMAGE, IMAGE], -1), AFFINE))
+    code, text = segment(folder, "--dicom-seg")
+    assert (code, "ED and ES are unknown" in text, len(names(tmp_path / "out"))) == (0, True, 3)
+    assert segment(folder, "--dicom-seg")[0] == 0
+    (tmp_path / "out/still.nii.gz").unlink()
+    export(folder, images(np.stack([blob(3)[0]] * 2, -1), AFFINE))
+    assert "holds another mask" in segment(folder, "--dicom-seg")[1]
+    assert segment(folder, "--dicom-seg", "--overwrite")[0] == 0
+    code, text = segment(save(tmp_path / "a.nii", IMAGE, AFFINE), "--dicom-seg")
+    assert (code, "not read from any" in text, "a.nii.gz" in names(tmp_path / "out")) == (
+        1,
+        True,
+        True,
+    )

@@ -79,6 +79,7 @@ class Frame(NamedTuple):
     description: str = ""
     sequence: tuple[str, ...] = ()
     contrast: str = ""
+    echo_ms: float = 0.0
     localiser: bool = False
     size: tuple[int, int] = (0, 0)
     plane: Plane | None = None
@@ -171,22 +172,30 @@ def read_frames(path: Path) -> list[Frame]:
     """Read a file's header, without its pixels. A file that is no scan image has no frames."""
     try:
         return _frames(pydicom.dcmread(path, defer_size=1024, force=True), path)
-    except ImageError:
-        raise
+    except ImageError as error:
+        return [unusable(path, error)]
     except Exception:  # a damaged file can fail anywhere in the parser
         return [Frame(path, DAMAGED)]
 
 
+def unusable(path: Path, error: ImageError) -> Frame:
+    """Keep a file's fault with the file, so that it spoils its own scan and no other."""
+    return Frame(path, f"cannot be used{str(error).removeprefix(str(path)).rstrip('.')}")
+
+
 def _frames(dataset: Dataset, path: Path) -> list[Frame]:
     top, meta = Fields(dataset), Fields(dataset.file_meta)
-    sop_class = top.text("SOPClassUID") or meta.text("MediaStorageSOPClassUID")
+    # A class counts only if the field after it is there too, since the file may end within it.
+    sop_class = (top.text("SOPInstanceUID") and top.text("SOPClassUID")) or (
+        meta.text("TransferSyntaxUID") and meta.text("MediaStorageSOPClassUID")
+    )
     if f"{sop_class}.".startswith(OTHER_CLASSES):
         return []
     pixels = dataset.get_item(_tag("PixelData"), keep_deferred=True)
     is_scan = f"{sop_class}.".startswith(SCAN_CLASSES)
     if pixels is None:
         # A header that ends early may have lost part of its series' UID too, so none is given.
-        return [Frame(path, DAMAGED)] if is_scan or sop_class not in uid.UID_dictionary else []
+        return [Frame(path, DAMAGED)] if is_scan or not sop_class else []
 
     size = int(top.number("Columns", 0)), int(top.number("Rows", 0))
     count = max(int(top.number("NumberOfFrames", 1)), 1)
@@ -245,11 +254,10 @@ def _frame(common: Frame, number: int, fields: Fields) -> Frame:
     contrast = [COMPONENTS[part] for part in parts if part in COMPONENTS][:1]
     if (echo := fields.number("EchoNumbers", 1)) > 1:
         contrast.append(f"echo {echo:g}")
-    if time_ms := fields.number("EffectiveEchoTime") or fields.number("EchoTime"):
-        contrast.append(f"TE {time_ms:.0f} ms")
     return common._replace(
         number=number,
         contrast=", ".join(contrast),
+        echo_ms=fields.number("EffectiveEchoTime") or fields.number("EchoTime", 0.0),
         localiser="LOCALIZER" in kinds,
         plane=fields.plane(),
         thickness_mm=abs(

@@ -12,7 +12,7 @@ import numpy as np
 
 from medisent.errors import ImageError
 from medisent.io import formats
-from medisent.io.dicom.frames import DAMAGED, Frame, Plane, plane_affine, read_frames
+from medisent.io.dicom.frames import DAMAGED, Frame, plane_affine, read_frames, unusable
 from medisent.io.dicom.privacy import silenced
 from medisent.progress import track
 
@@ -20,6 +20,8 @@ from medisent.progress import track
 SAME_POSITION_MM = 0.05
 #: Rounding noise allowed in direction cosines, and in pixel sizes in mm.
 SAME_COSINE = 2e-3
+#: Scanners adjust the echo time a little from one slice of a cine to the next.
+SAME_ECHO_MS = 0.35
 LISTED = 40
 
 
@@ -55,6 +57,8 @@ class Scan:
     def __str__(self) -> str:
         first = self.frames[0]
         parts = [first.modality, first.description and repr(first.description), first.contrast]
+        parts += [f"echo time {first.echo_ms:.3g} ms"] * bool(first.echo_ms)
+        parts += ["with unusable files"] * any(frame.fault for frame in self.frames)
         if first.plane:
             facing = np.abs(plane_affine(first.plane, 1.0)[:3, 2])
             view = ("sagittal", "coronal", "axial")[int(facing.argmax())]
@@ -70,7 +74,12 @@ def read_headers(files: Sequence[Path]) -> list[Frame]:
     """Return the frames of the DICOM images among `files`; litter and reports have none."""
     frames: list[Frame] = []
     for path in track(files, "Reading DICOM headers"):
-        if formats.sniff(path) == "dicom":
+        try:
+            kind = formats.sniff(path)
+        except ImageError as error:
+            frames.append(unusable(path, error))
+            continue
+        if kind == "dicom":
             with silenced():
                 frames += read_frames(path)
         elif formats.DICOM_SUFFIX.search(path.name):
@@ -93,7 +102,14 @@ def group_scans(frames: Sequence[Frame]) -> list[Scan]:
     scans = [_with_lost(scan, lost) for scan in _merge(pieces)]
     claimed = {frame.path for scan in scans for frame in scan.frames}
     scans += [Scan(group) for group in lost.values() if group[0].path not in claimed]
-    scans.sort(key=lambda s: (_number(s), s.frames[0].contrast, min(f.path for f in s.frames)))
+    scans.sort(
+        key=lambda s: (
+            _number(s),
+            s.frames[0].contrast,
+            s.frames[0].echo_ms,
+            min(f.path for f in s.frames),
+        )
+    )
     totals, seen = Counter(map(_number, scans)), Counter[int]()
     for index, scan in enumerate(scans):
         seen[number := _number(scan)] += 1
@@ -115,11 +131,13 @@ def _group(
     return groups
 
 
-def _parallel(a: Plane | None, b: Plane | None) -> bool:
-    if a is None or b is None:
+def _alike(a: Frame, b: Frame) -> bool:
+    """Return whether two images could be slices of one stack."""
+    if a.plane is None or b.plane is None or (a.size, a.contrast) != (b.size, b.contrast):
         return False
-    pairs = zip(a.orientation + a.spacing, b.orientation + b.spacing, strict=True)
-    return all(abs(x - y) <= SAME_COSINE for x, y in pairs)
+    ours, theirs = a.plane.orientation + a.plane.spacing, b.plane.orientation + b.plane.spacing
+    parallel = all(abs(x - y) <= SAME_COSINE for x, y in zip(ours, theirs, strict=True))
+    return parallel and abs(a.echo_ms - b.echo_ms) <= SAME_ECHO_MS
 
 
 def _split_series(series: list[Frame]) -> list[Scan]:
@@ -128,8 +146,7 @@ def _split_series(series: list[Frame]) -> list[Scan]:
     parts: list[list[Frame]] = []
     for frame in filter(lambda f: f.plane, series):
         for part in reversed(parts):
-            alike = (part[0].size, part[0].contrast) == (frame.size, frame.contrast)
-            if alike and _parallel(part[0].plane, frame.plane):
+            if _alike(part[0], frame):
                 part.append(frame)
                 break
         else:
@@ -148,9 +165,8 @@ def _merge(pieces: list[Scan]) -> list[Scan]:
             continue
         # Still images of different contrasts have only their names to tell them apart.
         name = "" if piece.phases > 1 else _name(piece)
-        kind = first.study, first.modality, first.sequence, first.contrast, first.size
-        kin = families[kind, piece.phases > 1, name]
-        family = next((f for f in kin if _parallel(f[0].frames[0].plane, first.plane)), None)
+        kin = families[first.study, first.modality, first.sequence, piece.phases > 1, name]
+        family = next((f for f in kin if _alike(f[0].frames[0], first)), None)
         if family is None:
             kin.append([piece])
         else:

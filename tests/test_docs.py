@@ -1,0 +1,28 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from medisent.data.manifest import read_manifest
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+
+
+def test_the_settings_page_is_current():
+    script = runpy.run_path(ROOT / "docs/make_settings.py")
+    assert script["PAGE"].read_text() == script["page"](), "run `make bundles`"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_named_settings_exist(page):
+    text, settings = page.read_text(), (ROOT / "docs/settings.md").read_text()
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+    for name in re.findall(r"(?<![\w/.])(?:model|data|training)(?:\.|::)(\w+)(?=[`=\" ])", text):
+        assert f"| `{name}` |" in settings or name in ("md", "pt", "classes"), name
+
+
+def test_the_example_manifest_reads():
+    assert len(read_manifest(ROOT / "data_manifests/example.csv")) == 4

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 import medisent
 from medisent.cli.main import main
-from tests.helpers import TINY, write_blobs
+from tests.helpers import TRAINED, write_blobs
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -43,7 +43,7 @@ def blobs(tmp_path_factory):
 @pytest.fixture(scope="session")
 def run(blobs, tmp_path_factory):
     """An SDNet that has learnt the blobs. Tests must not change its folder."""
-    overrides = TINY | {"training.steps": 200, "training.learning_rate": 0.01}
+    overrides = TRAINED
     return medisent.train("sdnet", blobs, tmp_path_factory.mktemp("run"), overrides=overrides)
 
 

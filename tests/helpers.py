@@ -16,6 +16,7 @@ TINY = {
     "training.validations": 2,
     "training.steps": 4,
 }
+TRAINED = TINY | {"training.steps": 300, "training.learning_rate": 0.01, "training.keep": "last"}
 seeds = st.integers(0, 2**16)
 
 

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import typer
 
-from medisent.data.checks import check_manifest
 from medisent.data.manifest import is_manifest
 from medisent.errors import ImageError
 from medisent.io.discovery import Found, find_scans
@@ -18,6 +17,8 @@ def run_check(paths: list[Path], *, series: str | None, dataset_dir: Path | None
     manifests = list(filter(is_manifest, paths))
     problems = sum(_list_scans(path, series) for path in paths if path not in manifests)
     if manifests:
+        from medisent.data.checks import check_manifest  # SciPy would double the time for a scan
+
         findings = check_manifest(manifests, dataset_dir)
         for name, facts in findings.domains.items():
             typer.echo(f"Domain {name}" if name else "No domain")

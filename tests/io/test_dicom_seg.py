@@ -41,6 +41,8 @@ def test_a_mask_survives_the_round_trip_in_world_coordinates(
 
 def test_segments_are_coded_and_each_frame_refers_to_its_own_image(tmp_path, caplog):
     files = images(ramp((6, 5, 4, 3)), oblique(), per_slice=True)
+    for file in files:  # as an anonymiser left it in a real classic cine
+        file.PerFrameFunctionalGroupsSequence = [pydicom.Dataset()]
     with caplog.at_level(logging.DEBUG):
         volume = read_volume(export(tmp_path, files))
         seg = pydicom.dcmread(write_seg(mask_of(volume).at(2), tmp_path / "a.dcm"))
@@ -62,6 +64,7 @@ def test_segments_are_coded_and_each_frame_refers_to_its_own_image(tmp_path, cap
         source = sources[
             group.DerivationImageSequence[0].SourceImageSequence[0].ReferencedSOPInstanceUID
         ]
+        assert "ReferencedFrameNumber" not in str(group).replace(" ", "")
         position = group.PlanePositionSequence[0].ImagePositionPatient
         np.testing.assert_allclose(position, source.ImagePositionPatient, atol=1e-3)
     listed = {

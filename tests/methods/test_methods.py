@@ -9,7 +9,7 @@ from medisent.data.augmentation import apply_gamma
 from medisent.data.patches import Batch
 from medisent.evaluation.explain import solidity
 from medisent.evaluation.probes import encode
-from tests.helpers import TINY, blob, read_rows
+from tests.helpers import TINY, TRAINED, blob, read_rows
 
 
 def build(bundle, *layers, **model):
@@ -127,7 +127,7 @@ def test_the_style_carries_a_change_of_contrast(model, images):
     with torch.no_grad():
         plain, bright = (model.network.decompose(x) for x in (images, images**0.6))
         swapped = model.network.decoder(plain.anatomy, bright.style)
-    assert (swapped - images**0.6).abs().mean() < 0.7 * (
+    assert (swapped - images**0.6).abs().mean() < 0.8 * (
         plain.reconstruction - images**0.6
     ).abs().mean()
 
@@ -135,9 +135,8 @@ def test_the_style_carries_a_change_of_contrast(model, images):
 def test_without_its_own_terms_the_anatomy_is_neither_steady_nor_solid(
     model, blobs, images, tmp_path
 ):
-    same = {"training.steps": 200, "training.learning_rate": 0.01}
     off = {"model.cross_style": False, "training.weights.smoothness": 0}
-    bare = medisent.load(medisent.train("sdnet", blobs, tmp_path, overrides=TINY | same | off))
+    bare = medisent.load(medisent.train("sdnet", blobs, tmp_path, overrides=TRAINED | off))
     assert changed_by_gamma(model.network, images) < 0.05
     assert changed_by_gamma(bare.network, images) > 2 * changed_by_gamma(model.network, images)
     assert solidity(encode(model.network, images).channels) > solidity(

@@ -222,7 +222,9 @@ def _frames(dataset: Dataset, path: Path) -> list[Frame]:
     common = Frame(
         path,
         fault,
-        multiframe=bool(dataset.get("PerFrameFunctionalGroupsSequence")),
+        multiframe=bool(
+            dataset.get("PerFrameFunctionalGroupsSequence") and top.text("NumberOfFrames")
+        ),
         sop_class=sop_class,
         sop_uid=top.text("SOPInstanceUID"),
         series_uid=top.text("SeriesInstanceUID") or str(path.parent),

@@ -138,7 +138,7 @@ class SDNetMethod(Segmentation):
         )
 
     def _shielded(self, anatomy: Tensor) -> Tensor:
-        """Keep the segmentor's gradient off the free channels, which it would merge into one."""
+        """Keep the segmentor's gradient off the free channels, since it has use for only one."""
         if not self.model.tied:
             return anatomy
         own, free = anatomy.tensor_split([len(self.classes)], 1)

@@ -143,7 +143,8 @@ def disentanglement_blocks(scores: Mapping[str, Any], pictures: Pictures) -> lis
         Block(
             "Information over bias",
             "A new decoder learns to draw the image from one code, and is tested on other "
-            "subjects. A ratio near 1 means that the code holds nothing.",
+            "subjects. A ratio near 1 means that the code holds nothing that carries over to "
+            "them; with few subjects the decoder overfits, and it can fall below 1.",
             table=[
                 ["Code", "Ratio", "Error with it", "Error without"],
                 *rows("information_over_bias"),
@@ -163,12 +164,15 @@ def disentanglement_blocks(scores: Mapping[str, Any], pictures: Pictures) -> lis
 
 
 def disentanglement_headline(scores: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the three figures that say whether it disentangles."""
-    style = scores["information_over_bias"]["style"]["ratio"]
+    """Return the figures that say whether it disentangles."""
+    style, varied = (
+        scores["information_over_bias"][k]["ratio"] for k in ("style", "style_under_gamma")
+    )
     return {
         "neighbours share a channel": f"{scores['neighbours_sharing_a_channel']:.1%}",
         "anatomy changes with gamma": f"{scores['gamma']['anatomy_changed']:.1%}",
         "information over bias of the style": f"{style:.2f}",
+        "the same, with gamma varied": f"{varied:.2f}",
     }
 
 

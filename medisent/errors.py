@@ -32,6 +32,14 @@ class MedisentWarning(UserWarning):
     """Something was repaired or assumed, and the user should know."""
 
 
+def unwrapped(error: BaseException) -> BaseException:
+    """Return our own error from within MONAI's wrapping of it, or else the error as it is."""
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, MedisentError):
+        cause = cause.__cause__
+    return cause or error
+
+
 def suggest(name: object, choices: Iterable[str]) -> str:
     """Return a sentence that offers the choice nearest to a misspelt name, or else all of them.
 

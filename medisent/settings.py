@@ -36,6 +36,11 @@ Count = Annotated[int, Field(ge=1)]
 Listed = BeforeValidator(_as_list)
 
 
+def per_axis(values: list[Any], dims: int) -> list[Any]:
+    """Return a setting's value for each axis, where a single one stands for all."""
+    return values * dims if len(values) == 1 else values
+
+
 class Section(BaseModel):
     """Validated settings. Values may arrive as text, as they do from a command line."""
 

@@ -10,7 +10,7 @@ from medisent.bundle.catalogue import SECTIONS, find_bundle
 from medisent.bundle.session import Session
 from medisent.bundle.settings import nest
 from medisent.data.manifest import Manifests
-from medisent.errors import MedisentError
+from medisent.errors import unwrapped
 from medisent.io.volume import PathLike
 
 
@@ -59,5 +59,5 @@ def train(
         trainer = parser.get_parsed_content("train::trainer")
     except RuntimeError as error:  # MONAI wraps whatever a constructor raises
         session.unlock()
-        raise error.__cause__ if isinstance(error.__cause__, MedisentError) else error from None
+        raise unwrapped(error) from None
     return session.run(trainer)

@@ -20,6 +20,7 @@ from medisent.data.settings import DataSettings
 from medisent.data.survey import Facts, identical_images, leak_message, survey_row
 from medisent.errors import ManifestError, MedisentWarning, SettingsError, suggest
 from medisent.progress import map_in_threads
+from medisent.settings import per_axis
 
 #: The most voxels in a default patch, by the number of spatial axes.
 PATCH_VOXELS = {2: 128**2, 3: 100_000}
@@ -138,7 +139,7 @@ def _resolve(
     median = np.median([own.spacing_mm for own in facts], axis=0)
     in_plane = float(f"{np.sqrt(median[0] * median[1]):.4g}")
     spacing = data.spacing_mm or [in_plane, in_plane, float(f"{median[2]:.4g}")][:dims]
-    spacing = spacing * dims if len(spacing) == 1 else spacing
+    spacing = per_axis(spacing, dims)
     extent_mm = np.median([np.multiply(own.shape, own.spacing_mm) for own in facts], axis=0)
     patch = data.patch_size or _patch_size(extent_mm[:dims] / spacing, spacing)
     sided = any(re.search(r"(^|[_.-])(left|right|l|r)($|[_.-])", name) for name in classes)
@@ -148,7 +149,7 @@ def _resolve(
         update={
             "classes": classes,
             "spacing_mm": spacing,
-            "patch_size": patch * dims if len(patch) == 1 else patch,
+            "patch_size": per_axis(patch, dims),
             "rotation_degrees": rotation
             if data.rotation_degrees is None
             else data.rotation_degrees,

@@ -28,7 +28,7 @@ from medisent.evaluation.summary import ALL, summarise
 from medisent.io.atomic import make_folder, refuse_existing
 from medisent.io.tables import write_csv
 from medisent.io.volume import PathLike, Volume
-from medisent.metrics.segmentation import SegmentationScores, segmentation_scores
+from medisent.metrics.segmentation import SegmentationScores, check_tolerance, segmentation_scores
 from medisent.progress import track
 from medisent.reports.cases import CaseView, case_view
 from medisent.reports.evaluation import write_evaluation_report
@@ -132,7 +132,7 @@ def evaluate_rows(
     overwrite: bool,
 ) -> Evaluation:
     """Score the labelled scans among `inputs`, and write the tables and the report."""
-    segmentation_scores([True], [True], [1.0], tolerance_mm=tolerance_mm)  # refuses a bad one now
+    check_tolerance(tolerance_mm)
     labelled = {own.row.case: own for own in inputs if own.row.label}
     if not labelled:
         raise ManifestError(

@@ -17,7 +17,7 @@ from medisent.metrics.segmentation import dice
 from medisent.networks.blocks import NormKind
 from medisent.networks.inference import WindowInferer
 from medisent.networks.unet import UNet, plan_strides
-from medisent.settings import Count, Listed, Section
+from medisent.settings import Count, Listed, Section, per_axis
 
 Width = Annotated[int, Field(ge=1, le=2048)]
 Widths = Annotated[list[Width], Listed, Field(min_length=1, max_length=7)]
@@ -69,7 +69,7 @@ class SegmentationSettings(Section):
         """Return the inferer that these settings describe."""
         window = self.window or [256 if self.spatial_dims == 2 else 96]
         return WindowInferer(
-            window * self.spatial_dims if len(window) == 1 else window,
+            per_axis(window, self.spatial_dims),
             overlap=self.overlap,
             flips=flips and bool(self.flips),
         )
@@ -95,8 +95,8 @@ class Segmentation(Method):
         patch, spacing = self.data.patch_size or [128], self.data.spacing_mm or [1.0]
         strides = plan_strides(
             len(model.widths),
-            (patch * dims)[:dims],
-            (spacing * dims)[:dims],
+            per_axis(patch, dims),
+            per_axis(spacing, dims),
             stem_stride=model.stem_stride,
         )
         return UNet(

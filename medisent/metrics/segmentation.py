@@ -28,6 +28,12 @@ def dice(prediction: np.ndarray, reference: np.ndarray) -> float:
     return float(2 * np.count_nonzero(prediction & reference) / total) if total else math.nan
 
 
+def check_tolerance(tolerance_mm: float) -> None:
+    """Refuse a surface tolerance that is negative or not finite."""
+    if not (math.isfinite(tolerance_mm) and tolerance_mm >= 0):
+        raise MedisentError(f"The surface tolerance must be 0 mm or more, not {tolerance_mm}.")
+
+
 def segmentation_scores(
     prediction: Any, reference: Any, spacing_mm: Sequence[float], *, tolerance_mm: float = 2.0
 ) -> SegmentationScores:
@@ -48,8 +54,7 @@ def segmentation_scores(
         raise MedisentError(f"The masks' shapes differ, {a.shape} and {b.shape}. Use one grid.")
     if spacing.shape != (a.ndim,) or not (np.isfinite(spacing) & (spacing > 0)).all():
         raise MedisentError(f"spacing_mm needs {a.ndim} positive numbers, not {spacing.tolist()}.")
-    if not (math.isfinite(tolerance_mm) and tolerance_mm >= 0):
-        raise MedisentError(f"The surface tolerance must be 0 mm or more, not {tolerance_mm}.")
+    check_tolerance(tolerance_mm)
     if not (a.any() or b.any()):
         return SegmentationScores(*[math.nan] * 5)
     if not (a.any() and b.any()):

@@ -16,7 +16,7 @@ from medisent.bundle.catalogue import Layer, find_bundle
 from medisent.bundle.settings import Settings, check_settings, differences, nest
 from medisent.engine.devices import choose_device
 from medisent.engine.weights import load_tensors, load_weights, weights_sha256
-from medisent.errors import ImageError, MedisentError, RunError
+from medisent.errors import ImageError, RunError, unwrapped
 from medisent.io.volume import PathLike, Volume
 from medisent.progress import track
 from medisent.tasks.transforms import LoadImaged, Scan, ToMaskd, ToNetworkGridd, load_channels
@@ -97,10 +97,7 @@ class Segmenter:
         try:
             return self.preprocessing({"image": volumes})
         except RuntimeError as error:  # MONAI wraps whatever a transform raises
-            cause: BaseException | None = error
-            while cause is not None and not isinstance(cause, MedisentError):
-                cause = cause.__cause__
-            raise cause or error from None
+            raise unwrapped(error) from None
 
 
 def settings_for_inference(folder: Path, overrides: Layer, *, bundle: str = "") -> Settings:

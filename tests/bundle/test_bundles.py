@@ -14,6 +14,7 @@ from medisent import MedisentError
 from medisent.bundle.catalogue import bundle_names, find_bundle, read_recipe, recipe_names
 from medisent.bundle.render import render
 from medisent.bundle.settings import check_settings, nest
+from medisent.errors import unwrapped
 from tests.helpers import TINY, provenance, read_rows, write_rows
 
 SDNET = str(find_bundle("sdnet").folder / "configs/train.json")
@@ -33,10 +34,7 @@ def bundle_run(config, **options):
     try:
         monai.bundle.run(config_file=str(config), **options)
     except RuntimeError as error:
-        cause = error
-        while cause and not isinstance(cause, MedisentError):
-            cause = cause.__cause__
-        raise cause or error from None
+        raise unwrapped(error) from None
 
 
 def command(*arguments, cwd=None):

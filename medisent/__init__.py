@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from medisent.io.dicom.seg_write import write_seg
     from medisent.io.read import read_label, read_volume
     from medisent.io.volume import Volume
+    from medisent.studies.study import study
     from medisent.tasks.segmenter import load
 
 __version__ = "0.1.0"
@@ -30,6 +31,7 @@ __all__ = [
     "metrics",
     "read_label",
     "read_volume",
+    "study",
     "train",
     "write_seg",
 ]
@@ -41,6 +43,7 @@ _HOMES = {
     "load": "tasks.segmenter",
     "read_label": "io.read",
     "read_volume": "io.read",
+    "study": "studies.study",
     "train": "bundle.launch",
     "write_seg": "io.dicom.seg_write",
 }

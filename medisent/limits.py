@@ -10,6 +10,7 @@ MAX_FILES = 200_000
 MAX_ROWS = 200_000
 MAX_TABLE_BYTES = 100_000_000
 MAX_CLASSES = 255
+MAX_RUNS = 5_000
 
 
 def check_voxels(shape: Sequence[int], source: object) -> None:

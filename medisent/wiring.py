@@ -12,20 +12,20 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from monai.data import Dataset
+from monai.inferers import Inferer
 from pydantic import TypeAdapter, ValidationError
 from torch import nn
 
 from medisent.bundle import guard
 from medisent.bundle.catalogue import Layer, find_bundle
 from medisent.bundle.session import Session
-from medisent.bundle.settings import Settings, check_section, check_settings
+from medisent.bundle.settings import Settings, as_stored, check_section, check_settings
 from medisent.data.manifest import read_manifest
 from medisent.data.patches import Patches
 from medisent.data.settings import DataSettings
 from medisent.engine.trainer import Trainer
 from medisent.errors import MedisentError, SettingsError
 from medisent.evaluation.evaluate import evaluate_rows
-from medisent.networks.inference import WindowInferer
 from medisent.tasks.batch import segment_all
 from medisent.tasks.inputs import Input, find_inputs, inputs_of_rows
 from medisent.tasks.outcome import Failures, exit_code, listing
@@ -66,7 +66,8 @@ def _required(name: str, value: Any) -> Any:
 
 
 def _settings(bundle: str, **sections: Any) -> Settings:
-    return check_settings(find_bundle(bundle), sections)
+    found = find_bundle(bundle)
+    return check_settings(found, as_stored(found, sections))
 
 
 @_refusing
@@ -82,7 +83,7 @@ def network(bundle: str, model: dict[str, Any], data: dict[str, Any]) -> nn.Modu
 
 
 @_refusing
-def inferer(bundle: str, model: dict[str, Any]) -> WindowInferer:
+def inferer(bundle: str, model: dict[str, Any]) -> Inferer:
     """Return the sliding-window inferer."""
     return _settings(bundle, model=model).model.inferer()
 

@@ -2,6 +2,10 @@ method: medisent.methods.sdnet:SDNetMethod
 description: Segments from binary anatomy channels, kept apart from a style vector
 references:
   - Chartsias et al., Disentangled representation learning in cardiac image analysis, Medical Image Analysis 58, 2019
+model:
+  unlabelled: 0
+  pseudo_labels: 0.5
+  consistency: 2
 training:
   weights:
     segmentation: 1
@@ -13,4 +17,8 @@ training:
     smoothness: 0.1
     realism: 0.02
     critic: 1
-  ramped: [invariance, smoothness, realism]
+    consistency: 0.5
+    domain_adversary: 0.05
+    equivariance: 0.3
+    temporal: 0.2
+  ramped: [invariance, smoothness, realism, consistency, equivariance, temporal]

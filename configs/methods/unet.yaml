@@ -5,3 +5,6 @@ references:
 training:
   weights:
     segmentation: 1
+    consistency: 0.5
+    domain_adversary: 0.05
+  ramped: [consistency]

@@ -11,6 +11,8 @@ model:
   decoded: 4
   unlabelled: 4
   adversary: true
+  pseudo_labels: 0
+  consistency: 0
   critic_widths: [64, 128, 256, 512]
   flips: false
   largest_component: false
@@ -24,6 +26,9 @@ data:
   gamma: 1
   gain: 1
   noise: 0
+  gin: 0
+  swell: 0
+  elastic: 0
   artefacts: {}
 training:
   steps: 100000

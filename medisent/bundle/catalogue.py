@@ -48,6 +48,14 @@ def parse_yaml(text: str, source: object) -> Any:
         raise SettingsError(f"{source}: not valid YAML ({cause}). Correct it.") from error
 
 
+def read_yaml(path: Path) -> Any:
+    """Read a user's YAML file, in whichever encoding."""
+    try:
+        return parse_yaml(decode(read_small_file(path), path), path)
+    except ManifestError as error:
+        raise SettingsError(str(error)) from error
+
+
 def bundle_names() -> list[str]:
     """Return the names of all bundles."""
     return sorted(path.stem for path in (CONFIGS / "methods").glob("*.yaml"))
@@ -59,7 +67,8 @@ def find_bundle(name: str) -> Bundle:
         raise SettingsError(f"There is no bundle {name!r}. {suggest(name, names)}")
     path = CONFIGS / "methods" / f"{name}.yaml"
     entry = parse_yaml(path.read_text("utf-8"), path)
-    values = {section: entry.get(section, {}) for section in SECTIONS}
+    shared = parse_yaml((CONFIGS / "defaults.yaml").read_text("utf-8"), "defaults.yaml")
+    values = {section: shared.get(section, {}) | entry.get(section, {}) for section in SECTIONS}
     return Bundle(name, entry["method"], entry["description"], entry["references"], values)
 
 
@@ -76,11 +85,7 @@ def read_recipe(recipe: str | Path) -> Layer:
         raise SettingsError(
             f"There is no recipe or file {str(recipe)!r}. {suggest(recipe, recipe_names())}"
         )
-    try:
-        content = parse_yaml(decode(read_small_file(path), path), path)
-    except ManifestError as error:
-        raise SettingsError(str(error)) from error
-    if not isinstance(content, dict):
+    if not isinstance(content := read_yaml(path), dict):
         raise SettingsError(f"{path}: a recipe needs one of the sections {', '.join(SECTIONS)}.")
     for name, section in content.items():
         if name not in SECTIONS:

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from medisent.bundle import runs
 from medisent.bundle.catalogue import Layer, find_bundle, read_recipe
 from medisent.bundle.render import write_configs
-from medisent.bundle.settings import Settings, check_settings, differences
+from medisent.bundle.settings import Settings, as_stored, check_settings, differences
 from medisent.data.artefacts import Artefacts
 from medisent.data.cache import cache_rows
 from medisent.data.manifest import Manifests, manifest_paths, read_manifest
@@ -94,7 +94,9 @@ class Session:
         try:
             self._prepare_folder(fresh=not resuming)
             cache = Path(self.plan.data.cache_dir or self.folder / "state/cache").expanduser()
-            used = [row for row in self.plan.training if row.label or method.streams.unlabelled]
+            streams = method.streams
+            every = streams.unlabelled or streams.guessed or streams.motion
+            used = [row for row in self.plan.training if row.label or every]
             cases = cache_rows(used + self.plan.validation, self.plan, cache)
         except BaseException:
             self.unlock()
@@ -119,7 +121,7 @@ class Session:
             stored = runs.read_run_file(state)
             if stored["bundle"] != bundle:
                 raise RunError(f"{self.folder} is a {stored['bundle']} run. Resume it as that.")
-            return stored
+            return stored | {"settings": as_stored(find_bundle(bundle), stored["settings"])}
         if self.folder.is_file():
             raise OutputError(f"{self.folder} is a file. Give a folder for the run.")
         taken = [

@@ -35,7 +35,9 @@ class Settings(NamedTuple):
         """Return the method, with first weights that depend on the seed alone."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.training.seed)
-            return _method_class(self.bundle)(self.model, self.data)
+            method = _method_class(self.bundle)(self.model, self.data)
+        method.weights = self.training.weights
+        return method
 
 
 def _method_class(bundle: Bundle) -> type[Segmentation]:
@@ -98,6 +100,16 @@ def check_settings(bundle: Bundle, *layers: Mapping[str, Any]) -> Settings:
                 f"{model.spatial_dims}. Give one for each axis, or one for all."
             )
     return Settings(bundle, model, data, training)
+
+
+def as_stored(bundle: Bundle, values: Mapping[str, Any]) -> Layer:
+    """Complete a run's settings. One that it lacks is off, whatever the bundle now makes of it."""
+    kinds = {"model": _method_class(bundle).Settings, "data": DataSettings}
+    off = {
+        name: {key: kind.model_fields[key].default for key in bundle.values[name]}
+        for name, kind in kinds.items()
+    }
+    return merge(off, values)
 
 
 def check_section(kind: type[AnySection], name: str, values: Mapping[str, Any]) -> AnySection:

@@ -134,7 +134,7 @@ def check(
 
 @app.command()
 def train(
-    bundle: Annotated[str, Argument(help="sdnet or unet.")],
+    bundle: Annotated[str, Argument(help="sdnet, unet, dgnet or vmfnet.")],
     manifests: Manifests,
     output: Output,
     recipe: Annotated[str | None, Option(metavar="NAME_OR_FILE", help="Settings.")] = None,
@@ -252,6 +252,69 @@ def explain(
         device=device,
         overwrite=overwrite,
     )
+
+
+@app.command()
+def study(
+    design: Annotated[
+        str,
+        Argument(
+            metavar="NAME_OR_FILE",
+            help="A YAML file, or mnms, mnms_official, spinal, lgg, acdc_to_sunnybrook or phantom.",
+        ),
+    ],
+    output: Output,
+    manifests: Annotated[list[Path] | None, Argument(metavar="MANIFEST...")] = None,
+    assignments: Annotated[
+        list[str] | None,
+        Option(
+            "--set", metavar="KEY=VALUE", help="Change the study, or a setting of every method."
+        ),
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only print the plan and its cost.")] = False,
+    nnunet: Annotated[
+        bool, Option("--export-nnunet", help="Only write the folds in nnU-Net's layout.")
+    ] = False,
+    dataset_dir: DatasetDir = None,
+    device: Device = "auto",
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Redo runs whose settings or scans differ.")
+    ] = False,
+) -> None:
+    """Compare methods on held-out domains. A rerun carries on."""
+    from medisent.studies import study as studies
+    from medisent.tasks.outcome import exit_code
+
+    given = design, manifests, output.expanduser(), _overrides(assignments)
+    if dry_run:
+        typer.echo(studies.dry_run(*given, dataset_dir))
+    elif nnunet:
+        studies.export(*given, dataset_dir, overwrite=overwrite)
+    else:
+        result = studies.study(*given, dataset_dir=dataset_dir, device=device, overwrite=overwrite)
+        raise typer.Exit(exit_code(result.failures, "runs or their scans"))
+
+
+@app.command()
+def adapt(
+    run: Annotated[Path, Argument(help="The folder that training wrote.")],
+    inputs: Annotated[
+        list[Path], Argument(metavar="INPUT...", help="Scans, folders or manifests of one site.")
+    ],
+    output: Output,
+    series: Series = None,
+    split: Split = None,
+    dataset_dir: DatasetDir = None,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+) -> None:
+    """Re-estimate a run's batch norms on a new site's unlabelled scans."""
+    from medisent.tasks.adapt import adapt_run
+    from medisent.tasks.inputs import find_inputs
+
+    model = medisent.load(run, device)
+    found = find_inputs(inputs, model.channels, series=series, split=split, dataset_dir=dataset_dir)
+    adapt_run(run.expanduser(), model, found, output.expanduser(), overwrite=overwrite)
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:

@@ -33,6 +33,7 @@ class Case(NamedTuple):
         shape: Of each frame, `(C, x, y, z)`.
         points: Voxels `(n, 3)` of the labelled classes, as many of each.
         annotated: For each class, whether this row labels it. None does in an unlabelled row.
+        spacing_mm: In plane, before resampling.
     """
 
     stem: Path
@@ -42,6 +43,7 @@ class Case(NamedTuple):
     annotated: tuple[bool, ...]
     domain: str
     modality: str
+    spacing_mm: float = 1.0
 
     def image(self, frame: int = 0) -> np.ndarray:
         """Map the image, `(C, x, y, z)`. The mapping ends with the array."""
@@ -70,9 +72,17 @@ def _cache(row: Row, plan: Plan, folder: Path, reader: RowReader) -> Case:
         write_text(index, json.dumps(_resample(row, data, stem, reader, labelled=any(annotated))))
     entry = json.loads(index.read_bytes())
     points = np.array(entry["points"], np.int32).reshape(-1, 3)
-    return Case(
-        stem, tuple(entry["shape"]), facts.frames, points, annotated, row.domain, row.modality
-    )
+    shape, spacing = tuple(entry["shape"]), facts.spacing_mm[0]
+    return Case(stem, shape, facts.frames, points, annotated, row.domain, row.modality, spacing)
+
+
+def class_points(label: np.ndarray) -> list[list[int]]:
+    """Return as many voxels of each class."""
+    random, points = np.random.default_rng(0), []
+    for index in np.unique(label[label > 0]):
+        chosen = random.choice(np.flatnonzero(label == index), POINTS)
+        points += np.transpose(np.unravel_index(chosen, label.shape)).tolist()
+    return points
 
 
 def _resample(
@@ -87,10 +97,7 @@ def _resample(
     if labelled:
         label = grid.label(to_indices(reader.label(row).array, row.classes, data.classes or ()))
         _save(f"{stem}.label", label)
-        random = np.random.default_rng(0)
-        for index in np.unique(label[label > 0]):
-            chosen = random.choice(np.flatnonzero(label == index), POINTS)
-            points += np.transpose(np.unravel_index(chosen, label.shape)).tolist()
+        points = class_points(label)
     return {"shape": [len(channels), *grid.shape], "points": points}
 
 

@@ -1,17 +1,28 @@
 """Batches of random 2D or 3D patches from the cache."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from medisent.data.artefacts import Artefacts
-from medisent.data.augmentation import random_warps, restyle, warp
+from medisent.data.augmentation import (
+    cut_and_mix,
+    random_bends,
+    random_swellings,
+    random_warps,
+    restyle,
+    warp,
+)
 from medisent.data.cache import Case
 from medisent.data.classes import IGNORED
+from medisent.data.cycles import Cycles
+from medisent.data.pseudo import Guess, PseudoLabels
 from medisent.data.settings import DataSettings
+
+Item = TypeVar("Item")
 
 
 class Streams(NamedTuple):
@@ -21,14 +32,29 @@ class Streams(NamedTuple):
         unlabelled: How many patches of unlabelled rows, if there are such rows.
         restyled: How many labelled patches come in a second style too. If any do, so do all the
             unlabelled ones.
+        guessed: The share of the labelled patches that have pseudo-labels, once there are some.
+        episodes: Whether the last half of the truly labelled patches is from one domain, and the
+            first half from the others.
+        motion: How many pairs of frames of unlabelled cines.
     """
 
     unlabelled: int = 0
     restyled: int = 0
+    guessed: float = 0.0
+    episodes: bool = False
+    motion: int = 0
+
+
+class Motion(NamedTuple):
+    """Frames `(n, C, *spatial)`, and `(n, 2)`: the first's phase and the step to the second's."""
+
+    earlier: Tensor
+    later: Tensor
+    times: Tensor
 
 
 class Batch(NamedTuple):
-    """Augmented patches: first the unlabelled ones, then the labelled ones.
+    """Augmented patches: the unlabelled ones, then the pseudo-labelled, then the labelled.
 
     Attributes:
         image: `(B, C, *spatial)`.
@@ -38,6 +64,9 @@ class Batch(NamedTuple):
         domain: `(B,)`: indices into the sorted domains of the training rows.
         modality: `(B,)`: likewise.
         unlabelled: How many of the patches are unlabelled.
+        guessed: How many are pseudo-labelled.
+        apart: For episodes, how many of the last are from the one domain.
+        motion: Further patches, if the method asks for them.
     """
 
     image: Tensor
@@ -47,6 +76,20 @@ class Batch(NamedTuple):
     domain: Tensor
     modality: Tensor
     unlabelled: int
+    guessed: int = 0
+    apart: int = 0
+    motion: Motion | None = None
+
+
+class Source(NamedTuple):
+    """Where a patch is cut from."""
+
+    case: Case
+    guess: Guess | None = None
+
+
+def _choose(pool: Sequence[Item], count: int, random: np.random.Generator) -> list[Item]:
+    return [pool[index] for index in random.integers(max(len(pool), 1), size=count)]
 
 
 def cut(array: np.ndarray, centre: Sequence[int], size: Sequence[int]) -> np.ndarray:
@@ -80,45 +123,103 @@ class Patches:
         self.data, self.batch_size, self.streams = data, batch_size, streams
         self.patch_size = data.patch_size
         self.artefacts = Artefacts(data.artefacts or {}, data.spacing_mm)
+        self.spacings_mm = sorted({round(case.spacing_mm, 2) for case in cases})
+        self.cines = [case for case in self.unlabelled if case.frames > 1]
+        self.cycles, self.pseudo = Cycles(), PseudoLabels(self.unlabelled)
 
     def draw(self, random: np.random.Generator, device: torch.device) -> Batch:
         """Return one batch, using `random` and torch's generator."""
-        unlabelled = self.streams.unlabelled if self.unlabelled else 0
-        cases = [
-            pool[index]
-            for pool, count in ((self.unlabelled, unlabelled), (self.labelled, self.batch_size))
-            for index in random.integers(max(len(pool), 1), size=count)
+        data, streams = self.data, self.streams
+        unlabelled = streams.unlabelled if self.unlabelled else 0
+        guesses = self.pseudo.guesses
+        guessed = min(round(streams.guessed * self.batch_size), self.batch_size - 1) * bool(guesses)
+        apart = (self.batch_size - guessed + 1) // 2 * streams.episodes
+        sources = [
+            *map(Source, _choose(self.unlabelled, unlabelled, random)),
+            *map(self._guessed, _choose(guesses, guessed, random)),
+            *map(Source, self._labelled(self.batch_size - guessed, apart, random)),
         ]
-        warps = random_warps(len(cases), self.data, random)
-        # Crops hold every warped patch, and share its parity so that no warp means no blur.
-        reach = (np.abs(warps) @ self.patch_size).max(axis=0)
-        size = 2 * np.ceil((reach - self.patch_size) / 2 - 1e-6).astype(int) + self.patch_size
-        crops = [self._crop(case, size.tolist(), random) for case in cases]
-        images, labels = (torch.stack(part).to(device) for part in zip(*crops, strict=True))
-        image, label = warp(
-            images, labels, torch.from_numpy(warps).float().to(device), self.patch_size
-        )
+        cases = [source.case for source in sources]
+        warps = random_warps(len(cases), data, random, self.spacings_mm)
+        crops = [self._crop(source, self._reach(warps), random) for source in sources]
+        image, label = self._warp(crops, warps, device)
         label[:unlabelled] = IGNORED
-        twice = self.streams.restyled and min(unlabelled + self.streams.restyled, len(cases))
-        styled = restyle(torch.cat([image, image[:twice]]), self.data)
+        annotated = torch.tensor([case.annotated for case in cases], device=device)
+        if data.cutmix:
+            cut_and_mix(*(x[unlabelled:] for x in (image, label, annotated)), data.cutmix)
+        twice = streams.restyled and min(unlabelled + streams.restyled, len(cases))
+        styled = restyle(torch.cat([image, image[:twice]]), data)
         return Batch(
             image=styled[: len(cases)],
             label=label,
-            annotated=torch.tensor([case.annotated for case in cases], device=device),
+            annotated=annotated,
             restyled=styled[len(cases) :],
             domain=torch.tensor([self.domains.index(c.domain) for c in cases], device=device),
             modality=torch.tensor(
                 [self.modalities.index(c.modality) for c in cases], device=device
             ),
             unlabelled=unlabelled,
+            guessed=guessed,
+            apart=apart,
+            motion=self._motion(random, device) if streams.motion else None,
         )
 
-    def _crop(
-        self, case: Case, size: Sequence[int], random: np.random.Generator
+    def _labelled(self, count: int, apart: int, random: np.random.Generator) -> list[Case]:
+        if not apart:
+            return _choose(self.labelled, count, random)
+        (domain,) = _choose(sorted({case.domain for case in self.labelled}), 1, random)
+        own, rest = ([c for c in self.labelled if (c.domain == domain) == side] for side in (1, 0))
+        return _choose(rest or own, count - apart, random) + _choose(own, apart, random)
+
+    def _guessed(self, guess: Guess) -> Source:
+        case = self.unlabelled[guess.case]
+        case = case._replace(points=np.array(guess.points), annotated=(True,) * len(case.annotated))
+        return Source(case, guess)
+
+    def _motion(self, random: np.random.Generator, device: torch.device) -> Motion:
+        """Both frames get one warp and one appearance, so that only the motion differs."""
+        warps = random_warps(self.streams.motion, self.data, random, self.spacings_mm)
+        size, crops, times = self._reach(warps), [], []
+        for case in _choose(self.cines, len(warps), random):
+            frames, phases = self.cycles.pair(case, random)
+            centre = self._centre(case, random)
+            both = np.concatenate([cut(case.image(frame), centre, size) for frame in frames])
+            crops.append((torch.from_numpy(both).float(), torch.zeros(size)))
+            times.append((phases[0], phases[1] - phases[0]))
+        earlier, later = self._warp(crops, warps, device)[0].chunk(2, 1)
+        earlier, later = restyle(torch.cat([earlier, later], 2), self.data).chunk(2, 2)
+        return Motion(earlier, later, earlier.new_tensor(times))
+
+    def _reach(self, warps: np.ndarray) -> list[int]:
+        """Crops hold every warped patch, and share its parity so that no warp means no blur."""
+        reach = (np.abs(warps) @ self.patch_size).max(axis=0)
+        margins = np.ceil((reach - self.patch_size) / 2 - 1e-6).astype(int)
+        return (2 * margins + self.patch_size).tolist()
+
+    def _warp(
+        self,
+        crops: Sequence[tuple[Tensor, Tensor]],
+        warps: np.ndarray,
+        device: torch.device,
     ) -> tuple[Tensor, Tensor]:
-        image = case.image(int(random.integers(case.frames)))
-        centre = self._centre(case, random)
-        label = cut(case.label(), centre, size) if any(case.annotated) else np.zeros(size, np.int16)
+        images, labels = (torch.stack(part).to(device) for part in zip(*crops, strict=True))
+        data, size = self.data, self.patch_size
+        bends, matrices = None, torch.from_numpy(warps).float().to(device)
+        if data.swell:
+            bends = random_swellings(warp(images, labels, matrices, size)[1], data.swell)
+        if elastic := max(data.elastic, data.bigaug):
+            more = random_bends(len(crops), size, elastic).to(device)
+            bends = more if bends is None else bends + more
+        return warp(images, labels, matrices, size, bends)
+
+    def _crop(
+        self, source: Source, size: Sequence[int], random: np.random.Generator
+    ) -> tuple[Tensor, Tensor]:
+        case, guess = source
+        image = case.image(guess.frame if guess else int(random.integers(case.frames)))
+        centre, label = self._centre(case, random), np.zeros(size, np.int16)
+        if any(case.annotated):
+            label = cut(guess.label(case.shape[1:]) if guess else case.label(), centre, size)
         patch = torch.from_numpy(cut(image, centre, size)).float()
         return self.artefacts(patch, torch.from_numpy(label), random)
 

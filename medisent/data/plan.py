@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +25,9 @@ from medisent.settings import per_axis
 #: The most voxels in a default patch, by the number of spatial axes.
 PATCH_VOXELS = {2: 128**2, 3: 100_000}
 MR_ARTEFACTS = {"bias_field": 0.02, "ghosting": 0.005, "motion": 0.005, "spike": 0.002}
+#: The default changes of appearance. CT values mean the same on every scanner, and MR's do not.
+FOR_CT: dict[str, Any] = {"artefacts": {}, "gin": 0.0, "gain": 1.3}
+FOR_MR: dict[str, Any] = {"artefacts": MR_ARTEFACTS, "gin": 0.1, "gain": 2.0}
 
 
 class Plan(NamedTuple):
@@ -144,7 +147,7 @@ def _resolve(
     patch = data.patch_size or _patch_size(extent_mm[:dims] / spacing, spacing)
     sided = any(re.search(r"(^|[_.-])(left|right|l|r)($|[_.-])", name) for name in classes)
     rotation = 180.0 if dims == 2 and not sided else 15.0
-    artefacts = {} if data.normalisation == "window" else MR_ARTEFACTS
+    appearance = FOR_CT if data.normalisation == "window" else FOR_MR
     return data.model_copy(
         update={
             "classes": classes,
@@ -154,7 +157,7 @@ def _resolve(
             if data.rotation_degrees is None
             else data.rotation_degrees,
             "mirror": (dims == 2 and not sided) if data.mirror is None else data.mirror,
-            "artefacts": artefacts if data.artefacts is None else data.artefacts,
+            **{key: value for key, value in appearance.items() if getattr(data, key) is None},
         }
     )
 

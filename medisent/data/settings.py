@@ -45,8 +45,28 @@ class DataSettings(Section):
     )
     zoom: Annotated[float, Field(ge=1, le=3)] = Field(1.25, description="Largest zoom, in or out")
     gamma: Annotated[float, Field(ge=1)] = Field(1.8, description="Largest gamma, or its inverse")
-    gain: Annotated[float, Field(ge=1)] = Field(1.3, description="Largest gain, or its inverse")
+    gain: Annotated[float, Field(ge=1)] | None = Field(
+        1.3, description="Largest gain, or its inverse. Default: 2; 1.3 for CT"
+    )
     noise: NonNegative = Field(0.03, description="Largest deviation of added noise")
+    elastic: Share = Field(0.0, description="Chance per patch of a smooth in-plane warp")
+    swell: Share = Field(0.0, description="Chance per patch that one class swells or shrinks")
+    resolution: Share = Field(
+        0.0, description="Chance per patch of another voxel size, in place of `zoom`"
+    )
+    resolution_mm: Annotated[tuple[Positive, Positive], Listed] | None = Field(
+        None, description="The range of that size. Default: each training scan's own"
+    )
+    cutmix: Share = Field(0.0, description="Chance per patch of a box pasted from another")
+    gin: Share | None = Field(
+        0.0, description="Chance per patch of a random network's contrast. Default: 0.1; 0 for CT"
+    )
+    fourier: Share = Field(0.0, description="Chance per patch of another's lowest amplitudes")
+    dct: Share = Field(0.0, description="Chance per patch of another's histogram in `dct_bands`")
+    dct_bands: Annotated[list[Annotated[int, Field(ge=0, le=63)]], Listed] = Field(
+        [0, 1, *range(32, 64)], description="Bands of the 8 by 8 DCT, in zig-zag order"
+    )
+    bigaug: Share = Field(0.0, description="Chance per patch of each of BigAug's nine changes")
     artefacts: dict[Text, Share] | None = Field(
         None,
         description="Chance per patch of `bias_field`, `ghosting`, `motion`, `spike` or any "
@@ -80,4 +100,8 @@ class DataSettings(Section):
             raise ValueError("percentiles must rise, from 0 to 100 at most")
         if self.window[0] >= self.window[1]:
             raise ValueError("window is the lowest and the highest value, not level and width")
+        if self.resolution_mm and self.resolution_mm[0] > self.resolution_mm[1]:
+            raise ValueError("resolution_mm is the finest voxel size, and then the coarsest")
+        if len(set(self.dct_bands)) < len(self.dct_bands):
+            raise ValueError("dct_bands must name each band only once")
         return self

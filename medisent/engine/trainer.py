@@ -127,6 +127,9 @@ class Trainer(SupervisedTrainer):
             output |= self._apply(update)
         record.step += 1
         self._average()
+        if self.method.guesses_at(record.progress):
+            with torch.inference_mode():
+                self.dataset.pseudo.renew(self.averaged.guess, batch.label.numel())
         record.step_seconds += time.monotonic() - began
         weighted = (self.settings.weight(name, record.progress) * v for name, v in output.items())
         return {"loss": sum(weighted), **output}
@@ -219,6 +222,7 @@ class Trainer(SupervisedTrainer):
             "averaged": self.averaged.network.state_dict(),
             "optimizers": {n: [o.state_dict() for o in own] for n, own in self.optimizers.items()},
             "record": vars(self.record),
+            "pseudo": self.dataset.pseudo.state_dict(),
         }
         save_tensors(self.job.checkpoint, state)
         self.job.on_checkpoint(self.record)
@@ -233,6 +237,8 @@ class Trainer(SupervisedTrainer):
                 for optimizer, stored in zip(optimizers, state["optimizers"][name], strict=True):
                     optimizer.load_state_dict(stored)
             self.record = Record(**state["record"])
+            if "pseudo" in state:
+                self.dataset.pseudo.load_state_dict(state["pseudo"])
         except (KeyError, RuntimeError, TypeError, ValueError) as error:
             raise RunError(
                 f"{self.job.checkpoint} does not fit this run's network. Put the run's own "

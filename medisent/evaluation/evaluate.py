@@ -164,7 +164,7 @@ def evaluate_rows(
     for rank, place in ranks.items():
         case = ranked.index[place]
         title = f"{rank}: {case}, Dice {ranked.iloc[place]:.3f}"
-        result.views.append(case_view(title, *_pair(labelled[case], source, reader)))
+        result.views.append(view_case(title, labelled[case], source, reader))
     for name, table in zip(OUTPUTS, (scores, result.summary), strict=False):
         write_csv(output_dir / name, table.columns, table.itertuples(index=False))
     report = output_dir / "report.html"
@@ -173,6 +173,13 @@ def evaluate_rows(
     means = ", ".join(f"{name} {value:.3f}" for name, value in overall.items())
     logger.info("Dice over %d cases: %s. Report: %s", scores["case"].nunique(), means, report)
     return result
+
+
+def view_case(
+    title: str, own: Input, source: MaskFolder | Segmenter, reader: RowReader
+) -> CaseView:
+    """Return slices of a scan with its reference and prediction."""
+    return case_view(title, *_pair(own, source, reader))
 
 
 def _pair(own: Input, source: MaskFolder | Segmenter, reader: RowReader) -> Pair:

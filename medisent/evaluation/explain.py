@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from medisent import metrics
-from medisent.data.augmentation import apply_gamma
+from medisent.data.appearance import apply_gamma
 from medisent.data.manifest import Manifests, missing_files, read_manifest, refuse
 from medisent.errors import ManifestError, RunError
 from medisent.evaluation.probes import Codes, Probes, binary, encode, sample_patches
@@ -63,8 +63,8 @@ def explain(
     model = run if isinstance(run, Segmenter) else load(run, device)
     if not isinstance(network := model.network, SDNet):
         raise RunError(
-            f"A {model.settings.bundle.name} run has no anatomy and style codes to explain. "
-            "Give an sdnet run, or score this one with `medisent evaluate`."
+            f"A {model.settings.bundle.name} run has no binary anatomy to explain. Give an sdnet "
+            "run, or score this one with `medisent evaluate` or in a `medisent study`."
         )
     rows = read_manifest(manifest, dataset_dir)
     refuse(missing_files(rows))
@@ -80,7 +80,7 @@ def explain(
         "subjects": len({own.row.person for own in test.inputs}),
         "channel_shares": [_share(codes.channels == index) for index in range(count)],
         "neighbours_sharing_a_channel": solidity(codes.channels),
-        "gamma": _gamma_scores(codes, shifted),
+        "gamma": gamma_scores(codes, shifted),
         "information_over_bias": _information(network, fit.images, test.images, count),
         "dependence": _dependence(test.images, binary(codes.channels, count), codes.style),
     }
@@ -116,7 +116,8 @@ def solidity(channels: Tensor) -> float:
     return float(np.mean([_share(channels.diff(dim=a) == 0) for a in range(1, channels.ndim)]))
 
 
-def _gamma_scores(plain: Codes, shifted: Sequence[Codes]) -> dict[str, Any]:
+def gamma_scores(plain: Codes, shifted: Sequence[Codes]) -> dict[str, Any]:
+    """Return how far the codes differ between the two `GAMMAS`."""
     low, high = shifted
     spread = float(plain.style.std(0).norm().clamp(min=1e-12))
     return {

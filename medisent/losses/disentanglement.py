@@ -29,3 +29,27 @@ def edge_share(anatomy: Tensor) -> Tensor:
     """Total variation of `(B, K, *spatial)`: if one-hot, the share of neighbours that differ."""
     axes = [axis for axis in range(2, anatomy.ndim) if anatomy.shape[axis] > 1]
     return torch.stack([anatomy.diff(dim=axis).abs().sum(1).mean() / 2 for axis in axes]).mean()
+
+
+def hsic(a: Tensor, b: Tensor) -> Tensor:
+    """The Hilbert-Schmidt criterion of two codes `(B, ...)`, which is near 0 if independent.
+
+    Each Gaussian kernel is as wide as the median distance, so the codes' scales do not matter.
+    """
+
+    def centred_kernel(code: Tensor) -> Tensor:
+        code = code.float().flatten(1)
+        squares = (code[:, None] - code).square().sum(2)
+        width = torch.pdist(code.detach()).quantile(0.5).clamp(min=1e-6)
+        kernel = (-squares / (2 * width**2)).exp()
+        return kernel - kernel.mean(0) - kernel.mean(1, keepdim=True) + kernel.mean()
+
+    if len(a) < 2:
+        return a.new_zeros(())
+    return (centred_kernel(a) * centred_kernel(b)).sum() / (len(a) - 1) ** 2
+
+
+def excess_rank(content: Tensor, rank: int, voxels: int = 2000) -> Tensor:
+    """The singular value after the first `rank`, of some voxels' channel probabilities."""
+    rows = content.float().softmax(1).movedim(1, -1).flatten(0, -2)
+    return torch.linalg.svdvals(rows[torch.randint(len(rows), (voxels,))])[rank]

@@ -30,3 +30,12 @@ def dice_cross_entropy(probabilities: Tensor, label: Tensor, annotated: Tensor) 
     likelihood = hits.sum(1) + truth[:, 0] * unknown
     entropy = -((likelihood + 1e-7).log() * counted[:, 0]).sum() / counted.sum().clamp(min=1)
     return dice + entropy
+
+
+def soft_dice_distance(a: Tensor, b: Tensor) -> Tensor:
+    """One minus the soft Dice of two maps `(B, K, *spatial)`, averaged over all channels but 0.
+
+    The sizes are squared, so it is 0 for any two equal maps, certain or not.
+    """
+    a, b = (maps[:, 1:].float().transpose(0, 1).flatten(1) for maps in (a, b))
+    return ((a - b).square().sum(1) / ((a.square() + b.square()).sum(1) + 10)).mean()

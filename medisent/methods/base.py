@@ -1,9 +1,10 @@
 """What the trainer asks of a method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor, nn
 
 from medisent.data.cache import Case
@@ -22,10 +23,14 @@ class Method(nn.Module, ABC):
 
     A method never calls `backward` or steps an optimizer, and knows nothing of devices, precision
     or resuming. It draws random numbers from torch's generator, and keeps any state in buffers.
+
+    Attributes:
+        weights: Each term's weight, for a method that takes a trial step of its own.
     """
 
     network: nn.Module
     streams: Streams = Streams()
+    weights: Mapping[str, float]
 
     def groups(self) -> dict[str, list[nn.Module]]:
         """Return the modules of each optimizer."""
@@ -38,3 +43,11 @@ class Method(nn.Module, ABC):
     @abstractmethod
     def validate(self, cases: Iterable[Case]) -> dict[str, float]:
         """Return named scores. The first picks the checkpoint, and higher is better."""
+
+    def guess(self, image: np.ndarray) -> np.ndarray:
+        """Return pseudo-labels for a cached scan `(C, x, y, z)`, if `streams` asks for them."""
+        raise NotImplementedError
+
+    def guesses_at(self, progress: float) -> bool:
+        """Return whether the averaged weights are good enough by now to guess labels."""
+        return False

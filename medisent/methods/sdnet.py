@@ -9,26 +9,31 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import l1_loss
 
-from medisent.data.patches import Batch, Streams
+from medisent.data.patches import Batch
 from medisent.data.plan import Plan
 from medisent.data.settings import DataSettings
 from medisent.errors import SettingsError
 from medisent.losses.adversarial import least_squares
 from medisent.losses.disentanglement import disagreement, edge_share, gaussian_kl
 from medisent.losses.segmentation import dice_cross_entropy
+from medisent.methods.anatomy import Movement, StyleBank, temporal_error
 from medisent.methods.base import Update
-from medisent.methods.segmentation import Segmentation, SegmentationSettings, Width, Widths
+from medisent.methods.segmentation import RebuildingSettings, Segmentation, Width, Widths
 from medisent.networks.blocks import Binarisation, conv, every_other
 from medisent.networks.critics import patch_critic
 from medisent.networks.decoders import FilmDecoder, SpadeDecoder
 from medisent.networks.sdnet import SDNet, StyleEncoder
+from medisent.networks.temporal import TemporalNet
 from medisent.settings import Count
 
 #: By default, the channels beyond one for each class.
 FREE_CHANNELS = 5
+TEMPORAL_WIDTHS = (16, 16, 32, 64)
+#: The share of the run after which the decoder is good enough to render training images.
+FACTORS_START = 0.15
 
 
-class SDNetSettings(SegmentationSettings):
+class SDNetSettings(RebuildingSettings):
     """The `model` section of the `sdnet` bundle."""
 
     anatomy_channels: Width | None = Field(None, description="Default: the classes and five more")
@@ -42,15 +47,24 @@ class SDNetSettings(SegmentationSettings):
     decoder_width: Width = Field(8, description="The decoder's channels")
     decoder_blocks: Count = Field(2, description="The decoder's residual blocks")
     decoded: Count = Field(2, description="Labelled patches of each batch that are rebuilt")
-    unlabelled: int = Field(2, ge=0, description="Unlabelled patches in a batch, if rows have none")
     cross_style: bool = Field(
         True, description="Rebuild each patch from the anatomy of a re-styled copy"
     )
     adversary: bool = Field(False, description="Train a critic of masks, and learn to fool it")
     critic_widths: Widths = Field([16, 32, 64], description="The critic's layers")
+    factors: int = Field(
+        0, ge=0, le=1024, description="Labelled patches re-rendered in other styles"
+    )
+    equivariance: bool = Field(False, description="Make the anatomy move as the image is moved")
+    temporal: int = Field(0, ge=0, le=1024, description="Pairs of cine frames in a batch")
 
     def resolved(self, plan: Plan) -> Self:
         """Fill in the defaults that depend on the data."""
+        if self.temporal and all(plan.facts[row.case].frames < 2 for row in plan.training):
+            raise SettingsError(
+                "model.temporal needs cines, but no training row is one. Add rows of 4D scans with "
+                "no `label` and no `frame`, or set it to 0."
+            )
         channels = self.anatomy_channels or len(plan.data.classes or ()) + FREE_CHANNELS
         widths = self.segmentor_widths or [max(channels, 8)]
         implied = {"anatomy_channels": channels, "segmentor_widths": widths}
@@ -88,43 +102,68 @@ class SDNetMethod(Segmentation):
             binarisation=model.binarisation,
         ).to(memory_format=encoder.layout)  # type: ignore[call-overload]
         self.critic = patch_critic(dims, classes, model.critic_widths) if model.adversary else None
-        self.streams = Streams(model.unlabelled, restyled=model.decoded * model.cross_style)
+        self.bank = StyleBank(model.style_dims) if model.factors else None
+        self.temporal = None
+        if model.temporal:
+            unet = self.encoder(channels, in_channels=channels, widths=TEMPORAL_WIDTHS)
+            self.temporal = TemporalNet(unet, TEMPORAL_WIDTHS[-1])
+        twice = model.decoded * (model.cross_style or model.equivariance)
+        self.streams = self.streams._replace(
+            unlabelled=model.unlabelled,
+            restyled=max(twice, model.consistency),
+            motion=model.temporal,
+        )
 
     def groups(self) -> dict[str, list[nn.Module]]:
         """The critic has an optimizer of its own."""
-        return super().groups() | ({"critic": [self.critic]} if self.critic else {})
+        network = [*super().groups()["network"], *filter(None, [self.temporal])]
+        return {"network": network} | ({"critic": [self.critic]} if self.critic else {})
 
     def step(self, batch: Batch, progress: float) -> Iterator[Update]:
         """Fit the decomposition and the labels; then teach the critic, if there is one."""
         network, model, first = self.network, self.model, batch.unlabelled
+        if self.bank and progress >= FACTORS_START:
+            kept, drawn = batch.image.tensor_split([max(len(batch.image) - model.factors, first)])
+            batch = batch._replace(image=torch.cat([kept, self.bank.rerender(network, drawn)]))
         copies, count = len(batch.restyled), min(first + model.decoded, len(batch.image))
-        logits = network.anatomy_encoder(torch.cat([batch.restyled, batch.image]))
-        # Tied channels teach the encoder every label, so the segmentor needs only a few.
-        used = count if model.tied else len(batch.image)
-        binary, soft = network.binarise(logits[: copies + used])
-        (copy, anatomy), (soft_copy, soft) = (x.tensor_split([copies]) for x in (binary, soft))
+        movement = Movement.draw(batch.restyled, self.data) if model.equivariance else None
+        extras = [movement(batch.restyled)] if movement else []
+        extras += [torch.cat(batch.motion[:2])] if batch.motion else []
+        inputs = [batch.restyled, batch.image, *extras]
+        logits, deep = network.anatomy_encoder.tapped(torch.cat(inputs))
+        logits, *extras = logits.split([copies + len(batch.image), *map(len, extras)])
 
-        masks = network.segment(self._shielded(anatomy)).softmax(1)
+        # Tied channels teach the encoder every label, so the segmentor needs only a few.
+        used = max(count, copies) if model.tied else len(batch.image)
+        binary, soft = network.binarise(logits[: copies + used])
+        compared = copies * bool(model.consistency and not model.tied)
+        segmented = network.segment(self._shielded(binary[copies - compared :])).softmax(1)
+        masks = segmented[compared:]
         truth = batch.label[first:used], batch.annotated[first:used]
         terms = {"segmentation": dice_cross_entropy(masks[first:], *truth)}
         if model.tied:
-            own, free = (
-                logits[copies + first :].float().softmax(1).tensor_split([len(self.classes)], 1)
-            )
-            tied = torch.cat([free.sum(1, keepdim=True), own], 1)
-            terms["tied"] = dice_cross_entropy(tied, batch.label[first:], batch.annotated[first:])
+            own, free = logits.float().softmax(1).tensor_split([len(self.classes)], 1)
+            segmented = torch.cat([free.sum(1, keepdim=True), own], 1)
+            truth = batch.label[first:], batch.annotated[first:]
+            terms["tied"] = dice_cross_entropy(segmented[copies + first :], *truth)
+        terms |= self.shared_terms(batch, segmented, deep, progress)
 
-        image, anatomy, soft = batch.image[:count], anatomy[:count], soft[:count]
-        mean, log_var = network.style_encoder(anatomy.detach(), image)
-        style = mean + torch.randn_like(mean) * (log_var / 2).exp()
-        # The copy's anatomy cannot know this image's appearance, so only the style can carry it.
-        rebuilt = network.decoder(copy if model.cross_style else anatomy, style)
-        terms["reconstruction"] = l1_loss(rebuilt, image)
-        terms["kl"] = gaussian_kl(mean, log_var)
-        terms["latent"] = self._latent_regression(anatomy.detach(), torch.randn_like(mean))
-        terms["smoothness"] = edge_share(soft)
+        own_rows, copy_rows = slice(copies, copies + count), slice(count)
+        terms |= self._decomposition(
+            batch.image[:count],
+            binary[own_rows],
+            # The copy's anatomy cannot know this image's look, so only the style can carry it.
+            binary[copy_rows if model.cross_style else own_rows],
+        )
+        terms["smoothness"] = edge_share(soft[own_rows])
         if model.cross_style:
-            terms["invariance"] = disagreement(soft, soft_copy)
+            terms["invariance"] = disagreement(soft[own_rows], soft[copy_rows])
+        if movement:
+            moved = extras[0].float().softmax(1)
+            terms["equivariance"] = movement.mismatch(soft[copies : 2 * copies], moved)
+        if self.temporal and batch.motion:
+            frames = network.binarise(extras[-1])[0]
+            terms["temporal"] = temporal_error(self.temporal, frames, batch.motion)
         if self.critic is None:
             yield Update("network", terms)
             return
@@ -136,6 +175,18 @@ class SDNetMethod(Segmentation):
         yield Update(
             "critic", {"critic": loss + least_squares(self.critic(fake.detach()), target=0.0)}
         )
+
+    def _decomposition(self, image: Tensor, anatomy: Tensor, source: Tensor) -> dict[str, Tensor]:
+        """Read each image's style beside its anatomy, and rebuild it on the `source` anatomy."""
+        mean, log_var = self.network.style_encoder(anatomy.detach(), image)
+        if self.bank:
+            self.bank.add(mean)
+        style = mean + torch.randn_like(mean) * (log_var / 2).exp()
+        return {
+            "reconstruction": l1_loss(self.network.decoder(source, style), image),
+            "kl": gaussian_kl(mean, log_var),
+            "latent": self._latent_regression(anatomy.detach(), torch.randn_like(mean)),
+        }
 
     def _shielded(self, anatomy: Tensor) -> Tensor:
         """Keep the segmentor's gradient off the free channels, since it has use for only one."""
@@ -155,10 +206,8 @@ class SDNetMethod(Segmentation):
 
         What a label leaves unknown is blanked in both, or the critic would learn just that.
         """
-        label, annotated = (
-            batch.label[batch.unlabelled :, None],
-            batch.annotated[batch.unlabelled :],
-        )
+        first = batch.unlabelled + batch.guessed  # a guess is no example of a real mask
+        label, annotated = batch.label[first:, None], batch.annotated[first:]
         spatial = [1] * self.model.spatial_dims
         indices = torch.arange(1, masks.shape[1], device=label.device).view(-1, *spatial)
         known = annotated.view(*annotated.shape, *spatial) & (label >= 0)

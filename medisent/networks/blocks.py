@@ -71,6 +71,39 @@ def every_other(features: Tensor) -> Tensor:
     return features[(slice(None),) * 2 + (slice(None, None, 2),) * (features.ndim - 2)]
 
 
+def standardise_locally(image: Tensor, sigma: float) -> Tensor:
+    """Subtract each voxel's in-plane surroundings' mean, and divide by their deviation.
+
+    The surroundings are a Gaussian of `sigma` voxels. A floor keeps flat regions flat.
+    """
+
+    def smoothing(size: int) -> Tensor:
+        places = torch.arange(size, device=image.device)
+        return (-0.5 * ((places[:, None] - places) / sigma) ** 2).clamp(min=-30).softmax(1)
+
+    with torch.autocast(image.device.type, enabled=False):
+        planes = image.float().movedim((2, 3), (-2, -1))
+        rows, columns = smoothing(image.shape[2]), smoothing(image.shape[3]).T
+        centred = planes - rows @ planes @ columns
+        deviation = (rows @ centred.square() @ columns + 0.02**2).sqrt()
+        return (centred / deviation).movedim((-2, -1), (2, 3))
+
+
+def mix_styles(features: Tensor) -> Tensor:
+    """Blend each sample's channel means and deviations with another's (Zhou et al. 2021)."""
+    axes, count = tuple(range(2, features.ndim)), len(features)
+    variance, mean = torch.var_mean(features.detach(), axes, correction=0, keepdim=True)
+    own = torch.stack([mean, (variance + 1e-6).sqrt()])
+    share = torch.distributions.Beta(0.1, 0.1).sample((count, *[1] * (features.ndim - 1)))
+    new_mean, new_deviation = torch.lerp(own, own[:, torch.randperm(count)], share.to(own))
+    return (features - mean) * (new_deviation / own[1]) + new_mean
+
+
+def reverse_gradient(features: Tensor, strength: float) -> Tensor:
+    """Return the features as they are, with their gradient times `-strength` (Ganin 2015)."""
+    return features.detach() - strength * (features - features.detach())
+
+
 def binarise(logits: Tensor, how: Binarisation, *, sample: bool) -> tuple[Tensor, Tensor]:
     """Turn `(B, K, *spatial)` logits into channels of exactly 0 and 1.
 

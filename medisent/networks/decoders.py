@@ -18,6 +18,8 @@ def film(features: Tensor, modulation: Tensor) -> Tensor:
 class FilmDecoder(nn.Module):
     """Residual convolutions of the anatomy, each modulated by the style (Perez et al. 2018)."""
 
+    modulate = staticmethod(film)
+
     def __init__(
         self, dims: int, anatomy: int, style: int, outputs: int, *, width: int, blocks: int
     ) -> None:
@@ -32,10 +34,22 @@ class FilmDecoder(nn.Module):
     def forward(self, anatomy: Tensor, style: Tensor) -> Tensor:
         """Return the image."""
         first, *rest = self.modulation(style).chunk(len(self.blocks) + 1, 1)
-        features = film(self.first(anatomy), first)
+        features = self.modulate(self.first(anatomy), first)
         for block, modulation in zip(self.blocks, rest, strict=True):
-            features = features + functional.leaky_relu(film(block(features), modulation), 0.2)
+            modulated = self.modulate(block(features), modulation)
+            features = features + functional.leaky_relu(modulated, 0.2)
         return self.last(features)
+
+
+def adain(features: Tensor, modulation: Tensor) -> Tensor:
+    """Give each channel the mean and deviation that the modulation sets (Huang 2017)."""
+    return film(functional.instance_norm(features), modulation)
+
+
+class AdainDecoder(FilmDecoder):
+    """The same, with each map normalised first, so that contrast can come only from the style."""
+
+    modulate = staticmethod(adain)
 
 
 class SpadeBlock(nn.Module):

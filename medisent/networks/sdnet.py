@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from medisent.networks.blocks import Binarisation, binarise, conv
+from medisent.networks.unet import UNet
 
 
 class Parts(NamedTuple):
@@ -47,7 +48,7 @@ class SDNet(nn.Module):
 
     def __init__(
         self,
-        anatomy_encoder: nn.Module,
+        anatomy_encoder: UNet,
         segmentor: nn.Module,
         style_encoder: StyleEncoder,
         decoder: nn.Module,
@@ -81,3 +82,15 @@ class SDNet(nn.Module):
         anatomy = self.anatomy(image)
         style = self.style_encoder(anatomy, image)[0]
         return Parts(anatomy, style, self.decoder(anatomy, style))
+
+    def split(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the content and the style."""
+        return self.decompose(image)[:2]
+
+    def rebuild(self, image: Tensor) -> Tensor:
+        """Return the image as its anatomy and style describe it."""
+        return self.decompose(image).reconstruction
+
+    def adaptable(self) -> list[nn.Module]:
+        """Return what test-time adaptation may change."""
+        return [self.anatomy_encoder, self.style_encoder]

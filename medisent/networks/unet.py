@@ -8,7 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from medisent.networks.blocks import NormKind, Residual, conv, conv_norm, stretch
+from medisent.networks.blocks import (
+    NormKind,
+    Residual,
+    conv,
+    conv_norm,
+    mix_styles,
+    standardise_locally,
+    stretch,
+)
 
 
 def plan_strides(
@@ -44,6 +52,8 @@ class UNet(nn.Module):
         strides: Each level's stride along each axis. If the first level has one, the logits are
             computed at its resolution and interpolated, which is a third of the cost.
         norm: The normalisation layers.
+        mixstyle: The chance that each of the first two levels mixes styles, in training.
+        local_contrast: If above 0, the input is standardised within about so many voxels.
     """
 
     def __init__(
@@ -55,8 +65,11 @@ class UNet(nn.Module):
         widths: Sequence[int],
         strides: Sequence[Sequence[int]],
         norm: NormKind = "batch",
+        mixstyle: float = 0.0,
+        local_contrast: float = 0.0,
     ) -> None:
         super().__init__()
+        self.mixstyle, self.local_contrast = mixstyle, local_contrast
         dims, pairs = spatial_dims, list(itertools.pairwise(widths))
         self.multiple = [math.prod(axis) for axis in zip(*strides, strict=True)]
         # An even kernel keeps the stem's grid centred on the image's, as interpolation expects.
@@ -77,16 +90,42 @@ class UNet(nn.Module):
         self.layout = torch.channels_last if dims == 2 else torch.channels_last_3d
         self.to(memory_format=self.layout)  # type: ignore[call-overload]
 
+    def encode(self, image: Tensor) -> list[Tensor]:
+        """Return each level's features, of the image padded to a size that can be halved."""
+        if self.local_contrast:
+            image = standardise_locally(image, self.local_contrast)
+        size = image.shape[2:]
+        pads = zip(size[::-1], self._padded(size)[::-1], strict=True)
+        padding = [p for n, m in pads for p in (0, m - n)]
+        features, levels = functional.pad(image, padding).contiguous(memory_format=self.layout), []
+        for depth, level in enumerate(self.down):
+            features = level(features)
+            if self.training and self.mixstyle and depth < 2 and torch.rand(()) < self.mixstyle:
+                features = mix_styles(features)
+            levels.append(features)
+        return levels
+
+    def decode(self, levels: Sequence[Tensor]) -> Tensor:
+        """Return the outputs at the first level's resolution."""
+        features = levels[-1]
+        for reduce, up, skip in zip(self.reduce, self.up, levels[-2::-1], strict=True):
+            features = up(stretch(reduce(features), skip.shape[2:]) + skip)
+        return self.head(features)
+
+    def enlarge(self, maps: Tensor, size: Sequence[int]) -> Tensor:
+        """Take maps at the first level's resolution onto the grid of an image of this size."""
+        return stretch(maps.contiguous(), self._padded(size))[
+            tuple(map(slice, (None, None, *size)))
+        ]
+
+    def tapped(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the logits, and the deepest features."""
+        levels = self.encode(image)
+        return self.enlarge(self.decode(levels), image.shape[2:]), levels[-1]
+
     def forward(self, image: Tensor) -> Tensor:
         """Return the logits."""
-        size = image.shape[2:]
-        padded = [n + -n % multiple for n, multiple in zip(size, self.multiple, strict=True)]
-        padding = [p for n, m in zip(size[::-1], padded[::-1], strict=True) for p in (0, m - n)]
-        features, skips = functional.pad(image, padding).contiguous(memory_format=self.layout), []
-        for level in self.down:
-            features = level(features)
-            skips.append(features)
-        for reduce, up, skip in zip(self.reduce, self.up, skips[-2::-1], strict=True):
-            features = up(stretch(reduce(features), skip.shape[2:]) + skip)
-        logits = stretch(self.head(features).contiguous(), padded)
-        return logits[tuple(map(slice, (None, None, *size)))]
+        return self.tapped(image)[0]
+
+    def _padded(self, size: Sequence[int]) -> list[int]:
+        return [n + -n % multiple for n, multiple in zip(size, self.multiple, strict=True)]

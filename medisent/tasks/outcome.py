@@ -36,8 +36,8 @@ def refuse_if_all_failed(failures: Failures, total: int) -> None:
         raise MedisentError(f"None of the {total} scans gave an output:\n{listing(failures)}")
 
 
-def exit_code(failures: Failures) -> int:
+def exit_code(failures: Failures, what: str = "scans") -> int:
     """Log the failures, and return 1 if there are any."""
     if failures:
-        logger.error("Failed for %d of the scans:\n%s", len(failures), listing(failures))
+        logger.error("Failed for %d of the %s:\n%s", len(failures), what, listing(failures))
     return int(bool(failures))

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from medisent.bundle import runs
 from medisent.bundle.catalogue import Layer, find_bundle
-from medisent.bundle.settings import Settings, check_settings, differences, nest
+from medisent.bundle.settings import Settings, as_stored, check_settings, differences, nest
 from medisent.engine.devices import choose_device
 from medisent.engine.weights import load_tensors, load_weights, weights_sha256
 from medisent.errors import ImageError, RunError, unwrapped
@@ -105,6 +105,7 @@ def settings_for_inference(folder: Path, overrides: Layer, *, bundle: str = "") 
     name, values = runs.trained_values(folder)
     if bundle not in ("", name):
         raise RunError(f"{folder} holds {name} weights, which do not fit a {bundle} config.")
+    values = as_stored(find_bundle(name), values)
     trained = check_settings(find_bundle(name), values)
     settings = check_settings(trained.bundle, values, overrides)
     free = [f"model.{key}" for key in trained.model.AT_INFERENCE]

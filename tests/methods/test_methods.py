@@ -33,6 +33,8 @@ def batch_for(method, unlabelled=1, device="cpu"):
 VARIANTS = [(name, {}) for name in bundle_names()] + [
     ("sdnet", {"adversary": True, "binarisation": "gumbel", "decoder": "spade"}),
     ("sdnet", {"adversary": True, "binarisation": "round", "tied": False, "cross_style": False}),
+    ("sdnet", {"consistency": 3, "domain_adversary": True, "mixstyle": 1, "factors": 1}),
+    ("unet", {"consistency": 1, "domain_adversary": True, "local_contrast": 4}),
 ]
 
 
@@ -56,8 +58,11 @@ def test_contract(bundle, model, dims):
 
 
 @pytest.mark.parametrize(("bundle", "model"), VARIANTS)
-def test_no_tensor_is_made_on_the_wrong_device(bundle, model):
+def test_no_tensor_is_made_on_the_wrong_device(bundle, model, monkeypatch):
     method = build(bundle, **model)[1].to("meta")
+    # These two need values, which the meta device lacks.
+    monkeypatch.setattr(method, "_tend_kernels", lambda _: None, raising=False)
+    monkeypatch.setattr(torch, "pdist", lambda rows: rows.sum(1))
     updates = list(method.step(batch_for(method, device="meta"), 0.5))
     assert all(term.is_meta for update in updates for term in update.terms.values())
 

@@ -1,0 +1,12 @@
+method: medisent.methods.vmfnet:VMFNetMethod
+description: Segments from each voxel's likelihood under a few learned kernels; needs no domains
+references:
+  - Liu et al., vMFNet, compositionality meets domain-generalised segmentation, MICCAI 2022
+training:
+  weights:
+    segmentation: 1
+    reconstruction: 1
+    cluster: 1
+    consistency: 0.5
+    domain_adversary: 0.05
+  ramped: [consistency]

@@ -1,0 +1,76 @@
+"""vMFNet (Liu et al. 2022): features described by von Mises-Fisher kernels."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from medisent.networks.blocks import NormKind, conv, conv_norm
+from medisent.networks.unet import UNet
+
+
+class VMFNet(nn.Module):
+    """Segments and rebuilds an image from nothing but each voxel's likelihood under each kernel."""
+
+    def __init__(
+        self, encoder: UNet, dims: int, *, channels: int, features: int, kernels: int,
+        classes: int, concentration: float, norm: NormKind,
+    ) -> None:  # fmt: skip
+        super().__init__()
+        self.encoder, self.concentration = encoder, concentration
+        self.kernels = nn.Parameter(functional.normalize(torch.randn(kernels, features)))
+        self.segmentor, self.reconstructor = (
+            nn.Sequential(conv_norm(dims, inputs, 16, norm=norm), conv(dims, 16, outputs))
+            for inputs, outputs in ((kernels, classes), (features, channels))
+        )
+
+    def directions(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        """Return unit features at the first level's resolution, and the deepest features."""
+        levels = self.encoder.encode(image)
+        return functional.normalize(self.encoder.decode(levels).float()), levels[-1]
+
+    def cosines(self, directions: Tensor) -> Tensor:
+        """Return each voxel's cosine with each kernel, `(B, J, *spatial)`."""
+        return (directions.movedim(1, -1) @ functional.normalize(self.kernels).T).movedim(-1, 1)
+
+    def likelihoods(self, directions: Tensor) -> Tensor:
+        """Return the kernels' shares of each voxel."""
+        return (self.concentration * self.cosines(directions).float()).softmax(1)
+
+    def recompose(self, likelihoods: Tensor) -> Tensor:
+        """Return the features as far as the kernels can describe them."""
+        return (likelihoods.movedim(1, -1) @ functional.normalize(self.kernels)).movedim(-1, 1)
+
+    def forward(self, image: Tensor) -> Tensor:
+        """Return the class logits."""
+        likelihoods = self.likelihoods(self.directions(image)[0])
+        return self.encoder.enlarge(self.segmentor(likelihoods), image.shape[2:])
+
+    def split(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the content, and a style of no length."""
+        likelihoods = self.likelihoods(self.directions(image)[0])
+        return self.encoder.enlarge(likelihoods, image.shape[2:]), image.new_zeros(len(image), 0)
+
+    def rebuild(self, image: Tensor) -> Tensor:
+        """Return the image as the kernels describe it."""
+        features = self.recompose(self.likelihoods(self.directions(image)[0]))
+        return self.encoder.enlarge(self.reconstructor(features), image.shape[2:])
+
+    def adaptable(self) -> list[nn.Module]:
+        """Return what test-time adaptation may change."""
+        return [self.encoder, self.reconstructor]
+
+
+def fit_kernels(directions: Tensor, count: int, concentration: float) -> Tensor:
+    """Fit a mixture of kernels to unit vectors `(n, F)`: k-means++ seeds, and then EM."""
+    kernels = directions[torch.randint(len(directions), (1,))]
+    while len(kernels) < count:
+        distances = (1 - (directions @ kernels.T).amax(1)).clamp(min=1e-9)
+        kernels = torch.cat([kernels, directions[torch.multinomial(distances, 1)]])
+    priors = kernels.new_full((count,), 1 / count)
+    for _ in range(300):
+        shares = (concentration * directions @ kernels.T + priors.log()).softmax(1)
+        before, priors = kernels, shares.mean(0).clamp(min=1e-9)
+        kernels = functional.normalize(shares.T @ directions + 1e-9 * kernels)
+        if (kernels - before).abs().max() < 5e-5:
+            break
+    return kernels

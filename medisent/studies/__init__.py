@@ -1,0 +1,1 @@
+"""Folds, running them, and comparing the methods."""

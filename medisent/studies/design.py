@@ -1,0 +1,216 @@
+"""A study's YAML file. `docs/studies.md` describes it for users."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BeforeValidator, Field
+
+from medisent.bundle.catalogue import SECTIONS, Layer, find_bundle, read_recipe, read_yaml
+from medisent.bundle.settings import Settings, check_section, check_settings, merge, nest
+from medisent.data.classes import parse_classes
+from medisent.errors import MedisentError, SettingsError, suggest
+from medisent.resources import CONFIGS
+from medisent.settings import Count, Listed, Positive, Section
+
+Values = Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Names = Annotated[list[str], Listed, Field(min_length=1)]
+#: The settings that a study varies, so that no method may have its own.
+VARIED = {("data", "labelled"): "labelled", ("training", "seed"): "seeds"}
+
+
+class _Layered(Section):
+    recipe: str | None = None
+    model: Values = Field(default_factory=dict)
+    data: Values = Field(default_factory=dict)
+    training: Values = Field(default_factory=dict)
+
+    def layers(self, folder: Path) -> list[Layer]:
+        beside = folder / (self.recipe or "")
+        recipe = read_recipe(beside if beside.is_file() else self.recipe) if self.recipe else {}
+        return [recipe, {name: getattr(self, name) for name in SECTIONS}]
+
+
+class _MethodFile(_Layered):
+    bundle: str | None = None
+    weights_of: str | None = None
+    adapt_norm: bool = False
+    masks: str | None = None
+    classes: str | None = None
+
+
+class StudyFile(_Layered):
+    """The keys of the file."""
+
+    protocol: Literal["leave_one_out", "one_source", "official"] = "leave_one_out"
+    by: str = "domain"
+    domains: Names | None = None
+    train_on: Annotated[list[Literal["train", "val", "test"]], Listed] = Field(["train"])
+    test_sources: bool = False
+    methods: dict[str, Values] = Field(min_length=1)
+    baseline: str | None = None
+    labelled: Annotated[list[Any], Listed, Field(min_length=1)] | None = None
+    seeds: Annotated[list[Seed], Listed] = Field([0], min_length=1)
+    jobs: Count = 1
+    tolerance_mm: Positive = 2.0
+    phantom: Annotated[int, Field(ge=2, le=100)] | None = None
+
+
+class Contender(NamedTuple):
+    """One method of a study: trained, made from another's weights, or another tool's masks.
+
+    Attributes:
+        given: What the study says of its settings, without the bundle's own values.
+        weights_of: The method whose weights it uses. `given` then holds only inference settings.
+        masks: A folder, which may hold `{fold}`, `{labelled}`, `{seed}` and `{dataset}`.
+    """
+
+    name: str
+    settings: Settings | None
+    given: Layer
+    weights_of: str | None = None
+    adapt_norm: bool = False
+    masks: str | None = None
+    classes: str | None = None
+
+    @property
+    def kind(self) -> str:
+        """Whether it learnt from the scans that it is tested on."""
+        if self.settings is None:
+            return "external"
+        adapts = self.adapt_norm or getattr(self.settings.model, "adapt_steps", 0)
+        return "adaptation" if adapts else "generalisation"
+
+
+class Design(NamedTuple):
+    """A checked study. `levels` gives each value of `data.labelled` by its name in tables."""
+
+    name: str
+    file: StudyFile
+    methods: dict[str, Contender]
+    baseline: str
+    levels: dict[str, Any]
+    seeds: list[int]
+
+
+def study_names() -> list[str]:
+    """Return the names of the ready studies."""
+    return sorted(path.stem for path in (CONFIGS / "studies").glob("*.yaml"))
+
+
+def read_design(study: str | Path, overrides: Mapping[str, Any]) -> Design:
+    """Read a study by its name or file. Overrides of settings apply to every method."""
+    named = study in study_names()
+    path = CONFIGS / "studies" / f"{study}.yaml" if named else Path(study).expanduser()
+    if not path.is_file():
+        raise SettingsError(
+            f"There is no study or file {str(study)!r}. {suggest(study, study_names())}"
+        )
+    if not isinstance(content := read_yaml(path), dict):
+        raise SettingsError(f"{path}: a study needs lines of `key: value`, `methods` among them.")
+    try:
+        return _design(path, content, overrides)
+    except MedisentError as error:
+        raise SettingsError(f"{study}: {error}") from error
+
+
+def _design(path: Path, content: dict[str, Any], overrides: Mapping[str, Any]) -> Design:
+    everywhere = nest({k: v for k, v in overrides.items() if re.split("[.:#]", k)[0] in SECTIONS})
+    content["methods"] = _as_mapping(content.get("methods"), {})
+    for dotted, value in overrides.items():
+        if re.split("[.:#]", dotted)[0] not in SECTIONS:
+            _override(content, dotted, value)
+    for (section, key), plural in VARIED.items():
+        if key in everywhere.get(section, {}):
+            content[plural] = [everywhere[section].pop(key)]
+    file = check_section(StudyFile, "study", content)
+    shared = merge(*file.layers(path.parent))
+    levels = file.labelled or [shared["data"].pop("labelled", None)]
+    seed = shared["training"].pop("seed", 0)
+    shared["data"].pop("labelled", None)
+
+    if len({name.casefold() for name in file.methods}) < len(file.methods):
+        raise SettingsError("two methods have one name but for letter case. Rename one.")
+    methods: dict[str, Contender] = {}
+    for name, values in sorted(file.methods.items(), key=lambda item: "weights_of" in item[1]):
+        try:
+            own = check_section(_MethodFile, "method", values)
+            methods[name] = _contender(name, own, path.parent, (shared, everywhere), methods)
+        except MedisentError as error:
+            raise SettingsError(f"in the method {name!r}: {error}") from error
+    if (baseline := file.baseline or next(iter(file.methods))) not in methods:
+        raise SettingsError(f"the baseline {baseline!r} is no method. {suggest(baseline, methods)}")
+    unet = find_bundle("unet")
+    checked = [check_settings(unet, {"data": {"labelled": own}}).data.labelled for own in levels]
+    names = [str(len(own) if isinstance(own, list) else own or 1.0) for own in checked]
+    seeds = file.seeds
+    if "seeds" not in content:
+        seeds = [check_settings(unet, {"training": {"seed": seed}}).training.seed]
+    if len(set(names)) < len(names) or len(set(seeds)) < len(seeds):
+        raise SettingsError("`labelled` or `seeds` holds a value twice. Remove one.")
+    ordered = {name: methods[name] for name in file.methods}
+    return Design(path.stem, file, ordered, baseline, dict(zip(names, checked, strict=True)), seeds)
+
+
+def _as_mapping(methods: Any, known: Mapping[str, Any]) -> dict[str, Any]:
+    """A list of names stands for the known methods, or else the bundles, of those names."""
+    methods = methods.strip("[]").split(",") if isinstance(methods, str) and methods else methods
+    if isinstance(methods, list) and all(isinstance(name, str) for name in methods):
+        return {name.strip(): known.get(name.strip(), {}) for name in methods}
+    if not isinstance(methods, dict) or not methods:
+        raise SettingsError("`methods` is missing. Add a line such as `methods: [unet, sdnet]`.")
+    return methods
+
+
+def _override(content: dict[str, Any], dotted: str, value: Any) -> None:
+    *parents, key = dotted.split(".")
+    if dotted == "methods":
+        value = _as_mapping(value, content["methods"])
+    elif key in ("masks", "recipe") and (key == "masks" or Path(value).is_file()):
+        value = str(Path(value).expanduser().absolute())  # as typed, it starts here
+    for parent in parents:
+        content[parent] = content.get(parent) or {}
+        if not isinstance(content := content[parent], dict):
+            raise SettingsError(f"{parent} has no keys, so {dotted} cannot be set.")
+    content[key] = value
+
+
+def _contender(
+    name: str,
+    own: _MethodFile,
+    folder: Path,
+    around: tuple[Layer, Layer],
+    others: Mapping[str, Contender],
+) -> Contender:
+    if not re.fullmatch(r"\w[\w+-]{0,63}", name):
+        raise SettingsError("its name cannot name a folder. Use letters, digits, '_', '+' and '-'.")
+    values = merge(*own.layers(folder))
+    for (section, key), plural in VARIED.items():
+        if key in values[section]:
+            raise SettingsError(f"all methods share {section}.{key}. Give the study's `{plural}`.")
+    if sum(map(bool, (own.bundle, own.weights_of, own.masks))) > 1:
+        raise SettingsError("give only one of `bundle`, `weights_of` and `masks`.")
+    if own.masks:
+        if any(values.values()) or own.adapt_norm:
+            raise SettingsError("finished `masks` take no settings but `classes`. Remove them.")
+        parse_classes(own.classes or "")
+        masks = str(folder / Path(own.masks).expanduser())
+        return Contender(name, None, values, masks=masks, classes=own.classes)
+    if own.classes:
+        raise SettingsError("`classes` describes `masks`. To choose classes, set data.classes.")
+    if own.weights_of:
+        parent = others.get(own.weights_of)
+        if parent is None or parent.settings is None or parent.weights_of:
+            raise SettingsError(f"{own.weights_of!r} is no method that this study trains. Add it.")
+        free = parent.settings.model.AT_INFERENCE
+        if values["data"] or values["training"] or set(values["model"]) - set(free):
+            raise SettingsError(f"with `weights_of`, set only model's {', '.join(free)}.")
+        settings = check_settings(parent.settings.bundle, parent.given, values)
+    else:
+        values = merge(around[0], values, around[1])
+        settings = check_settings(find_bundle(own.bundle or name), values)
+    if own.adapt_norm and settings.model.norm != "batch":
+        raise SettingsError("`adapt_norm` needs model.norm to be `batch`. Change one of them.")
+    return Contender(name, settings, values, own.weights_of, own.adapt_norm)

@@ -1,0 +1,142 @@
+"""Which rows each run of a study may learn from, and which it is tested on."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from medisent.data.manifest import COLUMNS, Row
+from medisent.errors import ManifestError, suggest
+from medisent.io.tables import write_csv
+from medisent.studies.design import StudyFile
+
+
+class Fold(NamedTuple):
+    """`sources` are all that a run is ever given. `name` can name a folder."""
+
+    name: str
+    sources: list[Row]
+    tests: list[Row]
+
+    @property
+    def seen(self) -> set[str]:
+        """The tested domains that training has scans of."""
+        return {row.domain for row in self.tests} & {row.domain for row in self.sources}
+
+
+def make_folds(rows: Sequence[Row], study: StudyFile) -> list[Fold]:
+    """Return the folds of the study's protocol."""
+    rows = _with_domains(rows, study.by.lower())
+    if study.protocol == "official":
+        tests = [row for row in rows if row.split == "test"]
+        # A domain with no labelled training scan is unseen, so it may not pick the checkpoint.
+        taught = {row.domain for row in rows if row.label and row.split in ("train", "")}
+        sources = [row for row in rows if row.split != "val" or row.domain in taught]
+        return [_fold("official", sources, tests, study)]
+
+    present = {row.domain.casefold(): row.domain for row in rows}
+    if len(present) < 2:
+        raise ManifestError(
+            f"The protocol {study.protocol} needs two values of `{study.by}` or more, but the "
+            "manifest has one. Add another domain's manifest, or use the protocol `official`."
+        )
+    for name in study.domains or ():
+        if name.casefold() not in present:
+            raise ManifestError(
+                f"No row's `{study.by}` is {name!r}. {suggest(name, present.values())} The study's "
+                "`domains` can be changed with --set domains=NAME."
+            )
+    chosen = [present[name.casefold()] for name in study.domains or ()]
+    chosen = list(dict.fromkeys(chosen)) or sorted({row.domain for row in rows if row.label})
+    folds = []
+    for domain, name in zip(chosen, _folder_names(chosen), strict=True):
+        own, rest = ([row for row in rows if (row.domain == domain) == side] for side in (1, 0))
+        sources, tests = (rest, own) if study.protocol == "leave_one_out" else (own, rest)
+        if study.test_sources:
+            tests = [row for row in sources if row.split == "test"] + tests
+        if study.protocol == "one_source" and not study.domains and not _teaches(sources, study):
+            continue
+        folds.append(_fold(name, sources, tests, study))
+    if not folds:
+        raise ManifestError("No domain has labelled training rows. Fill in the `label` column.")
+    return folds
+
+
+def _with_domains(rows: Sequence[Row], by: str) -> list[Row]:
+    columns = ["domain", "modality", *rows[0].attributes]
+    if by not in columns:
+        raise ManifestError(
+            f"The manifest has no column {by!r} to split by. {suggest(by, columns)}"
+        )
+    spellings: dict[str, str] = {}
+    named = []
+    for row in rows:
+        domain = getattr(row, by) if by in COLUMNS else row.attributes.get(by, "")
+        if domain in ("", "all"):
+            raise ManifestError(
+                f"{row.place}: its `{by}` is {domain or 'empty'}, so it belongs to no fold. "
+                "Name the vendor or site of each row."
+            )
+        named.append(replace(row, domain=spellings.setdefault(domain.casefold(), domain)))
+    return named
+
+
+def _folder_names(domains: Sequence[str]) -> list[str]:
+    names = [re.sub(r"[^\w-]+", "_", domain)[:60] for domain in domains]
+    if len({name.casefold() for name in names}) < len(names):
+        return [f"{number}_{name}" for number, name in enumerate(names, 1)]
+    return names
+
+
+def _teaches(rows: Sequence[Row], study: StudyFile) -> bool:
+    return any(row.label and (row.split or "train") in study.train_on for row in rows)
+
+
+def _fold(name: str, sources: Sequence[Row], tests: Sequence[Row], study: StudyFile) -> Fold:
+    # Someone scanned in two domains is tested, and so is not trained on.
+    tested = {row.person for row in tests if row.label}
+    sources = [
+        replace(row, split="train") if row.split in study.train_on else row
+        for row in sources
+        if row.person not in tested and (row.split or "train") in (*study.train_on, "val")
+    ]
+    if not tested:
+        raise ManifestError(
+            f"The fold {name!r} has no labelled scan to test on. Fill in the `label` column; the "
+            "protocol `official` tests the rows whose `split` is test."
+        )
+    if not _teaches(sources, study):
+        raise ManifestError(
+            f"The fold {name!r} leaves no labelled scan to train on. Check the `split` and "
+            f"`{study.by}` columns: tested subjects and test rows are never trained on."
+        )
+    return Fold(name, sources, [row for row in tests if row.person in tested])
+
+
+def subject_names(rows: Sequence[Row]) -> dict[tuple[int, str], str]:
+    """Name each person, apart even where two manifests gave two people one id."""
+    people = {row.person: row.subject for row in rows}
+    counts = Counter(subject.casefold() for subject in people.values())
+    return {
+        person: subject if counts[subject.casefold()] == 1 else f"{subject} ({person[0] + 1})"
+        for person, subject in people.items()
+    }
+
+
+def write_rows(path: Path, rows: Sequence[Row]) -> None:
+    """Write rows as a manifest with absolute paths."""
+    names = subject_names(rows)
+
+    def cells(row: Row) -> list[object]:
+        own = {
+            "subject": names[row.person],
+            "image": os.path.abspath(row.image),
+            "label": row.label and os.path.abspath(row.label),
+            "classes": " ".join(f"{k}={'+'.join(map(str, v))}" for k, v in row.classes.items()),
+        }
+        return [own.get(name, getattr(row, name)) for name in COLUMNS]
+
+    write_csv(path, COLUMNS, map(cells, rows))

@@ -1,0 +1,82 @@
+"""A study's folds as nnU-Net data sets, with the same labelled and validation subjects."""
+
+import logging
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from medisent.data.classes import IGNORED, to_indices
+from medisent.data.loading import RowReader
+from medisent.data.manifest import Row
+from medisent.data.plan import make_plan
+from medisent.data.selection import stack_channels
+from medisent.errors import SettingsError
+from medisent.io.atomic import refuse_existing, write_json
+from medisent.io.volume import Volume
+from medisent.progress import track
+from medisent.studies.schedule import Run
+
+logger = logging.getLogger(__name__)
+
+FIRST_ID, LAST_ID = 501, 999
+
+
+def export_nnunet(runs: Sequence[Run], folder: Path, *, overwrite: bool) -> None:
+    """Write a data set for each fold, amount of labels and seed, as the first method sees it."""
+    chosen = {run.dataset: run for run in reversed(runs) if run.trains}
+    if not 0 < len(chosen) <= LAST_ID - FIRST_ID + 1:
+        raise SettingsError(
+            f"This study has {len(chosen)} training sets, but between 1 and "
+            f"{LAST_ID - FIRST_ID + 1} can be exported. Change its methods, domains or seeds."
+        )
+    names = [f"Dataset{number}_{name}" for number, name in enumerate(sorted(chosen), FIRST_ID)]
+    refuse_existing(*map(folder.joinpath, names), overwrite=overwrite)
+    for name in names:
+        partial = folder / f".{name}"
+        shutil.rmtree(partial, ignore_errors=True)
+        _export(chosen[name.partition("_")[2]], partial)
+        shutil.rmtree(folder / name, ignore_errors=True)
+        partial.rename(folder / name)
+    logger.info("Wrote %d data sets. Use %s as nnUNet_raw.", len(names), folder)
+
+
+def _export(run: Run, folder: Path) -> None:
+    assert run.method.settings is not None
+    data = run.method.settings.data.model_copy(update={"labelled": run.labelled})
+    plan = make_plan(run.fold.sources, data, spatial_dims=run.method.settings.model.spatial_dims,
+                     seed=run.seed)  # fmt: skip
+    classes, reader = plan.data.classes or [], RowReader()
+    training, ignore, ignored = [row for row in plan.training if row.label], len(classes) + 1, False
+
+    def write_image(row: Row, part: str) -> Volume:
+        for index, volume in enumerate(channels := reader.channels(row)):
+            Volume(volume.array, volume.affine).save(
+                folder / part / f"{row.case}_{index:04d}.nii.gz"
+            )
+        return channels[0]
+
+    for row in track(training + plan.validation, f"Exporting {run.dataset}"):
+        image = write_image(row, "imagesTr")
+        label = to_indices(reader.label(row).array, row.classes, classes)
+        # Where a row leaves a class out, its background may be that class.
+        label[(label == IGNORED) | ((label == 0) & bool(set(classes) - set(row.classes)))] = ignore
+        ignored |= bool((label == ignore).any())
+        Volume(label.astype(np.uint16), image.affine).save(folder / f"labelsTr/{row.case}.nii.gz")
+    for row in stack_channels(run.fold.tests, data.channels)[0]:
+        if row.label:
+            write_image(row, "imagesTs")
+    channels = data.channels or ["CT" if data.normalisation == "window" else "image"]
+    names = ["background", *classes, *["ignore"] * ignored]
+    about = {
+        "channel_names": {str(index): name for index, name in enumerate(channels)},
+        "labels": {name: value for value, name in enumerate(names)},
+        "numTraining": len(training + plan.validation),
+        "file_ending": ".nii.gz",
+    }
+    write_json(folder / "dataset.json", about)
+    # nnU-Net cannot do without validation cases, so with none it gets the training ones.
+    split = {"train": training, "val": plan.validation or training}
+    cases = {part: [row.case for row in rows] for part, rows in split.items()}
+    write_json(folder / "splits_final.json", [cases])

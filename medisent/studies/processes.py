@@ -1,0 +1,61 @@
+"""Running the workers on this machine, a few at a time."""
+
+import logging
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from medisent.progress import Progress
+from medisent.studies.schedule import LOG, cores
+from medisent.tasks.outcome import Failures
+
+logger = logging.getLogger(__name__)
+
+
+def run_workers(folders: Mapping[str, Path], jobs: int) -> Failures:
+    """Run the job in each folder, carry on past those that fail, and return why they did."""
+    jobs = min(jobs, cores())
+    # More threads than cores would slow every run tenfold.
+    threads = {"OMP_NUM_THREADS": str(cores() // jobs)} if jobs > 1 else {}
+    waiting, failures = list(folders), {}
+    running: dict[str, subprocess.Popen[bytes]] = {}
+    try:
+        with Progress("Runs") as progress:
+            while waiting or running:
+                while waiting and len(running) < jobs:
+                    name = waiting.pop(0)
+                    running[name] = _start(folders[name], threads)
+                time.sleep(0.1)
+                for name in [name for name, own in running.items() if own.poll() is not None]:
+                    (process := running.pop(name)).communicate()
+                    if process.returncode:
+                        failures[name] = _cause(folders[name] / LOG, process.returncode)
+                    logger.info("%s: %s", name, failures.get(name, "done"))
+                done = len(folders) - len(waiting) - len(running)
+                if done:
+                    progress.update(done / len(folders), f"{done} of {len(folders)} done")
+    finally:
+        for process in running.values():
+            process.communicate()  # closing its input ends it
+    return failures
+
+
+def _start(folder: Path, environment: Mapping[str, str]) -> "subprocess.Popen[bytes]":
+    with (folder / LOG).open("ab") as log:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "medisent.studies.worker", os.path.abspath(folder)],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            env={**os.environ, **environment},
+        )
+
+
+def _cause(log: Path, code: int) -> str:
+    if code < 0:
+        return f"killed by signal {-code}, perhaps for lack of memory. Repeat the command."
+    lines = log.read_text("utf-8", "replace").strip().splitlines() or [f"exit code {code}"]
+    return f"{lines[-1].removeprefix('Error: ')} See {log}"

@@ -1,0 +1,138 @@
+"""Gathering the runs' scores, and writing a study's tables and report."""
+
+import io
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from medisent.bundle.runs import read_run_file
+from medisent.data.loading import RowReader
+from medisent.errors import ImageError, MedisentError
+from medisent.evaluation.evaluate import IDENTITY, evaluate_rows, view_case
+from medisent.evaluation.masks import MaskFolder
+from medisent.io.tables import write_csv
+from medisent.reports.cases import CaseView
+from medisent.reports.study import Findings, write_study_report
+from medisent.studies import comparison
+from medisent.studies.design import Design
+from medisent.studies.schedule import RESULT, Run
+from medisent.tasks.inputs import Input
+from medisent.tasks.outcome import Failures, listing, noting_failure
+
+logger = logging.getLogger(__name__)
+
+TABLES = ("scores.csv", "summary.csv", "differences.csv", "runs.csv")
+OUTPUTS = (*TABLES, "tables", "report.html")
+#: The most methods whose worst case is drawn.
+DRAWN = 6
+
+
+@dataclass(frozen=True)
+class Study:
+    """The result of `study`. Each table is as in the CSV file of its name.
+
+    Attributes:
+        failures: Why each run, or each case of a run, gave no scores.
+    """
+
+    scores: pd.DataFrame
+    summary: pd.DataFrame
+    differences: pd.DataFrame
+    runs: pd.DataFrame
+    failures: Failures
+
+
+def mask_folder(run: Run, folder: Path) -> MaskFolder:
+    """Open a run's masks. nnU-Net leaves a `dataset.json` beside its own, to name the values."""
+    place, classes = run.masks(folder), run.method.classes
+    if not classes and (about := place / "dataset.json").is_file():
+        try:
+            labels = json.loads(about.read_bytes())["labels"]
+            classes = " ".join(f"{name}={int(value)}" for name, value in labels.items() if value)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise ImageError(
+                f"{about}: its `labels` are not one value for each name. Give the method's "
+                "`classes`, such as 'lv=1 myo=2'."
+            ) from error
+    return MaskFolder(place, classes, run.fold.tests)
+
+
+def conclude(
+    design: Design, runs: Sequence[Run], folder: Path, failed: Failures, notices: Sequence[str]
+) -> Study:
+    """Write the tables and the report, from every run but the failed ones."""
+    failures, parts, records = dict(failed), [], []
+    for run in runs:
+        if str(run) not in failed:
+            with noting_failure(str(run), failures):
+                own, missed, facts = _outcome(run, folder, design.file.tolerance_mm)
+                keys = {"method": run.method.name, "labelled": run.level, "seed": run.seed}
+                keys["fold"] = run.fold.name
+                rows = {row.case: row for row in run.fold.tests}
+                own["subject"] = [rows[case].subject for case in own["case"]]
+                parts.append(own.assign(**keys, person=[str(rows[c].person) for c in own["case"]]))
+                records.append(keys | {"kind": run.method.kind} | facts)
+                failures |= {f"{run}, {case}": cause for case, cause in missed.items()}
+    if not parts:
+        raise MedisentError(f"None of the {len(runs)} runs gave scores:\n{listing(failures)}")
+    scores = pd.concat(parts, ignore_index=True)
+    domains = {row.domain for run in runs for row in run.fold.tests if row.label}
+    result = Study(
+        scores.drop(columns="person"),
+        comparison.summarise(scores, len(domains)),
+        comparison.differences(scores, design.baseline),
+        pd.DataFrame(records),
+        failures,
+    )
+    for name in TABLES:
+        table = getattr(result, name.removesuffix(".csv"))
+        write_csv(folder / name, table.columns, table.itertuples(index=False))
+    findings = Findings(
+        result.scores,
+        result.summary,
+        result.differences,
+        result.runs,
+        seen=set().union(*(run.fold.seen for run in runs)),
+        views=_worst_views(scores, runs, folder),
+        notices=[*notices, *(f"{name} is in no score: {why}" for name, why in failures.items())],
+    )
+    logger.info(write_study_report(folder, design.name, findings))
+    logger.info("Report: %s", folder / "report.html")
+    return result
+
+
+def _outcome(
+    run: Run, folder: Path, tolerance_mm: float
+) -> tuple[pd.DataFrame, Failures, dict[str, Any]]:
+    """Return a run's scores, its cases that have none, and its row of `runs.csv`."""
+    if run.method.masks:
+        inputs, source = list(map(Input, run.fold.tests)), mask_folder(run, folder)
+        own = evaluate_rows(
+            inputs, source, output_dir=None, tolerance_mm=tolerance_mm, overwrite=False
+        )
+        return own.scores, own.failures, {}
+    result = read_run_file(folder / "runs" / run.place() / RESULT)
+    text = dict.fromkeys((*IDENTITY, "class"), str)
+    scores = pd.read_csv(io.StringIO(result["scores"]), converters=text)
+    training = result["training"]
+    subjects = {f"{part}_subjects": count for part, count in training.pop("subjects").items()}
+    return scores, result["failures"], training | subjects | result["codes"]
+
+
+def _worst_views(scores: pd.DataFrame, runs: Sequence[Run], folder: Path) -> list[CaseView]:
+    keys = ["method", "fold", "labelled", "seed"]
+    by_keys = {(run.method.name, run.fold.name, run.level, run.seed): run for run in runs}
+    means = scores.groupby([*keys, "case"], sort=False)["dice"].mean().dropna()
+    views, reader = [], RowReader()
+    for *own, case in means.groupby("method", sort=False).idxmin()[:DRAWN]:
+        run = by_keys[tuple(own)]
+        (row,) = (row for row in run.fold.tests if row.case == case)
+        title = f"Worst of {own[0]}: {case} ({row.domain}), Dice {means[*own, case]:.3f}"
+        with noting_failure(case, {}):  # a mask that was deleted since costs only its picture
+            views.append(view_case(title, Input(row), mask_folder(run, folder), reader))
+    return views

@@ -1,0 +1,170 @@
+"""The runs of a study: where each goes, what it costs, and whether it is done."""
+
+import hashlib
+import itertools
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from medisent import limits
+from medisent.bundle.catalogue import Layer
+from medisent.bundle.settings import merge
+from medisent.data.manifest import Row
+from medisent.data.selection import limit_labels, split_rows
+from medisent.data.survey import Facts
+from medisent.errors import SettingsError
+from medisent.studies.design import Contender, Design
+from medisent.studies.folds import Fold
+
+#: In a run's folder: what its process is to do, what it found, and what it said.
+JOB, RESULT, LOG = "job.json", "result.json", "log.txt"
+#: Settings that change no result.
+INCIDENTAL = ("cache_dir", "checkpoint_seconds")
+
+
+class Run(NamedTuple):
+    """One method on one fold, with one amount of labels and one seed."""
+
+    method: Contender
+    fold: Fold
+    level: str
+    labelled: Any
+    seed: int
+
+    def __str__(self) -> str:
+        return self.place().as_posix()
+
+    def place(self, method: str | None = None) -> Path:
+        """Return its folder below `runs/` and `masks/`, or that of another method's like run."""
+        name = method or self.method.name
+        return Path(name, self.fold.name, f"labelled{self.level}", f"seed{self.seed}")
+
+    @property
+    def dataset(self) -> str:
+        """The name that its training data are exported under."""
+        return re.sub(r"\W", "_", f"{self.fold.name}_labelled{self.level}_seed{self.seed}")
+
+    @property
+    def trains(self) -> bool:
+        """Whether it needs weights of its own."""
+        return self.method.settings is not None and not self.method.weights_of
+
+    def masks(self, folder: Path) -> Path:
+        """Return where its masks are, given the study's folder."""
+        if (path := self.method.masks) is None:
+            return folder / "masks" / self.place()
+        parts = self.fold.name, self.level, self.seed, self.dataset
+        for key, value in zip(("fold", "labelled", "seed", "dataset"), parts, strict=True):
+            path = path.replace(f"{{{key}}}", str(value))
+        return Path(path)
+
+    def values(self) -> Layer:
+        """Return the settings to train with."""
+        own = {"data": {"labelled": self.labelled}, "training": {"seed": self.seed}}
+        return merge(self.method.given, own)
+
+    def subjects(self) -> tuple[int, int, int]:
+        """Return how many subjects train, how many of those with labels, and how many validate."""
+        assert self.method.settings is not None
+        share = self.method.settings.data.validation
+        named = self.labelled if isinstance(self.labelled, list) else ()
+        keep = [row for row in self.fold.sources if row.person[1] in map(str.casefold, named)]
+        training, validation = split_rows(
+            self.fold.sources, validation=share, seed=self.seed, keep=keep
+        )
+        labelled = [r for r in limit_labels(training, self.labelled, seed=self.seed) if r.label]
+        return _people(training), _people(labelled), _people(validation)
+
+
+def _people(rows: Sequence[Row]) -> int:
+    return len({row.person for row in rows})
+
+
+def make_runs(design: Design, folds: Sequence[Fold]) -> list[Run]:
+    """Return every run, ordered so that an unfinished study has whole comparisons."""
+    axes = design.seeds, design.levels.items(), folds, design.methods.values()
+    if (count := len(axes[0]) * len(axes[1]) * len(folds) * len(axes[3])) > limits.MAX_RUNS:
+        raise SettingsError(
+            f"The study has {count:,} runs, over the limit of {limits.MAX_RUNS:,}. Check `by`, or "
+            "split the study."
+        )
+    runs = [Run(m, fold, *level, seed) for seed, level, fold, m in itertools.product(*axes)]
+    overlap = len({row.case for f in folds for row in f.tests}) < sum(len(f.tests) for f in folds)
+    for method in design.methods.values():
+        for key, varies in (("labelled", len(design.levels) > 1), ("fold", overlap)):
+            if varies and method.masks and not re.search(f"{{({key}|dataset)}}", method.masks):
+                raise SettingsError(
+                    f"One folder of masks cannot stand for {method.name} at each `{key}`. Put "
+                    f"{{{key}}} into its path."
+                )
+    for run in runs:
+        if run.trains:
+            try:
+                run.subjects()
+            except SettingsError as error:
+                raise SettingsError(f"In the fold {run.fold.name!r}, {error}") from error
+    return runs
+
+
+def fingerprint(run: Run, design: Design, facts: Mapping[str, Facts]) -> str:
+    """Return a hash of what the study asks of a run. Paths are no part of it, so data may move."""
+
+    def given(method: Contender) -> object:
+        assert method.settings is not None
+        checked = method.settings.values()
+        chosen = {
+            f"{name}.{key}": checked[name][key]
+            for name, section in method.given.items()
+            for key in section
+            if key not in INCIDENTAL
+        }
+        if "training.weights" in chosen:
+            terms = method.given["training"]["weights"]
+            chosen["training.weights"] = {t: checked["training"]["weights"][t] for t in terms}
+        return method.settings.bundle.name, chosen
+
+    def identity(row: Row) -> object:
+        own = facts[row.case]
+        about = row.case, row.subject, row.domain, row.modality, row.phase, row.split, row.classes
+        return *about, own.image_digest, own.label_digest, [f"{s:.3f}" for s in own.spacing_mm]
+
+    method = run.method
+    parts = (
+        [given(design.methods[name]) for name in (method.name, method.weights_of) if name],
+        [method.adapt_norm, run.labelled, run.seed, design.file.tolerance_mm],
+        [list(map(identity, rows)) for rows in (run.fold.sources, run.fold.tests)],
+    )
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def cores() -> int:
+    """Return how many cores this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def describe(design: Design, runs: Sequence[Run], folder: Path) -> str:
+    """Return the plan and its cost, as text."""
+    lines = [f"Study {design.name}: {design.file.protocol}, by {design.file.by}."]
+    for name, fold in {run.fold.name: run.fold for run in runs}.items():
+        sources, tests = (", ".join(sorted({r.domain for r in rows})) for rows in fold[1:])
+        lines.append(f"Fold {name}: from {sources}; tested on {_people(fold.tests)} of {tests}.")
+    width, minutes, steps, left = max(len(str(run)) for run in runs), 0.0, 0, 0
+    for run in runs:
+        settings, done = run.method.settings, (folder / "runs" / run.place() / RESULT).exists()
+        what = f"the weights of {run.method.weights_of}" if settings else str(run.masks(folder))
+        if settings and run.trains:
+            budget = settings.training
+            cost = f"{budget.minutes:g} min" if budget.minutes else f"{budget.steps} steps"
+            what = "{}; {} subjects, {} labelled, {} to validate".format(cost, *run.subjects())
+            minutes += (budget.minutes or 0) * (not done)
+            steps += (budget.steps or 0) * (not (done or budget.minutes))
+        left += not done
+        lines.append(f"  {run!s:{width}}  {what}{'; done' * done}")
+    jobs = min(design.file.jobs, cores())
+    costs = [f"{minutes / jobs:.0f} minutes ({minutes / jobs / 60:.1f} h)"] * bool(minutes)
+    cost = " and ".join(costs + [f"{steps:,} steps"] * bool(steps)) or "nothing"
+    total = f"{len(runs)} runs, {left} to do, {jobs} at a time. Training takes {cost}"
+    return "\n".join([*lines, f"{total}; starting and scoring come on top."])

@@ -1,0 +1,213 @@
+"""`medisent.study`: check everything, run what is not done yet, and compare."""
+
+import json
+import logging
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from medisent.bundle.runs import FORMAT_VERSION, read_run_file
+from medisent.data.loading import RowReader
+from medisent.data.manifest import Manifests, missing_files, read_manifest, refuse
+from medisent.data.phantom import write_phantoms
+from medisent.data.survey import Facts, survey_row
+from medisent.engine.devices import choose_device
+from medisent.errors import ManifestError, MedisentWarning, OutputError, RunError
+from medisent.io.atomic import make_folder, refuse_existing, write_json
+from medisent.io.volume import PathLike
+from medisent.progress import map_in_threads
+from medisent.studies.design import Design, read_design
+from medisent.studies.folds import Fold, make_folds, write_rows
+from medisent.studies.nnunet import export_nnunet
+from medisent.studies.processes import run_workers
+from medisent.studies.results import OUTPUTS, Study, conclude, mask_folder
+from medisent.studies.schedule import JOB, RESULT, Run, describe, fingerprint, make_runs
+
+logger = logging.getLogger(__name__)
+
+MARKER = "study.json"
+
+
+def study(
+    design: PathLike,
+    manifest: Manifests | None,
+    output_dir: PathLike,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    dataset_dir: PathLike | None = None,
+    device: str = "auto",
+    overwrite: bool = False,
+) -> Study:
+    """Train and test methods by folds by amounts of labels by seeds. A repeat carries on.
+
+    Args:
+        design: A ready study's name, or a YAML file.
+        manifest: One manifest, or a list of them. None, for a study that draws phantoms.
+        output_dir: The study's folder.
+        overrides: The study's keys, such as `{"seeds": [0, 1]}`, and settings for every method,
+            such as `{"training.minutes": 5}`.
+        dataset_dir: Where the manifest's relative paths start, if not at the manifest.
+        device: For every run.
+        overwrite: Whether runs made with other settings or scans may be replaced.
+    """
+    folder, plan = Path(output_dir).expanduser(), read_design(str(design), overrides or {})
+    choose_device(device)
+    if not (folder / MARKER).exists():
+        taken = (*OUTPUTS, "runs", "masks", "folds", *(["data"] * (not manifest)))
+        refuse_existing(*map(folder.joinpath, taken), overwrite=overwrite)
+    else:
+        read_run_file(folder / MARKER)
+    if not manifest and plan.file.phantom:
+        _mark(folder)
+    runs = _runs(plan, manifest, dataset_dir, folder)
+    folds = list({run.fold.name: run.fold for run in runs}.values())
+    for run in runs:
+        if run.method.masks:
+            mask_folder(run, folder)
+    facts = _survey(folds)
+    notices = [notice for fold in folds for notice in _twins(fold, facts)]
+    for notice in notices:
+        warnings.warn(notice, MedisentWarning, stacklevel=2)
+
+    own = [run for run in runs if not run.method.masks]
+    prints = {str(run): fingerprint(run, plan, facts) for run in own}
+    with _locked(folder):
+        _clear_changed(own, prints, folder, overwrite=overwrite)
+        _mark(folder)
+        for fold in folds:
+            write_rows(folder / "folds" / fold.name / "train.csv", fold.sources)
+            write_rows(folder / "folds" / fold.name / "test.csv", fold.tests)
+        logger.info(describe(plan, runs, folder).splitlines()[-1])
+        failures = {}
+        for trains in (True, False):
+            left = [run for run in own if run.trains == trains and not _done(run, folder)]
+            for run in left:
+                _write_job(run, folder, prints[str(run)], device, plan.file.tolerance_mm)
+            places = {str(run): folder / "runs" / run.place() for run in left}
+            failures |= run_workers(places, plan.file.jobs)
+        return conclude(plan, runs, folder, failures, notices)
+
+
+def dry_run(
+    design: PathLike,
+    manifest: Manifests | None,
+    output_dir: Path,
+    overrides: Mapping[str, Any],
+    dataset_dir: PathLike | None,
+) -> str:
+    """Return a study's plan and cost. No scan is opened, and nothing is written to its folder."""
+    plan = read_design(str(design), overrides)
+    with tempfile.TemporaryDirectory() as scratch:
+        return describe(plan, _runs(plan, manifest, dataset_dir, Path(scratch)), output_dir)
+
+
+def export(
+    design: PathLike,
+    manifest: Manifests | None,
+    output_dir: Path,
+    overrides: Mapping[str, Any],
+    dataset_dir: PathLike | None,
+    *,
+    overwrite: bool,
+) -> None:
+    """Write each fold of a study in nnU-Net's layout, below `nnunet/`, and train nothing."""
+    plan = read_design(str(design), overrides)
+    with tempfile.TemporaryDirectory() as scratch:
+        runs = _runs(plan, manifest, dataset_dir, Path(scratch))
+        export_nnunet(runs, output_dir / "nnunet", overwrite=overwrite)
+
+
+def _runs(
+    plan: Design, manifest: Manifests | None, dataset_dir: PathLike | None, folder: Path
+) -> list[Run]:
+    if not manifest:
+        if not plan.file.phantom:
+            raise ManifestError(f"The study {plan.name} needs a manifest. Give it after the name.")
+        manifest = write_phantoms(folder / "data", subjects=plan.file.phantom, held_out="")
+    rows = read_manifest(manifest, dataset_dir)
+    refuse(missing_files(rows))
+    return make_runs(plan, make_folds(rows, plan.file))
+
+
+def _survey(folds: Sequence[Fold]) -> dict[str, Facts]:
+    """Open every file now, so that a bad one does not show after hours of training."""
+    rows, reader = {r.case: r for fold in folds for r in fold.sources + fold.tests}, RowReader()
+    facts = map_in_threads(lambda row: survey_row(row, reader), rows.values(), "Checking scans")
+    return dict(zip(rows, facts, strict=True))
+
+
+def _twins(fold: Fold, facts: Mapping[str, Facts]) -> list[str]:
+    known = {facts[row.case].image_digest: row for row in fold.sources}
+    pairs = ((row, known.get(facts[row.case].image_digest)) for row in fold.tests)
+    return [
+        f"The fold {fold.name} tests {row.case}, but trains on the identical image {twin.case}, "
+        "which inflates its scores. Remove one of the two rows."
+        for row, twin in pairs
+        if twin
+    ]
+
+
+def _mark(folder: Path) -> None:
+    write_json(folder / MARKER, {"format_version": FORMAT_VERSION})
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    make_folder(folder)
+    try:
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout as error:
+        raise RunError(f"Another study is running in {folder}. Wait, or stop it.") from error
+    with lock:
+        yield
+
+
+def _done(run: Run, folder: Path) -> bool:
+    return (folder / "runs" / run.place() / RESULT).exists() and run.masks(folder).is_dir()
+
+
+def _clear_changed(
+    runs: Sequence[Run], prints: Mapping[str, str], folder: Path, *, overwrite: bool
+) -> None:
+    """Results of other settings or scans must never be mixed in."""
+    for run in runs:
+        own = folder / "runs" / run.place()
+        if not (own / JOB).exists() or read_run_file(own / JOB)["fingerprint"] == prints[str(run)]:
+            continue
+        trained = (own / "state/checkpoint.pt").exists() or (own / RESULT).exists()
+        if trained and not overwrite:
+            raise OutputError(
+                f"{own} was started with other settings or scans. Repeat the first command to "
+                "carry on, choose another folder, or add --overwrite to redo the runs that differ."
+            )
+        shutil.rmtree(run.masks(folder), ignore_errors=True)
+        shutil.rmtree(own)
+
+
+def _write_job(run: Run, folder: Path, mark: str, device: str, tolerance_mm: float) -> None:
+    assert run.method.settings is not None
+    own = folder / "runs" / run.place()
+    places = {
+        "fold": folder / "folds" / run.fold.name,
+        "masks": run.masks(folder),
+        "weights": folder / "runs" / run.place(run.method.weights_of),
+    }
+    job = {
+        "format_version": FORMAT_VERSION,
+        "fingerprint": mark,
+        "bundle": run.method.settings.bundle.name,
+        "values": json.loads(json.dumps(run.values(), default=str)),
+        "trains": run.trains,
+        "adapt_norm": run.method.adapt_norm,
+        "device": device,
+        "tolerance_mm": tolerance_mm,
+    }
+    (own / RESULT).unlink(missing_ok=True)
+    write_json(own / JOB, job | {key: os.path.relpath(path, own) for key, path in places.items()})

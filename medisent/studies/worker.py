@@ -1,0 +1,82 @@
+"""One run of a study, in a process of its own: `python -m medisent.studies.worker FOLDER`.
+
+It trains from the fold's `train.csv`, which names no held-out scan, and only then opens `test.csv`.
+"""
+
+import itertools
+import json
+import logging
+import os
+import shutil
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+from medisent.bundle import runs
+from medisent.bundle.launch import train
+from medisent.data.manifest import read_manifest
+from medisent.errors import MedisentError
+from medisent.evaluation.codes import code_scores
+from medisent.evaluation.evaluate import evaluate_rows
+from medisent.evaluation.masks import MaskFolder
+from medisent.io.atomic import write_json
+from medisent.studies.schedule import JOB, RESULT
+from medisent.tasks.adapt import with_reestimated_norms
+from medisent.tasks.batch import segment_all
+from medisent.tasks.inputs import inputs_of_rows
+from medisent.tasks.segmenter import load
+
+
+def work(folder: Path) -> None:
+    """Do the job in a run's folder, and write its result last."""
+    job = json.loads((folder / JOB).read_bytes())
+    fold, masks, weights = (folder / job[key] for key in ("fold", "masks", "weights"))
+    if job["trains"]:
+        options: dict[str, Any] = {"device": job["device"], "resume": True}
+        train(job["bundle"], fold / "train.csv", folder, overrides=job["values"], **options)
+        shutil.rmtree(folder / "state/cache", ignore_errors=True)
+    changes = {} if job["trains"] else {"model": job["values"]["model"]}
+    model = load(weights, job["device"], overrides=changes)
+    rows = read_manifest(fold / "test.csv")
+    inputs = [own for own in inputs_of_rows(rows, model.channels, "all") if own.row.label]
+    failures = {}
+    inputs.sort(key=lambda own: own.row.domain)
+    for _, group in itertools.groupby(inputs, lambda own: own.row.domain):
+        scans = list(group)
+        own_model = with_reestimated_norms(model, scans) if job["adapt_norm"] else model
+        failures |= segment_all(own_model, scans, masks, overwrite=True).failures
+    inputs = [own for own in inputs if own.row.case not in failures]
+    scored = evaluate_rows(
+        inputs,
+        MaskFolder(masks, None, rows),
+        output_dir=None,
+        tolerance_mm=job["tolerance_mm"],
+        overwrite=False,
+    )
+    provenance = runs.read_run_file(weights / "provenance.json")
+    result = {
+        "format_version": runs.FORMAT_VERSION,
+        "scores": scored.scores.to_csv(index=False),
+        "failures": failures | scored.failures,
+        "codes": code_scores(model, inputs) if job["trains"] else {},
+        "training": {key: provenance[key] for key in ("steps", "minutes", "subjects")},
+    }
+    write_json(folder / RESULT, result)
+
+
+def _end_with_parent() -> None:
+    """The study holds our input open. If it is killed, no run may go on holding its folder."""
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    os._exit(130)
+
+
+if __name__ == "__main__":
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    logging.basicConfig(level=logging.WARNING, format="%(message)s")
+    logging.getLogger("medisent").setLevel(logging.INFO)
+    try:
+        work(Path(sys.argv[1]))
+    except (MedisentError, OSError) as error:
+        sys.exit(f"Error: {' '.join(str(error).split())}")

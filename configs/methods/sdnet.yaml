@@ -4,12 +4,13 @@ references:
   - Chartsias et al., Disentangled representation learning in cardiac image analysis, Medical Image Analysis 58, 2019
 model:
   unlabelled: 0
-  pseudo_labels: 0.5
+  protected: true
+  pseudo_labels: 0.4
   consistency: 2
 training:
   weights:
     segmentation: 1
-    tied: 1
+    tied: 2
     reconstruction: 1
     kl: 0.0003
     latent: 0.1

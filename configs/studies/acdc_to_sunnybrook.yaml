@@ -10,4 +10,4 @@ methods:
   # SDNet's use of the unlabelled scans, without its split into content and style.
   unet_semi:
     bundle: unet
-    model: {unlabelled: 0, pseudo_labels: 0.5, consistency: 2}
+    model: {unlabelled: 0, pseudo_labels: 0.4, consistency: 2}

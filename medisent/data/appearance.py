@@ -56,6 +56,16 @@ def gin(image: Tensor, blend: Tensor) -> Tensor:
     return mixed * norms[0] / (norms[1] + 1e-5) * deviation + mean
 
 
+def apply_curve(image: Tensor, knots: Tensor) -> Tensor:
+    """Map each channel's range through straight lines between `knots` `(B, C, n)`, from 0 to 1."""
+    values, steps = image.flatten(2), knots.shape[2] - 1
+    low, high = values.aminmax(dim=2, keepdim=True)
+    places = (values - low) / (high - low + 1e-6) * steps
+    below = places.long().clamp(max=steps - 1)
+    mapped = torch.lerp(knots.gather(2, below), knots.gather(2, below + 1), places - below)
+    return (mapped * (high - low) + low).view(image.shape)
+
+
 def swap_amplitudes(image: Tensor, reference: Tensor, share: Tensor, window: float) -> Tensor:
     """Move the lowest frequencies' amplitudes towards a reference's (Yang and Soatto 2020).
 

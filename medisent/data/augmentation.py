@@ -9,7 +9,15 @@ from scipy.spatial.transform import Rotation
 from torch import Tensor
 from torch.nn import functional
 
-from medisent.data.appearance import BIGAUG, apply_gamma, gin, match_bands, swap_amplitudes, uniform
+from medisent.data.appearance import (
+    BIGAUG,
+    apply_curve,
+    apply_gamma,
+    gin,
+    match_bands,
+    swap_amplitudes,
+    uniform,
+)
 from medisent.data.settings import DataSettings
 
 #: The largest tilt out of the slice plane, for 3D patches with near-cubic voxels.
@@ -20,6 +28,8 @@ KNOTS, BEND = 6, 0.03
 SWELL_GRID, SWELL_SIGMA, SWELL = 32, (1.0, 2.5), 4.0
 #: The range of the highest frequency whose amplitude is swapped, in cycles for each voxel.
 FOURIER_WINDOW = (0.01, 0.1)
+#: The straight pieces of a random curve of intensities.
+CURVE_STEPS = 4
 #: BigAug's further rotation in degrees, and its zoom.
 BIGAUG_TURN, BIGAUG_ZOOM = 20.0, (0.4, 1.6)
 
@@ -153,6 +163,14 @@ def restyle(image: Tensor, data: DataSettings) -> Tensor:
         window = float(torch.empty(()).uniform_(*FOURIER_WINDOW))
         return swap_amplitudes(some, others(some), uniform(some, 0, 1), window)
 
+    def curve(some: Tensor) -> Tensor:
+        """Each stretch has its own slope. Some are flat or fall, so neighbours can look alike."""
+        slopes = torch.empty(*some.shape[:2], CURVE_STEPS, device=some.device).uniform_(-0.3, 1)
+        heights = functional.pad(slopes.cumsum(2), (1, 0))
+        low, high = heights.aminmax(dim=2, keepdim=True)
+        return apply_curve(some, (heights - low) / (high - low + 1e-6))
+
+    image = _sometimes(image, data.curve, curve)
     image = _sometimes(image, data.fourier, fourier)
     image = _sometimes(image, data.dct, lambda x: match_bands(x, others(x), data.dct_bands))
     # As in a scanner, noise comes before the contrast curve, and magnitudes are not negative.

@@ -61,6 +61,7 @@ class DataSettings(Section):
     gin: Share | None = Field(
         0.0, description="Chance per patch of a random network's contrast. Default: 0.1; 0 for CT"
     )
+    curve: Share = Field(0.0, description="Chance per patch of a random curve of intensities")
     fourier: Share = Field(0.0, description="Chance per patch of another's lowest amplitudes")
     dct: Share = Field(0.0, description="Chance per patch of another's histogram in `dct_bands`")
     dct_bands: Annotated[list[Annotated[int, Field(ge=0, le=63)]], Listed] = Field(

@@ -33,9 +33,9 @@ def dice_cross_entropy(probabilities: Tensor, label: Tensor, annotated: Tensor) 
 
 
 def soft_dice_distance(a: Tensor, b: Tensor) -> Tensor:
-    """One minus the soft Dice of two maps `(B, K, *spatial)`, averaged over all channels but 0.
+    """One minus the soft Dice of two maps `(B, K, *spatial)`, averaged over channels.
 
     The sizes are squared, so it is 0 for any two equal maps, certain or not.
     """
-    a, b = (maps[:, 1:].float().transpose(0, 1).flatten(1) for maps in (a, b))
+    a, b = (maps.float().transpose(0, 1).flatten(1) for maps in (a, b))
     return ((a - b).square().sum(1) / ((a.square() + b.square()).sum(1) + 10)).mean()

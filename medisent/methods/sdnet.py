@@ -39,6 +39,9 @@ class SDNetSettings(RebuildingSettings):
     anatomy_channels: Width | None = Field(None, description="Default: the classes and five more")
     binarisation: Binarisation = Field("argmax", description="`argmax`, `round` or `gumbel`")
     tied: bool = Field(True, description="Supervise one anatomy channel as each class")
+    protected: bool = Field(
+        False, description="Keep the free channels and their losses from moving the tied ones"
+    )
     segmentor_widths: Widths | None = Field(
         None, description="The segmentor's hidden layers. Default: one, 8 or more wide"
     )
@@ -100,6 +103,7 @@ class SDNetMethod(Segmentation):
             decoder(*sizes, width=model.decoder_width, blocks=model.decoder_blocks),
             anatomy_channels=channels,
             binarisation=model.binarisation,
+            tied=classes * (model.tied and model.protected),
         ).to(memory_format=encoder.layout)  # type: ignore[call-overload]
         self.critic = patch_critic(dims, classes, model.critic_widths) if model.adversary else None
         self.bank = StyleBank(model.style_dims) if model.factors else None
@@ -148,6 +152,8 @@ class SDNetMethod(Segmentation):
             terms["tied"] = dice_cross_entropy(segmented[copies + first :], *truth)
         terms |= self.shared_terms(batch, segmented, deep, progress)
 
+        if model.tied and model.protected:
+            binary, soft = self._protected(logits[: copies + used], binary)
         own_rows, copy_rows = slice(copies, copies + count), slice(count)
         terms |= self._decomposition(
             batch.image[:count],
@@ -187,6 +193,17 @@ class SDNetMethod(Segmentation):
             "kl": gaussian_kl(mean, log_var),
             "latent": self._latent_regression(anatomy.detach(), torch.randn_like(mean)),
         }
+
+    def _protected(self, logits: Tensor, binary: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the same anatomy, with a gradient only in how the background is divided.
+
+        Rebuilding would move a dark muscle out of a bright cavity, and smoothing shrinks thin parts.
+        """
+        count = len(self.classes)
+        own = logits.detach().float().softmax(1)[:, :count]
+        free = (1 - own.sum(1, keepdim=True)) * logits[:, count:].float().softmax(1)
+        soft = torch.cat([own, free], 1)
+        return binary.detach() + (soft - soft.detach()), soft
 
     def _shielded(self, anatomy: Tensor) -> Tensor:
         """Keep the segmentor's gradient off the free channels, since it has use for only one."""

@@ -54,7 +54,7 @@ class SegmentationSettings(Section):
     pseudo_labels: Annotated[float, Field(ge=0, lt=1)] = Field(
         0.0, description="Share of a batch that the averaged weights label, if rows have no label"
     )
-    pseudo_start: Share = Field(0.3, description="The share of the run before they start to")
+    pseudo_start: Share = Field(0.5, description="The share of the run before they start to")
     pseudo_confidence: Share = Field(0.0, description="Less probable pseudo-labels are ignored")
     consistency: int = Field(
         0,
@@ -183,7 +183,7 @@ class Segmentation(Method):
         """
         terms, copies = {}, len(batch.restyled)
         if self.model.consistency:
-            terms["consistency"] = soft_dice_distance(masks[:copies], masks[copies : 2 * copies])
+            terms["consistency"] = soft_dice_distance(*masks[: 2 * copies, 1:].chunk(2))
         if self.domain_critic is not None:
             own = deep[copies : copies + len(batch.image)]
             domains = batch.domain[: len(own)]

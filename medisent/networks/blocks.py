@@ -81,7 +81,7 @@ def standardise_locally(image: Tensor, sigma: float) -> Tensor:
         places = torch.arange(size, device=image.device)
         return (-0.5 * ((places[:, None] - places) / sigma) ** 2).clamp(min=-30).softmax(1)
 
-    with torch.autocast(image.device.type, enabled=False):
+    with torch.autocast("cuda" if image.is_cuda else "cpu", enabled=False):
         planes = image.float().movedim((2, 3), (-2, -1))
         rows, columns = smoothing(image.shape[2]), smoothing(image.shape[3]).T
         centred = planes - rows @ planes @ columns
@@ -104,7 +104,9 @@ def reverse_gradient(features: Tensor, strength: float) -> Tensor:
     return features.detach() - strength * (features - features.detach())
 
 
-def binarise(logits: Tensor, how: Binarisation, *, sample: bool) -> tuple[Tensor, Tensor]:
+def binarise(
+    logits: Tensor, how: Binarisation, *, sample: bool, tied: int = 0
+) -> tuple[Tensor, Tensor]:
     """Turn `(B, K, *spatial)` logits into channels of exactly 0 and 1.
 
     Args:
@@ -112,6 +114,8 @@ def binarise(logits: Tensor, how: Binarisation, *, sample: bool) -> tuple[Tensor
         how: `argmax` and `gumbel` put each voxel in one channel. `round` leaves a voxel in none
             if no channel has a probability above one half.
         sample: Whether `gumbel` adds its noise, as it does in training only.
+        tied: If given, the channels after so many count as one against these. Otherwise a
+            background that is divided would lose to a class that is less likely than it.
 
     Returns:
         The binary channels, which pass their gradient straight through, and the probabilities.
@@ -122,5 +126,10 @@ def binarise(logits: Tensor, how: Binarisation, *, sample: bool) -> tuple[Tensor
     if how == "round":
         hard = drawn.detach().round()
     else:
-        hard = torch.zeros_like(drawn).scatter(1, drawn.detach().max(1, keepdim=True)[1], 1.0)
+        winner = drawn.detach().max(1, keepdim=True)[1]
+        if tied:
+            own, free = drawn.detach().tensor_split([tied], 1)
+            background = free.sum(1, keepdim=True) > own.amax(1, keepdim=True)
+            winner = torch.where(background, tied + free.max(1, keepdim=True)[1], winner)
+        hard = torch.zeros_like(drawn).scatter(1, winner, 1.0)
     return (hard + (drawn - drawn.detach()) if drawn.requires_grad else hard), soft

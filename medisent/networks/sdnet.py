@@ -55,15 +55,17 @@ class SDNet(nn.Module):
         *,
         anatomy_channels: int,
         binarisation: Binarisation,
+        tied: int = 0,
     ) -> None:
         super().__init__()
+        self.tied = tied
         self.anatomy_encoder, self.segmentor = anatomy_encoder, segmentor
         self.style_encoder, self.decoder = style_encoder, decoder
         self.anatomy_channels, self.binarisation = anatomy_channels, binarisation
 
     def binarise(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """Return the binary channels of the encoder's logits, and the probabilities behind them."""
-        return binarise(logits, self.binarisation, sample=self.training)
+        return binarise(logits, self.binarisation, sample=self.training, tied=self.tied)
 
     def anatomy(self, image: Tensor) -> Tensor:
         """Return the binary channels, `(B, K, *spatial)`."""

@@ -15,8 +15,8 @@ class TemporalNet(nn.Module):
         self.time = nn.Sequential(nn.Linear(2, 64), nn.ReLU(), nn.Linear(64, 2 * deepest_width))
 
     def forward(self, anatomy: Tensor, times: Tensor) -> Tensor:
-        """Add a bounded change, and round with the gradient passed straight through."""
+        """Add a bounded change. Rounding in training would leave values hovering at one half."""
         *levels, deepest = self.unet.encode(anatomy)
         change = self.unet.decode([*levels, film(deepest, self.time(times))])
         moved = anatomy + self.unet.enlarge(change, anatomy.shape[2:]).float().tanh()
-        return moved + (moved.clamp(0, 1).round() - moved).detach()
+        return moved if self.training else moved.clamp(0, 1).round()

@@ -30,6 +30,14 @@ def test_gin_keeps_the_norm_and_is_new_for_each_image(images):
     assert (changed[0] - changed[1]).abs().mean() > 0.05
 
 
+def test_a_curve_is_numpys_interpolation(images):
+    image, knots = images[0], torch.tensor([0, 0.8, 0.7, 1])
+    found = appearance.apply_curve(image, knots.expand(*image.shape[:2], 4))[1, 0]
+    low, high = image[1, 0].aminmax()
+    expected = np.interp(image[1, 0], np.linspace(low, high, 4), low + knots * (high - low))
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
 def test_the_fourier_swap_takes_low_amplitudes_and_keeps_the_phase(images):
     image, other = images
     for reference, share in ((other, 0), (image, 1)):
@@ -67,7 +75,7 @@ def test_the_blur_is_scipys(images):
     )
 
 
-@pytest.mark.parametrize("option", ["gin", "fourier", "dct", "bigaug"])
+@pytest.mark.parametrize("option", ["gin", "curve", "fourier", "dct", "bigaug"])
 def test_an_option_changes_its_share_of_the_patches(option):
     image = torch.rand(200, 1, 16, 16, generator=torch.manual_seed(0))
     changed = augmentation.restyle(image, DataSettings(**PLAIN, **{option: 0.2}))

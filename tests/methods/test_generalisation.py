@@ -74,7 +74,17 @@ def test_a_guess_is_cleaned_and_leaves_doubt_and_the_next_slice_open():
 
 
 def test_a_run_with_every_option_resumes_to_the_same_weights(blobs, tmp_path, monkeypatch):
-    chances = "gin fourier dct bigaug elastic swell cutmix resolution".split()
+    chances = [
+        "gin",
+        "curve",
+        "fourier",
+        "dct",
+        "bigaug",
+        "elastic",
+        "swell",
+        "cutmix",
+        "resolution",
+    ]
     options = TINY | {f"data.{name}": 0.5 for name in chances} | {"data.labelled": 2}
     options |= {"model.pseudo_labels": 0.5, "model.factors": 1, "model.mixstyle": 0.5}
     options |= {"model.domain_adversary": True, "model.equivariance": True, "training.steps": 8}

@@ -94,7 +94,7 @@ def test_each_term_trains_the_networks_that_it_should(term, reached):
 
 
 def test_unlabelled_patches_are_rebuilt_and_judged_but_not_supervised():
-    method = build("sdnet", adversary=True, norm="group")[1]
+    method = build("sdnet", adversary=True, norm="group", unlabelled=2)[1]
     batch = batch_for(method)
     terms = next(method.step(batch._replace(image=batch.image.requires_grad_()), 0.5)).terms
     for term, used in {"segmentation": False, "reconstruction": True, "realism": True}.items():

@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection
 from pathlib import Path
 
-from medisent.bundle.catalogue import find_bundle
+from medisent.bundle.catalogue import bundle_names, find_bundle
 from medisent.bundle.settings import check_settings
 from medisent.settings import Section
 
@@ -24,7 +24,9 @@ def table(title: str, section: Section, skip: Collection[str] = ()) -> str:
     for name, field in type(section).model_fields.items():
         shown = f"`{json.dumps(values[name])}`"
         if name in ("weights", "ramped"):
-            shown = "[by bundle](sdnet.md#losses)"
+            shown = "by bundle: [`sdnet`](sdnet.md#losses), [others](generalisation.md#losses)"
+        elif name == "dct_bands":
+            shown = "0, 1, and 32 to 63"
         if name not in skip:
             lines.append(f"| `{name}` | {shown} | {field.description} |\n")
     return f"\n## {title}\n\n| Setting | Default | Meaning |\n|---|---|---|\n{''.join(lines)}"
@@ -32,11 +34,19 @@ def table(title: str, section: Section, skip: Collection[str] = ()) -> str:
 
 def page() -> str:
     """Return the whole page."""
-    unet, sdnet = (check_settings(find_bundle(name)) for name in ("unet", "sdnet"))
+    bundles = {name: check_settings(find_bundle(name)) for name in bundle_names()}
+    unet = bundles.pop("unet")
+    shared = unet.model.model_dump()
+
+    def own(name: str) -> str:
+        model = bundles[name].model
+        same = [key for key, value in shared.items() if getattr(model, key) == value]
+        return table(f"`model`, where `{name}` differs", model, same)
+
     return (
         INTRODUCTION
         + table("`model`", unet.model)
-        + table("`model`, for `sdnet` only", sdnet.model, type(unet.model).model_fields)
+        + "".join(map(own, sorted(bundles, key=lambda name: name != "sdnet")))
         + table("`data`", unet.data)
         + table("`training`", unet.training)
     )

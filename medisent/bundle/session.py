@@ -68,7 +68,8 @@ class Session:
         began, self.folder = time.monotonic(), Path(output_dir).expanduser()
         stored = self._stored(bundle, resume=resume, overwrite=overwrite)
         layers = read_recipe(str(recipe)) if recipe else {}, overrides
-        given = check_settings(find_bundle(bundle), stored.get("settings", base), *layers)
+        found = find_bundle(bundle)
+        given = check_settings(found, stored.get("settings") or as_stored(found, base), *layers)
         Artefacts(given.data.artefacts or {}, [1.0] * given.model.spatial_dims)
         device = choose_device(device)
         rows = read_manifest(manifest, dataset_dir)

@@ -11,7 +11,8 @@ from medisent.bundle.catalogue import SECTIONS, Bundle, Layer
 from medisent.data.settings import DataSettings
 from medisent.engine.settings import TrainingSettings
 from medisent.errors import SettingsError, suggest
-from medisent.methods.segmentation import Segmentation, SegmentationSettings
+from medisent.methods.segmentation import Segmentation
+from medisent.methods.settings import SegmentationSettings
 from medisent.settings import Section
 
 AnySection = TypeVar("AnySection", bound=Section)
@@ -104,7 +105,10 @@ def check_settings(bundle: Bundle, *layers: Mapping[str, Any]) -> Settings:
 
 def as_stored(bundle: Bundle, values: Mapping[str, Any]) -> Layer:
     """Complete a run's settings. One that it lacks is off, whatever the bundle now makes of it."""
-    kinds = {"model": _method_class(bundle).Settings, "data": DataSettings}
+    kinds: dict[str, type[Section]] = {
+        "model": _method_class(bundle).Settings,
+        "data": DataSettings,
+    }
     off = {
         name: {key: kind.model_fields[key].default for key in bundle.values[name]}
         for name, kind in kinds.items()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from medisent.data.augmentation import random_warps, warp
-from medisent.data.patches import Motion
+from medisent.data.batch import Motion
 from medisent.data.settings import DataSettings
 from medisent.losses.segmentation import soft_dice_distance
 from medisent.networks.sdnet import SDNet

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
+from medisent.data.batch import Batch, Streams
 from medisent.data.cache import Case
-from medisent.data.patches import Batch, Streams
 
 
 class Update(NamedTuple):

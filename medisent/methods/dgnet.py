@@ -10,14 +10,15 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.functional import cross_entropy, l1_loss
 
-from medisent.data.patches import Batch
+from medisent.data.batch import Batch
 from medisent.data.plan import Plan
 from medisent.data.settings import DataSettings
 from medisent.errors import MedisentWarning, SettingsError
 from medisent.losses.disentanglement import excess_rank, gaussian_kl, hsic
 from medisent.losses.segmentation import dice_cross_entropy
 from medisent.methods.base import Update
-from medisent.methods.segmentation import Segmentation, SegmentationSettings, Width
+from medisent.methods.segmentation import Segmentation
+from medisent.methods.settings import SegmentationSettings, Width
 from medisent.networks.dgnet import Codes, DGNet
 from medisent.settings import NonNegative
 

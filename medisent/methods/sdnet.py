@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import l1_loss
 
-from medisent.data.patches import Batch
+from medisent.data.batch import Batch
 from medisent.data.plan import Plan
 from medisent.data.settings import DataSettings
 from medisent.errors import SettingsError
@@ -18,7 +18,8 @@ from medisent.losses.disentanglement import disagreement, edge_share, gaussian_k
 from medisent.losses.segmentation import dice_cross_entropy
 from medisent.methods.anatomy import Movement, StyleBank, temporal_error
 from medisent.methods.base import Update
-from medisent.methods.segmentation import RebuildingSettings, Segmentation, Width, Widths
+from medisent.methods.segmentation import Segmentation
+from medisent.methods.settings import RebuildingSettings, Width, Widths
 from medisent.networks.blocks import Binarisation, conv, every_other
 from medisent.networks.critics import patch_critic
 from medisent.networks.decoders import FilmDecoder, SpadeDecoder
@@ -197,7 +198,7 @@ class SDNetMethod(Segmentation):
     def _protected(self, logits: Tensor, binary: Tensor) -> tuple[Tensor, Tensor]:
         """Return the same anatomy, with a gradient only in how the background is divided.
 
-        Rebuilding would move a dark muscle out of a bright cavity, and smoothing shrinks thin parts.
+        Rebuilding would move dark muscle out of a bright cavity, and smoothing shrink thin parts.
         """
         count = len(self.classes)
         own = logits.detach().float().softmax(1)[:, :count]

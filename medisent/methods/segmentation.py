@@ -2,146 +2,27 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, ClassVar, Self
+from typing import ClassVar
 
 import numpy as np
 import torch
-from monai.inferers import Inferer
-from pydantic import Field, model_validator
 from scipy import ndimage
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from medisent.data.batch import Batch, Streams
 from medisent.data.cache import Case
 from medisent.data.classes import IGNORED
 from medisent.data.cleanup import largest_component
-from medisent.data.manifest import Row
-from medisent.data.patches import Batch, Streams
-from medisent.data.plan import Plan
 from medisent.data.settings import DataSettings
-from medisent.errors import SettingsError
 from medisent.losses.segmentation import soft_dice_distance
 from medisent.methods.base import Method
+from medisent.methods.settings import SegmentationSettings
 from medisent.metrics.segmentation import dice
-from medisent.networks.adaptation import AdaptingInferer
-from medisent.networks.blocks import NormKind, reverse_gradient
+from medisent.networks.blocks import reverse_gradient
 from medisent.networks.critics import domain_critic
-from medisent.networks.inference import WindowInferer
 from medisent.networks.unet import UNet, plan_strides
-from medisent.settings import Count, Listed, NonNegative, Positive, Section, Share, per_axis
-
-Width = Annotated[int, Field(ge=1, le=2048)]
-Widths = Annotated[list[Width], Listed, Field(min_length=1, max_length=7)]
-
-
-class SegmentationSettings(Section):
-    """The `model` section of a segmenting bundle."""
-
-    #: The settings that may differ at inference from what the run was trained with.
-    AT_INFERENCE: ClassVar[tuple[str, ...]] = ("window", "overlap", "flips", "largest_component")
-
-    spatial_dims: int = Field(2, ge=2, le=3, description="2 for slices, 3 for volumes")
-    widths: Widths = Field([16, 32, 64, 128], description="The encoder's channels at each level")
-    stem_stride: int = Field(2, ge=1, le=2, description="1 for full resolution, at thrice the cost")
-    norm: NormKind = Field("batch", description="`batch`, `instance` or `group`")
-    local_contrast: NonNegative = Field(
-        0.0, description="Standardise the encoder's input within about so many voxels; 0: do not"
-    )
-    mixstyle: Share = Field(0.0, description="Chance that each early level mixes patches' styles")
-    unlabelled: int = Field(
-        2, ge=0, le=1024, description="Unlabelled patches in a batch, if a loss has use for them"
-    )
-    pseudo_labels: Annotated[float, Field(ge=0, lt=1)] = Field(
-        0.0, description="Share of a batch that the averaged weights label, if rows have no label"
-    )
-    pseudo_start: Share = Field(0.5, description="The share of the run before they start to")
-    pseudo_confidence: Share = Field(0.0, description="Less probable pseudo-labels are ignored")
-    consistency: int = Field(
-        0,
-        ge=0,
-        le=1024,
-        description="Patches, beside the unlabelled ones, whose mask must survive re-styling",
-    )
-    domain_adversary: bool = Field(
-        False, description="Hide the domain from the deepest features, by gradient reversal"
-    )
-    domains: Count | None = Field(
-        None, description="How many there are to tell apart. Default: counted, if that is needed"
-    )
-    window: Annotated[list[Count], Listed] | None = Field(
-        None, description="Largest inference window. Default: 3 patches across in 2D, 2 in 3D"
-    )
-    overlap: float = Field(0.25, ge=0, lt=1, description="Share by which windows overlap")
-    flips: bool | None = Field(
-        None, description="Average mirrored views at inference. Default: as `data.mirror`"
-    )
-    largest_component: bool | None = Field(
-        None,
-        description="Keep only the largest connected foreground. Default: if nine in ten "
-        "training labels are one piece",
-    )
-
-    @model_validator(mode="after")
-    def _window_fits(self) -> Self:
-        if self.window is not None and len(self.window) not in (1, self.spatial_dims):
-            raise ValueError(f"window needs {self.spatial_dims} sizes, or one for all axes")
-        return self
-
-    def resolved(self, plan: Plan) -> Self:
-        """Fill in the defaults that depend on the data."""
-        # Only batch norm treats a large window as it did the patches.
-        across = 1 if self.norm != "batch" else 3 if self.spatial_dims == 2 else 2
-        implied: dict[str, Any] = {
-            "window": [across * size for size in plan.data.patch_size or ()],
-            "flips": plan.data.mirror,
-            "largest_component": plan.one_piece,
-        }
-        if self.domain_adversary:
-            implied["domains"] = self.count_domains(plan.training, "model.domain_adversary")
-        return self.model_copy(
-            update={k: v for k, v in implied.items() if getattr(self, k) is None}
-        )
-
-    def count_domains(self, rows: Sequence[Row], need: str) -> int:
-        """Return the number of domains among the rows, and refuse one alone."""
-        if (count := len({row.domain for row in rows})) < 2:
-            raise SettingsError(
-                f"{need} needs scans of two domains or more, but has one. Fill in the "
-                "manifest's `domain` column, or train without it."
-            )
-        if (self.domains or count) < count:
-            raise SettingsError(f"model.domains is below the manifest's {count}. Leave it unset.")
-        return count
-
-    def inferer(self) -> Inferer:
-        """Return the inferer that these settings describe."""
-        return self.windows()
-
-    def windows(self, *, flips: bool = True) -> WindowInferer:
-        """Return the sliding windows."""
-        window = self.window or [256 if self.spatial_dims == 2 else 96]
-        return WindowInferer(
-            per_axis(window, self.spatial_dims),
-            overlap=self.overlap,
-            flips=flips and bool(self.flips),
-        )
-
-
-class RebuildingSettings(SegmentationSettings):
-    """The `model` section of a bundle whose network can also rebuild its image."""
-
-    AT_INFERENCE = (*SegmentationSettings.AT_INFERENCE, "adapt_steps", "adapt_rate")
-
-    adapt_steps: int = Field(
-        0, ge=0, le=1000, description="Steps of learning to rebuild each scan before segmenting it"
-    )
-    adapt_rate: Positive = Field(1e-4, description="Adam's rate in those steps")
-
-    def inferer(self) -> Inferer:
-        """Return the inferer that these settings describe."""
-        if not self.adapt_steps:
-            return self.windows()
-        return AdaptingInferer(self.windows(), steps=self.adapt_steps, rate=self.adapt_rate)
+from medisent.settings import per_axis
 
 
 class Segmentation(Method):
@@ -222,7 +103,7 @@ class Segmentation(Method):
         """Segment a random mirrored view. What the clean-up removes is sure to be background."""
         axes = range(self.model.spatial_dims if self.data.mirror else 0)
         view = tuple(axis for axis in axes if torch.rand(()) < 0.5)
-        mirrored = self._predict(np.flip(image, [axis + 1 for axis in view]))
+        mirrored = self._predict(np.flip(image, tuple(axis + 1 for axis in view)))
         confidence, raw = (np.flip(part, view) for part in mirrored)
         mask = self._cleaned(raw)
         unsure = (confidence < self.model.pseudo_confidence) & (mask == raw)

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 import torch
 
-from medisent.data.patches import Batch
+from medisent.data.batch import Batch
 from medisent.data.settings import DataSettings
 from medisent.losses.segmentation import dice_cross_entropy
 from medisent.methods.base import Update
-from medisent.methods.segmentation import Segmentation, SegmentationSettings
+from medisent.methods.segmentation import Segmentation
+from medisent.methods.settings import SegmentationSettings
 from medisent.networks.unet import UNet
 
 

@@ -7,11 +7,12 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import l1_loss
 
-from medisent.data.patches import Batch
+from medisent.data.batch import Batch
 from medisent.data.settings import DataSettings
 from medisent.losses.segmentation import dice_cross_entropy
 from medisent.methods.base import Update
-from medisent.methods.segmentation import RebuildingSettings, Segmentation, Width
+from medisent.methods.segmentation import Segmentation
+from medisent.methods.settings import RebuildingSettings, Width
 from medisent.networks.vmfnet import VMFNet, fit_kernels
 from medisent.settings import Positive
 

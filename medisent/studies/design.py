@@ -80,7 +80,7 @@ class Contender(NamedTuple):
         """Whether it learnt from the scans that it is tested on."""
         if self.settings is None:
             return "external"
-        adapts = self.adapt_norm or getattr(self.settings.model, "adapt_steps", 0)
+        adapts = self.adapt_norm or bool(getattr(self.settings.model, "adapt_steps", 0))
         return "adaptation" if adapts else "generalisation"
 
 
@@ -168,8 +168,8 @@ def _override(content: dict[str, Any], dotted: str, value: Any) -> None:
     *parents, key = dotted.split(".")
     if dotted == "methods":
         value = _as_mapping(value, content["methods"])
-    elif key in ("masks", "recipe") and (key == "masks" or Path(value).is_file()):
-        value = str(Path(value).expanduser().absolute())  # as typed, it starts here
+    elif key == "masks" or (key == "recipe" and Path(str(value)).is_file()):
+        value = str(Path(str(value)).expanduser().absolute())  # as typed, it starts here
     for parent in parents:
         content[parent] = content.get(parent) or {}
         if not isinstance(content := content[parent], dict):

@@ -1,5 +1,6 @@
 """Running the workers on this machine, a few at a time."""
 
+import csv
 import logging
 import os
 import subprocess
@@ -28,15 +29,15 @@ def run_workers(folders: Mapping[str, Path], jobs: int) -> Failures:
                 while waiting and len(running) < jobs:
                     name = waiting.pop(0)
                     running[name] = _start(folders[name], threads)
-                time.sleep(0.1)
+                time.sleep(0.25)
                 for name in [name for name, own in running.items() if own.poll() is not None]:
                     (process := running.pop(name)).communicate()
                     if process.returncode:
                         failures[name] = _cause(folders[name] / LOG, process.returncode)
                     logger.info("%s: %s", name, failures.get(name, "done"))
                 done = len(folders) - len(waiting) - len(running)
-                if done:
-                    progress.update(done / len(folders), f"{done} of {len(folders)} done")
+                if share := done + sum(_trained_share(folders[name]) for name in running):
+                    progress.update(share / len(folders), f"{done} of {len(folders)} done")
     finally:
         for process in running.values():
             process.communicate()  # closing its input ends it
@@ -52,6 +53,15 @@ def _start(folder: Path, environment: Mapping[str, str]) -> "subprocess.Popen[by
             stderr=log,
             env={**os.environ, **environment},
         )
+
+
+def _trained_share(folder: Path) -> float:
+    """How far a run had come at its last checkpoint."""
+    try:
+        with (folder / "history.csv").open(encoding="utf-8") as stream:
+            return max((float(row["progress"]) for row in csv.DictReader(stream)), default=0.0)
+    except OSError:
+        return 0.0
 
 
 def _cause(log: Path, code: int) -> str:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from medisent import limits
 from medisent.bundle.catalogue import Layer
+from medisent.bundle.runs import read_run_file
 from medisent.bundle.settings import merge
 from medisent.data.manifest import Row
 from medisent.data.selection import limit_labels, split_rows
@@ -91,7 +92,7 @@ def make_runs(design: Design, folds: Sequence[Fold]) -> list[Run]:
             f"The study has {count:,} runs, over the limit of {limits.MAX_RUNS:,}. Check `by`, or "
             "split the study."
         )
-    runs = [Run(m, fold, *level, seed) for seed, level, fold, m in itertools.product(*axes)]
+    runs = [Run(m, f, name, level, seed) for seed, (name, level), f, m in itertools.product(*axes)]
     overlap = len({row.case for f in folds for row in f.tests}) < sum(len(f.tests) for f in folds)
     for method in design.methods.values():
         for key, varies in (("labelled", len(design.levels) > 1), ("fold", overlap)):
@@ -109,35 +110,50 @@ def make_runs(design: Design, folds: Sequence[Fold]) -> list[Run]:
     return runs
 
 
-def fingerprint(run: Run, design: Design, facts: Mapping[str, Facts]) -> str:
-    """Return a hash of what the study asks of a run. Paths are no part of it, so data may move."""
+def _digest(*parts: object) -> str:
+    """Stored studies carry on only if these stay the same."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def settings_digest(run: Run, design: Design) -> str:
+    """Return a hash of the settings that the study gives a run, however they were typed."""
 
     def given(method: Contender) -> object:
         assert method.settings is not None
         checked = method.settings.values()
+        weights, terms = checked["training"]["weights"], method.given["training"].get("weights", ())
+        checked["training"]["weights"] = {term: weights[term] for term in terms}
         chosen = {
             f"{name}.{key}": checked[name][key]
             for name, section in method.given.items()
             for key in section
             if key not in INCIDENTAL
         }
-        if "training.weights" in chosen:
-            terms = method.given["training"]["weights"]
-            chosen["training.weights"] = {t: checked["training"]["weights"][t] for t in terms}
         return method.settings.bundle.name, chosen
+
+    method = run.method
+    methods = [given(design.methods[name]) for name in (method.name, method.weights_of) if name]
+    return _digest(methods, method.adapt_norm, run.labelled, run.seed, design.file.tolerance_mm)
+
+
+def scans_digest(fold: Fold, facts: Mapping[str, Facts]) -> str:
+    """Return a hash of a fold's voxels and rows. Paths are no part of it, so data may move."""
 
     def identity(row: Row) -> object:
         own = facts[row.case]
         about = row.case, row.subject, row.domain, row.modality, row.phase, row.split, row.classes
         return *about, own.image_digest, own.label_digest, [f"{s:.3f}" for s in own.spacing_mm]
 
-    method = run.method
-    parts = (
-        [given(design.methods[name]) for name in (method.name, method.weights_of) if name],
-        [method.adapt_norm, run.labelled, run.seed, design.file.tolerance_mm],
-        [list(map(identity, rows)) for rows in (run.fold.sources, run.fold.tests)],
-    )
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+    return _digest(*(list(map(identity, rows)) for rows in (fold.sources, fold.tests)))
+
+
+def is_done(run: Run, design: Design, folder: Path) -> bool:
+    """Return whether a run has scored all of its scans, with the settings that it has now."""
+    own = folder / "runs" / run.place()
+    if run.method.masks or not ((own / RESULT).exists() and run.masks(folder).is_dir()):
+        return False
+    same = read_run_file(own / JOB)["settings_sha256"] == settings_digest(run, design)
+    return same and not read_run_file(own / RESULT)["failures"]
 
 
 def cores() -> int:
@@ -153,7 +169,7 @@ def describe(design: Design, runs: Sequence[Run], folder: Path) -> str:
         lines.append(f"Fold {name}: from {sources}; tested on {_people(fold.tests)} of {tests}.")
     width, minutes, steps, left = max(len(str(run)) for run in runs), 0.0, 0, 0
     for run in runs:
-        settings, done = run.method.settings, (folder / "runs" / run.place() / RESULT).exists()
+        settings, done = run.method.settings, is_done(run, design, folder)
         what = f"the weights of {run.method.weights_of}" if settings else str(run.masks(folder))
         if settings and run.trains:
             budget = settings.training

@@ -28,11 +28,21 @@ from medisent.studies.folds import Fold, make_folds, write_rows
 from medisent.studies.nnunet import export_nnunet
 from medisent.studies.processes import run_workers
 from medisent.studies.results import OUTPUTS, Study, conclude, mask_folder
-from medisent.studies.schedule import JOB, RESULT, Run, describe, fingerprint, make_runs
+from medisent.studies.schedule import (
+    JOB,
+    RESULT,
+    Run,
+    describe,
+    is_done,
+    make_runs,
+    scans_digest,
+    settings_digest,
+)
 
 logger = logging.getLogger(__name__)
 
 MARKER = "study.json"
+DIGESTS = ("settings_sha256", "scans_sha256")
 
 
 def study(
@@ -77,20 +87,22 @@ def study(
         warnings.warn(notice, MedisentWarning, stacklevel=2)
 
     own = [run for run in runs if not run.method.masks]
-    prints = {str(run): fingerprint(run, plan, facts) for run in own}
+    scans = {fold.name: scans_digest(fold, facts) for fold in folds}
+    jobs = {str(run): _job(run, plan, folder, device, scans[run.fold.name]) for run in own}
     with _locked(folder):
-        _clear_changed(own, prints, folder, overwrite=overwrite)
+        _clear_changed(own, jobs, folder, overwrite=overwrite)
         _mark(folder)
         for fold in folds:
             write_rows(folder / "folds" / fold.name / "train.csv", fold.sources)
             write_rows(folder / "folds" / fold.name / "test.csv", fold.tests)
         logger.info(describe(plan, runs, folder).splitlines()[-1])
-        failures = {}
+        failures: dict[str, str] = {}
         for trains in (True, False):
-            left = [run for run in own if run.trains == trains and not _done(run, folder)]
-            for run in left:
-                _write_job(run, folder, prints[str(run)], device, plan.file.tolerance_mm)
+            left = [run for run in own if run.trains == trains and not is_done(run, plan, folder)]
             places = {str(run): folder / "runs" / run.place() for run in left}
+            for name, place in places.items():
+                (place / RESULT).unlink(missing_ok=True)
+                write_json(place / JOB, jobs[name])
             failures |= run_workers(places, plan.file.jobs)
         return conclude(plan, runs, folder, failures, notices)
 
@@ -169,17 +181,16 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
 
 
-def _done(run: Run, folder: Path) -> bool:
-    return (folder / "runs" / run.place() / RESULT).exists() and run.masks(folder).is_dir()
-
-
 def _clear_changed(
-    runs: Sequence[Run], prints: Mapping[str, str], folder: Path, *, overwrite: bool
+    runs: Sequence[Run], jobs: Mapping[str, Any], folder: Path, *, overwrite: bool
 ) -> None:
     """Results of other settings or scans must never be mixed in."""
     for run in runs:
         own = folder / "runs" / run.place()
-        if not (own / JOB).exists() or read_run_file(own / JOB)["fingerprint"] == prints[str(run)]:
+        if not own.exists():
+            continue
+        before = read_run_file(own / JOB) if (own / JOB).exists() else {}
+        if all(before.get(key) == jobs[str(run)][key] for key in DIGESTS):
             continue
         trained = (own / "state/checkpoint.pt").exists() or (own / RESULT).exists()
         if trained and not overwrite:
@@ -191,7 +202,7 @@ def _clear_changed(
         shutil.rmtree(own)
 
 
-def _write_job(run: Run, folder: Path, mark: str, device: str, tolerance_mm: float) -> None:
+def _job(run: Run, plan: Design, folder: Path, device: str, scans_sha256: str) -> dict[str, Any]:
     assert run.method.settings is not None
     own = folder / "runs" / run.place()
     places = {
@@ -201,13 +212,13 @@ def _write_job(run: Run, folder: Path, mark: str, device: str, tolerance_mm: flo
     }
     job = {
         "format_version": FORMAT_VERSION,
-        "fingerprint": mark,
+        "settings_sha256": settings_digest(run, plan),
+        "scans_sha256": scans_sha256,
         "bundle": run.method.settings.bundle.name,
         "values": json.loads(json.dumps(run.values(), default=str)),
         "trains": run.trains,
         "adapt_norm": run.method.adapt_norm,
         "device": device,
-        "tolerance_mm": tolerance_mm,
+        "tolerance_mm": plan.file.tolerance_mm,
     }
-    (own / RESULT).unlink(missing_ok=True)
-    write_json(own / JOB, job | {key: os.path.relpath(path, own) for key, path in places.items()})
+    return job | {key: os.path.relpath(path, own) for key, path in places.items()}

@@ -16,7 +16,7 @@ from typing import Any
 from medisent.bundle import runs
 from medisent.bundle.launch import train
 from medisent.data.manifest import read_manifest
-from medisent.errors import MedisentError
+from medisent.errors import MedisentError, RunError
 from medisent.evaluation.codes import code_scores
 from medisent.evaluation.evaluate import evaluate_rows
 from medisent.evaluation.masks import MaskFolder
@@ -36,11 +36,14 @@ def work(folder: Path) -> None:
         options: dict[str, Any] = {"device": job["device"], "resume": True}
         train(job["bundle"], fold / "train.csv", folder, overrides=job["values"], **options)
         shutil.rmtree(folder / "state/cache", ignore_errors=True)
+    about = weights / "provenance.json"
+    if not (about.exists() and (provenance := runs.read_run_file(about))["finished"]):
+        raise RunError("The run whose weights this uses has not finished. Repeat the command.")
     changes = {} if job["trains"] else {"model": job["values"]["model"]}
     model = load(weights, job["device"], overrides=changes)
     rows = read_manifest(fold / "test.csv")
     inputs = [own for own in inputs_of_rows(rows, model.channels, "all") if own.row.label]
-    failures = {}
+    failures: dict[str, str] = {}
     inputs.sort(key=lambda own: own.row.domain)
     for _, group in itertools.groupby(inputs, lambda own: own.row.domain):
         scans = list(group)
@@ -54,7 +57,6 @@ def work(folder: Path) -> None:
         tolerance_mm=job["tolerance_mm"],
         overwrite=False,
     )
-    provenance = runs.read_run_file(weights / "provenance.json")
     result = {
         "format_version": runs.FORMAT_VERSION,
         "scores": scored.scores.to_csv(index=False),

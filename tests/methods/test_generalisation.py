@@ -15,7 +15,7 @@ from medisent.losses.disentanglement import excess_rank, hsic
 from medisent.losses.segmentation import soft_dice_distance
 from medisent.methods.anatomy import Movement, temporal_error
 from medisent.networks.adaptation import AdaptingInferer, reestimate_norms
-from medisent.networks.blocks import mix_styles, standardise_locally
+from medisent.networks.blocks import binarise, mix_styles, standardise_locally
 from medisent.networks.decoders import adain
 from medisent.networks.inference import WindowInferer
 from medisent.networks.vmfnet import fit_kernels
@@ -303,3 +303,19 @@ def test_adapt_writes_a_run_that_differs_only_in_its_statistics(run, blobs, tmp_
     assert provenance(tmp_path / "new")["adapted"]["scans"] == len(scans)
     assert cli("adapt", run, tmp_path / "site", "-o", tmp_path / "new")[0] == 2
     assert cli("adapt", run, tmp_path / "site", "-o", run, "--overwrite")[0] == 2
+
+
+def test_a_divided_background_beats_a_less_likely_class():
+    logits = torch.tensor([[0.4, 0.0, 0.25, 0.35], [0.3, 0.55, 0.1, 0.05]]).log()[..., None]
+    plain, tied = (binarise(logits, "argmax", sample=False, tied=n)[0].argmax(1) for n in (0, 2))
+    assert (plain.flatten().tolist(), tied.flatten().tolist()) == ([0, 1], [3, 1])
+
+
+@pytest.mark.parametrize("protected", [True, False])
+def test_losses_on_appearance_leave_protected_channels_alone(protected):
+    method = build("sdnet", protected=protected)[1]
+    terms = next(method.step(batch_for(method), 0.5)).terms
+    loss = terms["reconstruction"] + terms["invariance"] + terms["smoothness"]
+    (slopes,) = torch.autograd.grad(loss, method.network.anatomy_encoder.head.bias)
+    assert slopes[2:].all()
+    assert slopes[:2].any() != protected

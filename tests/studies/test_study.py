@@ -103,6 +103,10 @@ def test_a_moved_study_trains_nothing_again_and_refuses_other_settings(finished,
     assert (moved / "runs/sdnet" / RUN / "log.txt").read_text() == log
     with pytest.raises(medisent.MedisentError, match="other settings or scans"):
         medisent.study(path, manifest, moved, TINY | {"data.gin": 0.9})
+    (moved / "runs/sdnet" / RUN / "models/model.pt").write_bytes(b"stale")
+    changed = TINY | {"training.steps": 2, "methods": ["sdnet"]}
+    redone = medisent.study(path, manifest, moved, changed, overwrite=True)
+    assert redone.runs["steps"].tolist() == [2]
     with FileLock(moved / ".lock"), pytest.raises(medisent.MedisentError, match="Another study"):
         medisent.study(path, manifest, moved, TINY)
 

@@ -27,7 +27,6 @@ data:
   gain: 1
   noise: 0
   gin: 0
-  swell: 0
   elastic: 0
   artefacts: {}
 training:

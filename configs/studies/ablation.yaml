@@ -6,6 +6,7 @@ test_sources: true
 recipe: acdc_three_labelled
 jobs: 2
 model: {flips: false}
+data: {swell: 0.7}
 training: {steps: 600}
 methods:
   unet:

@@ -9,6 +9,8 @@ data:
   rotation_degrees: 20
   zoom: 1.25
   gain: 1.3
+  gin: 0.2
+  elastic: 0.7
 training:
-  minutes: 3
+  minutes: 2.5
   validations: 1

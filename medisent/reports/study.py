@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from medisent.io.atomic import write_text
 from medisent.io.tables import write_csv
 from medisent.reports.cases import CaseView, draw_case
-from medisent.reports.drawing import colour, legend, literal, panels, tidy
+from medisent.reports.drawing import colour, literal, panels, tidy
 from medisent.reports.evaluation import HEADINGS
 from medisent.reports.page import Block, shown, write_page
 from medisent.reports.typeset import Table, as_latex, as_markdown
@@ -180,19 +180,25 @@ def _rows_figure(table: pd.DataFrame, findings: Findings) -> tuple[Figure, list[
     """Return a panel for each amount of labels, and the place of each domain and method in it."""
     methods, domains = (list(dict.fromkeys(table[key])) for key in ("method", "domain"))
     levels, step = list(dict.fromkeys(table["labelled"])), len(methods) + 1
-    height = min(0.2 * step * len(domains) + 0.8, 40)
+    height = min(0.19 * step * len(domains) + 0.6, 60)
     figure, axes = panels(1, len(levels), width=max(9.6 / len(levels), 2.5), height=height)
-    ticks = np.arange(len(domains)) * step + (step - 2) / 2
+    names = [n for d in domains for n in (findings.domain(d), *map(findings.method, methods))]
     for own, level in zip(axes[0], levels, strict=True):
-        own.set_yticks(ticks, [literal(findings.domain(name)) for name in domains])
-        own.set_ylim(step * len(domains) - 1, -1)
-        own.label_outer()
+        own.set_yticks(range(-1, len(names) - 1), list(map(literal, names)))
+        own.set_ylim(len(names) - 1, -1.7)
         tidy(own, f"labelled: {level}")
-    legend(figure, list(map(findings.method, methods)))
+        for heading in own.get_yticklabels()[::step]:
+            heading.set_fontweight("bold")
+        own.label_outer()
+    colours = list(dict.fromkeys(findings.scores["method"]))
     places = [
-        (axes[0, levels.index(row.labelled)], domains.index(row.domain) * step + index, index, row)
+        (
+            axes[0, levels.index(row.labelled)],
+            domains.index(row.domain) * step + methods.index(row.method),
+            colours.index(row.method),
+            row,
+        )
         for row in table.itertuples()
-        for index in [methods.index(row.method)]
     ]
     return figure, places
 

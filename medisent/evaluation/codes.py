@@ -33,7 +33,9 @@ def code_scores(model: Segmenter, inputs: Sequence[Input]) -> dict[str, float]:
     content, codes = split(images)
     styled = codes.style.shape[1] > 0 and len(images) >= 4
     low, high = (split(apply_gamma(images, power))[1] for power in GAMMAS)
+    voxels = codes.channels.numel()
     scores = {
+        "content_largest_share": float(codes.channels.flatten().bincount().max() / voxels),
         "content_solidity": solidity(codes.channels),
         "content_changed_by_gamma": float((low.channels != high.channels).float().mean()),
     }

@@ -17,6 +17,7 @@ from medisent.reports.page import Block, shown, write_page
 from medisent.reports.typeset import Table, as_latex, as_markdown
 
 CODES = {
+    "content_largest_share": "Largest channel's share",
     "content_solidity": "Neighbours in one channel",
     "content_changed_by_gamma": "Content changed by gamma",
     "style_moved_by_gamma": "Style moved by gamma",
@@ -84,7 +85,8 @@ def write_study_report(folder: Path, name: str, findings: Findings) -> str:
             "Disentanglement",
             "Means over runs, on patches of the test scans. Content should stay when gamma goes "
             "from 0.7 to 1.5, while style should move, here by so many of its deviations. The "
-            "unbiased distance correlation is 0 for independent codes.",
+            "unbiased distance correlation is 0 for independent codes. Where one channel leads in "
+            "nearly every voxel, the content is solid and steady for that reason alone.",
             table=tables["disentanglement"],
         ),
         Block("The worst cases", table=_worst(findings)),

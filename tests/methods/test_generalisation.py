@@ -196,6 +196,17 @@ def test_an_episode_holds_one_domain_apart(blobs, tmp_path):
     assert drawn == {(0, 0, 1, 1), (1, 1, 0, 0)}
 
 
+def test_dgnets_domain_code_learns_a_difference_in_contrast(blobs, tmp_path):
+    rows = read_rows(blobs)
+    for n, row in enumerate(rows[1::2]):
+        image = medisent.read_volume(row["image"])
+        row["image"] = save(tmp_path / f"{n}.nii", 500 - image.array, image.affine)
+    manifest, options = write_rows(tmp_path / "m.csv", rows), TRAINED | {"training.steps": 80}
+    run = medisent.train("dgnet", manifest, tmp_path / "run", overrides=options)
+    last = [float(row["domain"]) for row in read_rows(run / "history.csv")[-20:]]
+    assert np.mean(last) < np.log(2)  # half of chance, since an episode adds two such terms
+
+
 def meta_gradient(**model):
     method = build("dgnet", norm="group", **model)[1].double()
     batch = batch_for(method)

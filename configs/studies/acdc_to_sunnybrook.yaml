@@ -7,9 +7,6 @@ jobs: 2
 methods:
   unet:
   sdnet:
-  sdnet_labels_only:
-    bundle: sdnet
-    model: {pseudo_labels: 0}
   # SDNet's use of the unlabelled scans, without its split into content and style.
   unet_semi:
     bundle: unet

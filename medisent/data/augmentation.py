@@ -52,7 +52,8 @@ def random_warps(
     if data.resolution:
         within = data.resolution_mm
         drawn = random.uniform(*within, count) if within else random.choice(spacings_mm, count)
-        zooms = np.where(random.random(count) < data.resolution, drawn / spacing[0], zooms)
+        ratios = (drawn / spacing[0]).clip(1 / 3, 3)  # crops grow with them
+        zooms = np.where(random.random(count) < data.resolution, ratios, zooms)
     if data.bigaug:
         turned, zoomed = random.random((2, count)) < data.bigaug
         angles[:, 2] += turned * random.uniform(-BIGAUG_TURN, BIGAUG_TURN, count)

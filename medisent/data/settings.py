@@ -55,7 +55,8 @@ class DataSettings(Section):
         0.0, description="Chance per patch of another voxel size, in place of `zoom`"
     )
     resolution_mm: Annotated[tuple[Positive, Positive], Listed] | None = Field(
-        None, description="The range of that size. Default: each training scan's own"
+        None,
+        description="Its range, within 3 times the network's. Default: the training scans' own",
     )
     cutmix: Share = Field(0.0, description="Chance per patch of a box pasted from another")
     gin: Share | None = Field(

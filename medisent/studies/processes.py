@@ -51,7 +51,7 @@ def _start(folder: Path, environment: Mapping[str, str]) -> "subprocess.Popen[by
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
-            env={**os.environ, **environment},
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment},
         )
 
 

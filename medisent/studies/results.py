@@ -21,7 +21,7 @@ from medisent.reports.study import Findings, write_study_report
 from medisent.studies import comparison
 from medisent.studies.design import Design
 from medisent.studies.schedule import RESULT, Run
-from medisent.tasks.inputs import Input
+from medisent.tasks.inputs import Input, inputs_of_rows
 from medisent.tasks.outcome import Failures, listing, noting_failure
 
 logger = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ def conclude(
     for run in runs:
         if str(run) not in failed:
             with noting_failure(str(run), failures):
-                own, missed, facts = _outcome(run, folder, design.file.tolerance_mm)
+                own, missed, facts = _outcome(run, folder, design)
                 keys = {"method": run.method.name, "labelled": run.level, "seed": run.seed}
                 keys["fold"] = run.fold.name
                 rows = {row.case: row for row in run.fold.tests}
@@ -107,13 +107,15 @@ def conclude(
 
 
 def _outcome(
-    run: Run, folder: Path, tolerance_mm: float
+    run: Run, folder: Path, design: Design
 ) -> tuple[pd.DataFrame, Failures, dict[str, Any]]:
     """Return a run's scores, its cases that have none, and its row of `runs.csv`."""
     if run.method.masks:
-        inputs, source = list(map(Input, run.fold.tests)), mask_folder(run, folder)
+        trained = (own.settings for own in design.methods.values() if own.settings)
+        channels = next((settings.data.channels for settings in trained), None)
+        inputs, source = inputs_of_rows(run.fold.tests, channels, "all"), mask_folder(run, folder)
         own = evaluate_rows(
-            inputs, source, output_dir=None, tolerance_mm=tolerance_mm, overwrite=False
+            inputs, source, output_dir=None, tolerance_mm=design.file.tolerance_mm, overwrite=False
         )
         return own.scores, own.failures, {}
     result = read_run_file(folder / "runs" / run.place() / RESULT)

@@ -63,8 +63,8 @@ def explain(
     model = run if isinstance(run, Segmenter) else load(run, device)
     if not isinstance(network := model.network, SDNet):
         raise RunError(
-            f"A {model.settings.bundle.name} run has no binary anatomy to explain. Give an sdnet "
-            "run, or score this one with `medisent evaluate` or in a `medisent study`."
+            f"A {model.settings.bundle.name} run has no anatomy and style codes like SDNet's. "
+            "Give an sdnet run, or score this one with `medisent evaluate` or in a `medisent study`."
         )
     rows = read_manifest(manifest, dataset_dir)
     refuse(missing_files(rows))

@@ -112,7 +112,7 @@ def test_a_moved_study_trains_nothing_again_and_refuses_other_settings(finished,
 
 
 def test_a_killed_study_carries_on_and_a_failed_run_spares_the_others(blobs, tmp_path, cli):
-    training = {"steps": 150, "checkpoint_seconds": 0, "batch_size": 2, "validations": 1}
+    training = {"steps": 60, "checkpoint_seconds": 0, "batch_size": 2, "validations": 1}
     shared = {"model": {"widths": [8]}, "data": {"patch_size": 16}, "training": training}
     path = write_study(tmp_path, ["unet", "dgnet"], domains=["b"], **shared)
     arguments, run = (
@@ -126,7 +126,7 @@ def test_a_killed_study_carries_on_and_a_failed_run_spares_the_others(blobs, tmp
         process.kill()
     with FileLock(run / "state/lock", timeout=60):  # its worker ends too
         step = load_tensors(run / "state/checkpoint.pt")["record"]["step"]
-    assert step < 150
+    assert step < 60
     code, said = cli(*arguments)
     assert f"Resuming at step {step}." in (run / "log.txt").read_text()
     assert (code, "dgnet needs scans of two domains" in said) == (1, True)

@@ -64,7 +64,7 @@ def explain(
     if not isinstance(network := model.network, SDNet):
         raise RunError(
             f"A {model.settings.bundle.name} run has no anatomy and style codes like SDNet's. "
-            "Give an sdnet run, or score this one with `medisent evaluate` or in a `medisent study`."
+            "Give an sdnet run, or score this one with `medisent evaluate`."
         )
     rows = read_manifest(manifest, dataset_dir)
     refuse(missing_files(rows))

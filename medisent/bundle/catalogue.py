@@ -56,6 +56,15 @@ def read_yaml(path: Path) -> Any:
         raise SettingsError(str(error)) from error
 
 
+def named_or_file(given: str | Path, kind: str, folder: Path) -> Path:
+    """Return the YAML file of this name in a shipped folder, or else the user's own file."""
+    names = [path.stem for path in folder.glob("*.yaml")]
+    path = folder / f"{given}.yaml" if given in names else Path(given).expanduser()
+    if not path.is_file():
+        raise SettingsError(f"There is no {kind} or file {str(given)!r}. {suggest(given, names)}")
+    return path
+
+
 def bundle_names() -> list[str]:
     """Return the names of all bundles."""
     return sorted(path.stem for path in (CONFIGS / "methods").glob("*.yaml"))
@@ -79,12 +88,7 @@ def recipe_names() -> list[str]:
 
 def read_recipe(recipe: str | Path) -> Layer:
     """Return the values of a recipe, given by its name or as a YAML file."""
-    named = recipe in recipe_names()
-    path = CONFIGS / "recipes" / f"{recipe}.yaml" if named else Path(recipe).expanduser()
-    if not path.is_file():
-        raise SettingsError(
-            f"There is no recipe or file {str(recipe)!r}. {suggest(recipe, recipe_names())}"
-        )
+    path = named_or_file(recipe, "recipe", CONFIGS / "recipes")
     if not isinstance(content := read_yaml(path), dict):
         raise SettingsError(f"{path}: a recipe needs one of the sections {', '.join(SECTIONS)}.")
     for name, section in content.items():

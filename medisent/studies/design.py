@@ -7,7 +7,14 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
-from medisent.bundle.catalogue import SECTIONS, Layer, find_bundle, read_recipe, read_yaml
+from medisent.bundle.catalogue import (
+    SECTIONS,
+    Layer,
+    find_bundle,
+    named_or_file,
+    read_recipe,
+    read_yaml,
+)
 from medisent.bundle.settings import Settings, check_section, check_settings, merge, nest
 from medisent.data.classes import parse_classes
 from medisent.errors import MedisentError, SettingsError, suggest
@@ -102,12 +109,7 @@ def study_names() -> list[str]:
 
 def read_design(study: str | Path, overrides: Mapping[str, Any]) -> Design:
     """Read a study by its name or file. Overrides of settings apply to every method."""
-    named = study in study_names()
-    path = CONFIGS / "studies" / f"{study}.yaml" if named else Path(study).expanduser()
-    if not path.is_file():
-        raise SettingsError(
-            f"There is no study or file {str(study)!r}. {suggest(study, study_names())}"
-        )
+    path = named_or_file(study, "study", CONFIGS / "studies")
     if not isinstance(content := read_yaml(path), dict):
         raise SettingsError(f"{path}: a study needs lines of `key: value`, `methods` among them.")
     try:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from medisent.io.read import read_label, read_volume
     from medisent.io.volume import Volume
     from medisent.studies.study import study
-    from medisent.tasks.segmenter import load
+    from medisent.tasks.loading import load
 
 __version__ = "0.1.0"
 __all__ = [
@@ -40,7 +40,7 @@ _HOMES = {
     "Volume": "io.volume",
     "evaluate": "evaluation.evaluate",
     "explain": "evaluation.explain",
-    "load": "tasks.segmenter",
+    "load": "tasks.loading",
     "read_label": "io.read",
     "read_volume": "io.read",
     "study": "studies.study",

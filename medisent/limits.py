@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from medisent.errors import ImageError
 
 MAX_VOXELS = 1_000_000_000
+#: Of a fixed scan, and of its grid in a 3D registration network, which sees it whole.
+MAX_REGISTERED_VOXELS, MAX_MATCHED_VOXELS = 200_000_000, 40_000_000
 MAX_FILES = 200_000
 MAX_ROWS = 200_000
 MAX_TABLE_BYTES = 100_000_000

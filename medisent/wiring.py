@@ -27,9 +27,13 @@ from medisent.engine.trainer import Trainer
 from medisent.errors import MedisentError, SettingsError
 from medisent.evaluation.evaluate import evaluate_rows
 from medisent.tasks.batch import segment_all
-from medisent.tasks.inputs import Input, find_inputs, inputs_of_rows
+from medisent.tasks.inputs import Input, find_inputs, inputs_of_pairs, inputs_of_rows, of_modality
+from medisent.tasks.loading import assemble, settings_for_inference
+from medisent.tasks.model import Model
 from medisent.tasks.outcome import Failures, exit_code, listing
-from medisent.tasks.segmenter import Segmenter, settings_for_inference
+from medisent.tasks.registering import register_all
+from medisent.tasks.registrar import Registrar
+from medisent.tasks.segmenter import Segmenter
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -130,20 +134,26 @@ def train(session: Session, trainer: Trainer, manifest: Any, output_dir: Any) ->
 
 def segmenter(
     bundle: str, bundle_root: Any, model: Any, data: Any, **parts: Any
-) -> Callable[[], Segmenter]:
+) -> Callable[[], Model]:
     """Return a function that loads the weights at `bundle_root` into the config's network."""
 
-    def load() -> Segmenter:
+    def load() -> Model:
         folder = Path(bundle_root).expanduser()
         settings = settings_for_inference(folder, {"model": model, "data": data}, bundle=bundle)
-        return Segmenter(folder, settings, **parts)
+        return assemble(folder, settings, **parts)
 
     return load
 
 
 @_refusing
 def scans(
-    data: dict[str, Any], manifest: Any, dataset_dir: Any, split: Any, series: Any, output_dir: Any
+    data: dict[str, Any],
+    manifest: Any,
+    dataset_dir: Any,
+    split: Any,
+    series: Any,
+    output_dir: Any,
+    modality: Any = None,
 ) -> list[dict[str, Any]]:
     """Return an item for each scan of the manifest's split, or else of the folder."""
     found, channels = [], check_section(DataSettings, "data", data).channels
@@ -154,7 +164,24 @@ def scans(
         series = ",".join(map(str, series)) if isinstance(series, tuple) else series
         skip = output_dir and Path(output_dir)
         found = find_inputs([Path(dataset_dir)], channels, series=series or "all", output_dir=skip)
-    return [{"image": own.row.image, "input": own} for own in found]
+    return [
+        {"image": own.row.image, "input": own} for own in found and of_modality(found, modality)
+    ]
+
+
+@_refusing
+def pairs(
+    data: dict[str, Any], manifest: Any, dataset_dir: Any, split: Any
+) -> list[dict[str, Any]]:
+    """Return an item for each moving and fixed scan of the manifest's split."""
+    own = check_section(DataSettings, "data", data)
+    if manifest is None and dataset_dir is not None:
+        raise SettingsError("A folder does not say which scans are pairs. Give --manifest.")
+    if manifest is None or not (own.source and own.target):
+        return []
+    rows, split = read_manifest(manifest, dataset_dir), None if split is None else str(split)
+    found = inputs_of_pairs(rows, own.source, own.target, split)
+    return [{"image": pair.row.image, "input": pair} for pair in found]
 
 
 class Evaluator(ABC):
@@ -162,7 +189,7 @@ class Evaluator(ABC):
 
     def __init__(
         self,
-        segmenter: Callable[[], Segmenter],
+        segmenter: Callable[[], Model],
         dataset: Dataset,
         output_dir: Any,
         overwrite: Any,
@@ -173,7 +200,7 @@ class Evaluator(ABC):
 
     @abstractmethod
     def work(
-        self, model: Segmenter, inputs: Sequence[Input], output_dir: Path, overwrite: bool
+        self, model: Model, inputs: Sequence[Input], output_dir: Path, overwrite: bool
     ) -> Failures:
         """Write the outputs, and return the scans that gave none."""
 
@@ -196,7 +223,7 @@ class MaskWriter(Evaluator):
     """The `evaluator` of inference.json."""
 
     def work(
-        self, model: Segmenter, inputs: Sequence[Input], output_dir: Path, overwrite: bool
+        self, model: Model, inputs: Sequence[Input], output_dir: Path, overwrite: bool
     ) -> Failures:
         """Write a mask for each scan."""
         dicom_seg, phases = (
@@ -204,15 +231,30 @@ class MaskWriter(Evaluator):
             self.options["phases"],
         )
         return segment_all(
-            model, inputs, output_dir, dicom_seg=dicom_seg, phases=phases, overwrite=overwrite
+            model.needs(Segmenter),
+            inputs,
+            output_dir,
+            dicom_seg=dicom_seg,
+            phases=phases,
+            overwrite=overwrite,
         ).failures
+
+
+class FieldWriter(Evaluator):
+    """The `evaluator` of a registration bundle's inference.json."""
+
+    def work(
+        self, model: Model, inputs: Sequence[Input], output_dir: Path, overwrite: bool
+    ) -> Failures:
+        """Write a folder for each pair."""
+        return register_all(model.needs(Registrar), inputs, output_dir, overwrite=overwrite)
 
 
 class Scorer(Evaluator):
     """The `evaluator` of evaluate.json."""
 
     def work(
-        self, model: Segmenter, inputs: Sequence[Input], output_dir: Path, overwrite: bool
+        self, model: Model, inputs: Sequence[Input], output_dir: Path, overwrite: bool
     ) -> Failures:
         """Score each labelled scan."""
         tolerance_mm = _typed(float, "tolerance_mm", self.options["tolerance_mm"])

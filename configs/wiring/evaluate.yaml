@@ -1,7 +1,8 @@
 tolerance_mm: 2.0
+modality: null
 dataset:
   _target_: Dataset
-  data: $wiring.scans(@data, @manifest, @dataset_dir, @split, None, @output_dir)
+  data: $wiring.scans(@data, @manifest, @dataset_dir, @split, None, @output_dir, @modality)
   transform: "@preprocessing"
 evaluator:
   _target_: medisent.wiring.Scorer

@@ -1,9 +1,10 @@
+modality: null
 series: null
 dicom_seg: false
 phases: null
 dataset:
   _target_: Dataset
-  data: $wiring.scans(@data, @manifest, @dataset_dir, @split, @series, @output_dir)
+  data: $wiring.scans(@data, @manifest, @dataset_dir, @split, @series, @output_dir, @modality)
   transform: "@preprocessing"
 evaluator:
   _target_: medisent.wiring.MaskWriter

@@ -29,7 +29,7 @@ def train(
     """Train a bundle, and return the run's folder.
 
     Args:
-        bundle: `sdnet`, `unet`, `dgnet` or `vmfnet`.
+        bundle: One that `medisent bundles` lists, such as `sdnet`.
         manifest: One manifest, or a list of them.
         output_dir: The run's folder.
         recipe: A recipe's name, or a YAML file with `model`, `data` and `training` sections.

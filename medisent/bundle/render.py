@@ -20,6 +20,10 @@ WIRING = {
     "inference": ("common", "prediction", "inference"),
     "evaluate": ("common", "prediction", "evaluate"),
 }
+FOR_PAIRS = WIRING | {
+    "inference": ("common", "prediction", "pairs", "register"),
+    "evaluate": (*WIRING["evaluate"], "pairs"),
+}
 SCHEMA = (
     "https://github.com/Project-MONAI/MONAI-extra-test-data/releases/download/0.8.1/"
     "meta_schema_20240725.json"
@@ -33,7 +37,9 @@ def render(settings: Settings) -> dict[str, str]:
     """Return the text of each file of `configs/`, by its path in the bundle."""
     values, configs = settings.values(), {"metadata": _metadata(settings)}
     values["data"]["cache_dir"] = None  # a run holds no paths
-    for name, parts in WIRING.items():
+    if "translator" in values["model"]:
+        values["model"]["translator"] = None
+    for name, parts in (FOR_PAIRS if settings.model.TASK == "registration" else WIRING).items():
         sections = values if name == "train" else {key: values[key] for key in ("model", "data")}
         configs[name] = {"generated": GENERATED, "bundle": settings.bundle.name, **sections}
         for part in parts:
@@ -46,6 +52,7 @@ def render(settings: Settings) -> dict[str, str]:
 
 def _metadata(settings: Settings) -> dict[str, Any]:
     bundle, data = settings.bundle, settings.data
+    registers = settings.model.TASK == "registration"
 
     def tensor(channels: list[str], **own: Any) -> dict[str, Any]:
         return {
@@ -59,7 +66,7 @@ def _metadata(settings: Settings) -> dict[str, Any]:
         }
 
     image = tensor(
-        data.channels or ["image"],
+        ["moving", "fixed"] if registers else data.channels or ["image"],
         format="magnitude",
         modality="CT" if data.normalisation == "window" else "MR",
         value_range=[] if data.normalisation == "zscore" else [0, 1],
@@ -67,6 +74,7 @@ def _metadata(settings: Settings) -> dict[str, Any]:
     logits = tensor(
         ["background", *(data.classes or ["class_1"])], format="segmentation", value_range=[]
     )
+    field = tensor(list("xyz")[: settings.model.spatial_dims], format="raw", value_range=[])
     return {
         "generated": GENERATED,
         "schema": SCHEMA,
@@ -75,13 +83,16 @@ def _metadata(settings: Settings) -> dict[str, Any]:
         **TESTED,
         "required_packages_version": {"medisent": medisent.__version__},
         "name": bundle.name,
-        "task": "Medical image segmentation",
+        "task": f"Medical image {settings.model.TASK}",
         "description": bundle.description,
         "authors": "The medisent developers",
         "copyright": "The medisent developers",
         "intended_use": "Research only. Not a medical device.",
         "references": bundle.references,
-        "network_data_format": {"inputs": {"image": image}, "outputs": {"pred": logits}},
+        "network_data_format": {
+            "inputs": {"image": image},
+            "outputs": {"pred": field if registers else logits},
+        },
     }
 
 

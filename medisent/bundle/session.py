@@ -12,11 +12,13 @@ from filelock import FileLock, Timeout
 
 from medisent.bundle import runs
 from medisent.bundle.catalogue import Layer, find_bundle, read_recipe
+from medisent.bundle.inherit import inherited_layer, load_translator
 from medisent.bundle.render import write_configs
 from medisent.bundle.settings import Settings, as_stored, check_settings, differences
 from medisent.data.artefacts import Artefacts
-from medisent.data.cache import cache_rows
+from medisent.data.cache import cache_pairs, cache_rows
 from medisent.data.manifest import Manifests, manifest_paths, read_manifest
+from medisent.data.modalities import choose_modalities, pair_rows
 from medisent.data.patches import Patches
 from medisent.data.plan import make_plan
 from medisent.engine.devices import choose_device
@@ -70,20 +72,31 @@ class Session:
         layers = read_recipe(str(recipe)) if recipe else {}, overrides
         found = find_bundle(bundle)
         given = check_settings(found, stored.get("settings") or as_stored(found, base), *layers)
+        resuming = bool(stored) and (self.folder / runs.CHECKPOINT).exists()
+        if donor := None if resuming else getattr(given.model, "translator", None):
+            given = check_settings(found, given.values(), inherited_layer(donor, given))
         Artefacts(given.data.artefacts or {}, [1.0] * given.model.spatial_dims)
         device = choose_device(device)
-        rows = read_manifest(manifest, dataset_dir)
-        dims, seed = given.model.spatial_dims, given.training.seed
-        self.plan = make_plan(rows, given.data, spatial_dims=dims, seed=seed)
+        rows, data = choose_modalities(
+            read_manifest(manifest, dataset_dir), given.data, needed=given.model.TWO_MODALITIES
+        )
+        dims, supervised = given.model.spatial_dims, given.model.TASK == "segmentation"
+        self.plan = make_plan(
+            rows, data, spatial_dims=dims, seed=given.training.seed, supervised=supervised
+        )
         batch_size = given.training.batch_size or BATCH_SIZE[dims]
         training = given.training.model_copy(update={"batch_size": batch_size})
         self.settings = Settings(
             given.bundle, given.model.resolved(self.plan), self.plan.data, training
         )
         method = self.settings.build()
-        resuming = bool(stored) and (self.folder / runs.CHECKPOINT).exists()
         if resuming:
             self._check_unchanged(stored)
+        if donor:
+            load_translator(donor, method.network, self.settings)
+        streams, paired = method.streams, []
+        if streams.pairs:
+            paired = pair_rows(self.plan.training, data.source or "", data.target or "")
 
         paths = manifest_paths(manifest)
         self.facts = {
@@ -95,18 +108,14 @@ class Session:
         try:
             self._prepare_folder(fresh=not resuming)
             cache = Path(self.plan.data.cache_dir or self.folder / "state/cache").expanduser()
-            streams = method.streams
-            every = streams.unlabelled or streams.guessed or streams.motion
-            used = [row for row in self.plan.training if row.label or every]
+            used = [row for row in self.plan.training if row.label or streams.reads_unlabelled]
             cases = cache_rows(used + self.plan.validation, self.plan, cache)
+            pairs = cache_pairs(paired, self.plan, cache)
         except BaseException:
             self.unlock()
             raise
         self.patches = Patches(
-            cases[: len(used)],
-            self.plan.data,
-            batch_size=batch_size,
-            streams=method.streams,
+            cases[: len(used)], self.plan.data, batch_size=batch_size, streams=streams, pairs=pairs
         )
         checkpoint = self.folder / runs.CHECKPOINT
         self.job = Job(
@@ -193,7 +202,7 @@ class Session:
             "Training %s on %s: %d scans (%d labelled), and %d to validate; classes %s; patches "
             "of %s at %s mm.",
             self.settings.bundle.name, self.job.device, len(plan.training),
-            len(self.patches.labelled), len(plan.validation), ", ".join(data.classes or ()),
+            len(self.patches.labelled), len(plan.validation), ", ".join(data.classes or ["none"]),
             data.patch_size, data.spacing_mm,
         )  # fmt: skip
         try:

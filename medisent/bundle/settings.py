@@ -11,8 +11,8 @@ from medisent.bundle.catalogue import SECTIONS, Bundle, Layer
 from medisent.data.settings import DataSettings
 from medisent.engine.settings import TrainingSettings
 from medisent.errors import SettingsError, suggest
-from medisent.methods.segmentation import Segmentation
-from medisent.methods.settings import SegmentationSettings
+from medisent.methods.base import Method
+from medisent.methods.settings import ModelSettings
 from medisent.settings import Section
 
 AnySection = TypeVar("AnySection", bound=Section)
@@ -24,7 +24,7 @@ class Settings(NamedTuple):
     """A bundle with checked values for all of its settings."""
 
     bundle: Bundle
-    model: SegmentationSettings
+    model: ModelSettings
     data: DataSettings
     training: TrainingSettings
 
@@ -32,7 +32,7 @@ class Settings(NamedTuple):
         """Return the sections as they stand in a config."""
         return {name: getattr(self, name).model_dump(mode="json") for name in SECTIONS}
 
-    def build(self) -> Segmentation:
+    def build(self) -> Method:
         """Return the method, with first weights that depend on the seed alone."""
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.training.seed)
@@ -41,7 +41,7 @@ class Settings(NamedTuple):
         return method
 
 
-def _method_class(bundle: Bundle) -> type[Segmentation]:
+def _method_class(bundle: Bundle) -> type[Method]:
     return pkgutil.resolve_name(bundle.method)
 
 

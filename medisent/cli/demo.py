@@ -9,8 +9,10 @@ import medisent
 from medisent.data.phantom import VENDORS, cine_phantom, write_phantoms
 from medisent.io.atomic import refuse_existing
 from medisent.reports.demo import write_demo_report
+from medisent.reports.disentanglement import Pictures
 from medisent.tasks.batch import segment_all
 from medisent.tasks.inputs import find_inputs
+from medisent.tasks.segmenter import Segmenter
 
 logger = logging.getLogger(__name__)
 
@@ -25,17 +27,18 @@ def run_demo(folder: Path, overrides: dict[str, Any], *, device: str, overwrite:
     logger.info("The data are synthetic. Training on vendors A to C takes about two minutes.")
     manifest = write_phantoms(data, subjects=SUBJECTS_PER_VENDOR)
     medisent.train("sdnet", manifest, run, "demo", overrides, device=device, overwrite=overwrite)
-    model = medisent.load(run, device)
+    model = medisent.load(run, device).needs(Segmenter)
     segment_all(model, find_inputs([manifest], model.channels), masks, overwrite=overwrite)
     evaluation = medisent.evaluate(manifest, masks=masks, output_dir=scored, overwrite=overwrite)
-    explanation = medisent.explain(model, manifest, explained, overwrite=overwrite)
+    scores, pictures = medisent.explain(model, manifest, explained, overwrite=overwrite)
+    assert isinstance(pictures, Pictures)
     with (run / "history.csv").open(encoding="utf-8") as stream:
         history = [{k: float(v) for k, v in row.items() if v} for row in csv.DictReader(stream)]
     write_demo_report(
         report,
         {vendor: cine_phantom(0, vendor, 0.0)[0].array[..., 2] for vendor in VENDORS},
         (evaluation.scores, evaluation.summary, evaluation.views),
-        explanation,
+        (scores, pictures),
         history,
     )
     logger.info("Done. Open %s", report)

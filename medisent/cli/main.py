@@ -10,6 +10,21 @@ import typer
 from typer import Argument, Option
 
 import medisent
+from medisent.cli import modalities
+from medisent.cli.options import (
+    DatasetDir,
+    Device,
+    Inputs,
+    Manifests,
+    Modality,
+    Output,
+    Overwrite,
+    Run,
+    Series,
+    Set,
+    Split,
+    parse_overrides,
+)
 from medisent.errors import MedisentError, MedisentWarning, SettingsError
 
 app = typer.Typer(
@@ -19,23 +34,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-Manifests = Annotated[list[Path], Argument(metavar="MANIFEST...", show_default=False)]
-Output = Annotated[Path, Option("--output", "-o", metavar="DIR", help="Where to write.")]
-Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing outputs.")]
-Split = Annotated[
-    str | None, Option(help="train, val, test or all. Default: test, or all if no row is.")
-]
-Series = Annotated[
-    str | None, Option(help="Which DICOM scan, as `medisent check FOLDER` lists them; or all.")
-]
-DatasetDir = Annotated[
-    Path | None, Option(metavar="DIR", help="Where relative paths start, if not at the manifest.")
-]
-Set = Annotated[
-    list[str] | None, Option("--set", metavar="SECTION.KEY=VALUE", help="Change a setting.")
-]
 
 
 def _version(asked: bool) -> None:
@@ -53,18 +51,6 @@ def _options(
     """Medical-image segmentation that separates anatomy from style. For research only."""
 
 
-def _overrides(assignments: list[str] | None) -> dict[str, Any]:
-    from medisent.bundle.catalogue import parse_yaml
-
-    overrides = {}
-    for text in assignments or ():
-        key, equals, value = (part.strip() for part in text.partition("="))
-        if not equals:
-            raise SettingsError(f"--set {text}: give a value too, as in training.minutes=20.")
-        overrides[key] = parse_yaml(value, f"--set {text}") if value[:1] in ("[", "{") else value
-    return overrides
-
-
 @app.command()
 def demo(
     output: Output = Path("demo"),
@@ -75,7 +61,7 @@ def demo(
     """Train on a synthetic cine and write a report; needs no data."""
     from medisent.cli.demo import run_demo
 
-    run_demo(output, _overrides(assignments), device=device, overwrite=overwrite)
+    run_demo(output, parse_overrides(assignments), device=device, overwrite=overwrite)
 
 
 @app.command()
@@ -87,7 +73,7 @@ def bundles(name: Annotated[str | None, Argument(metavar="[NAME]")] = None) -> N
         typer.echo(find_bundle(name).folder)
         return
     for bundle in map(find_bundle, bundle_names()):
-        typer.echo(f"{bundle.name:8}{bundle.description}")
+        typer.echo(f"{bundle.name:16}{bundle.description}")
     typer.echo(f"\nRecipes: {', '.join(recipe_names())}")
 
 
@@ -134,7 +120,7 @@ def check(
 
 @app.command()
 def train(
-    bundle: Annotated[str, Argument(help="sdnet, unet, dgnet or vmfnet.")],
+    bundle: Annotated[str, Argument(help="One that `medisent bundles` lists.")],
     manifests: Manifests,
     output: Output,
     recipe: Annotated[str | None, Option(metavar="NAME_OR_FILE", help="Settings.")] = None,
@@ -150,7 +136,7 @@ def train(
         manifests,
         output,
         recipe,
-        _overrides(assignments),
+        parse_overrides(assignments),
         dataset_dir=dataset_dir,
         device=device,
         resume=resume,
@@ -160,16 +146,15 @@ def train(
 
 @app.command()
 def segment(
-    inputs: Annotated[
-        list[Path], Argument(metavar="INPUT...", help="Scans, folders or manifests.")
-    ],
+    inputs: Inputs,
     output: Output,
-    model: Annotated[Path, Option(metavar="RUN", help="The folder that training wrote.")],
+    model: Run,
     dicom_seg: Annotated[bool, Option("--dicom-seg", help="Also write DICOM-SEG.")] = False,
     phases: Annotated[
         str | None,
         Option(help="A cine's DICOM-SEG: ed-es or all. Default: ed-es if there is an lv."),
     ] = None,
+    modality: Modality = None,
     series: Series = None,
     split: Split = None,
     assignments: Set = None,
@@ -179,10 +164,15 @@ def segment(
 ) -> None:
     """Write a mask for each scan. A rerun skips finished ones."""
     from medisent.tasks.batch import segment_all
-    from medisent.tasks.inputs import find_inputs
+    from medisent.tasks.inputs import find_inputs, of_modality
     from medisent.tasks.outcome import exit_code
+    from medisent.tasks.segmenter import Segmenter
 
-    segmenter = medisent.load(model, device, overrides=_overrides(assignments))
+    segmenter = medisent.load(model, device, overrides=parse_overrides(assignments)).needs(
+        Segmenter
+    )
+    if modality and segmenter.modalities:
+        segmenter.side(modality)
     found = find_inputs(
         inputs,
         segmenter.channels,
@@ -192,7 +182,12 @@ def segment(
         output_dir=output,
     )
     outcome = segment_all(
-        segmenter, found, output, dicom_seg=dicom_seg, phases=phases, overwrite=overwrite
+        segmenter,
+        of_modality(found, modality),
+        output,
+        dicom_seg=dicom_seg,
+        phases=phases,
+        overwrite=overwrite,
     )
     raise typer.Exit(exit_code(outcome.failures))
 
@@ -207,6 +202,7 @@ def evaluate(
         str | None, Option(help="What the masks' values mean, if not what the labels' do.")
     ] = None,
     tolerance_mm: Annotated[float, Option(help="For the surface Dice.")] = 2.0,
+    modality: Modality = None,
     split: Split = None,
     assignments: Set = None,
     dataset_dir: DatasetDir = None,
@@ -220,10 +216,11 @@ def evaluate(
         raise SettingsError("--set changes a model's settings, so it needs --model.")
     result = medisent.evaluate(
         manifests,
-        model and medisent.load(model, device, overrides=_overrides(assignments)),
+        model and medisent.load(model, device, overrides=parse_overrides(assignments)),
         masks=masks,
         output_dir=output,
         split=split,
+        modality=modality,
         classes=classes,
         tolerance_mm=tolerance_mm,
         dataset_dir=dataset_dir,
@@ -234,7 +231,7 @@ def evaluate(
 
 @app.command()
 def explain(
-    run: Annotated[Path, Argument(help="An sdnet run.")],
+    run: Annotated[Path, Argument(help="An sdnet, munit or registration run.")],
     manifests: Manifests,
     output: Output,
     split: Split = None,
@@ -260,7 +257,7 @@ def study(
         str,
         Argument(
             metavar="NAME_OR_FILE",
-            help="A YAML file, or mnms, mnms_official, spinal, lgg, acdc_to_sunnybrook or phantom.",
+            help="A YAML file, or a ready study such as mnms, spinal, cine_to_lge or phantom.",
         ),
     ],
     output: Output,
@@ -285,7 +282,7 @@ def study(
     from medisent.studies import study as studies
     from medisent.tasks.outcome import exit_code
 
-    given = design, manifests, output.expanduser(), _overrides(assignments)
+    given = design, manifests, output.expanduser(), parse_overrides(assignments)
     if dry_run:
         typer.echo(studies.dry_run(*given, dataset_dir))
     elif nnunet:
@@ -311,10 +308,15 @@ def adapt(
     """Re-estimate a run's batch norms on a new site's unlabelled scans."""
     from medisent.tasks.adapt import adapt_run
     from medisent.tasks.inputs import find_inputs
+    from medisent.tasks.segmenter import Segmenter
 
-    model = medisent.load(run, device)
+    model = medisent.load(run, device).needs(Segmenter)
     found = find_inputs(inputs, model.channels, series=series, split=split, dataset_dir=dataset_dir)
     adapt_run(run.expanduser(), model, found, output.expanduser(), overwrite=overwrite)
+
+
+app.command()(modalities.translate)
+app.command()(modalities.register)
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:

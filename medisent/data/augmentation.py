@@ -13,12 +13,14 @@ from medisent.data.appearance import (
     BIGAUG,
     apply_curve,
     apply_gamma,
+    blur,
     gin,
     match_bands,
     swap_amplitudes,
     uniform,
 )
 from medisent.data.settings import DataSettings
+from medisent.fields import cubic_field
 
 #: The largest tilt out of the slice plane, for 3D patches with near-cubic voxels.
 TILT_DEGREES = 15.0
@@ -145,6 +147,23 @@ def cut_and_mix(image: Tensor, label: Tensor, annotated: Tensor, chance: float) 
             starts = ((sizes - sides + 1) * torch.rand(2)).long()
             x, y = map(slice, starts.tolist(), (starts + sides).tolist())
             image[own, :, x, y], label[own, x, y] = images[other, :, x, y], labels[other, x, y]
+
+
+def stain(image: Tensor, label: Tensor, classes: int, chance: float) -> Tensor:
+    """Move random blobs of each class to the mean brightness of a random class, as a scar does."""
+    if not chance:
+        return image
+    size, indices = image.shape[2:], torch.arange(1, classes + 1, device=label.device)
+    members = (label.flatten(1)[:, None] == indices[:, None]).to(image.dtype)
+    counts = members.sum(2, keepdim=True)
+    means = members @ image.detach().flatten(2).mT / counts.clamp(min=1)
+    donors = (torch.rand_like(members[..., :1].expand(-1, -1, classes)) * (counts.mT > 0)).argmax(2)
+    wanted = means.gather(1, donors[..., None].expand_as(means))
+    shifts = (wanted - means) * torch.empty_like(means).uniform_(0.5, 1.3)
+    shifts = (shifts.mT @ members).reshape_as(image)
+    knots = torch.randn(len(image), 1, *(max(n // 12, 2) for n in size), device=image.device)
+    blobs = (5 * (cubic_field(knots, size) - 0.3)).sigmoid() * (uniform(knots, 0, 1) < chance)
+    return image + blur(shifts, uniform(image, 0.5, 1.0)) * blobs
 
 
 def _sometimes(image: Tensor, chance: float, change: Callable[[Tensor], Tensor]) -> Tensor:

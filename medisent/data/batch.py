@@ -16,6 +16,9 @@ class Streams(NamedTuple):
         episodes: Whether the last half of the truly labelled patches is from one domain, and the
             first half from the others.
         motion: How many pairs of frames of unlabelled cines.
+        sides: How many patches of the source modality, and as many of the target.
+        pairs: How many patches of scans of both modalities, if a subject has both.
+        misalignment: The largest deviation of the warp between the two, in the finest voxels.
     """
 
     unlabelled: int = 0
@@ -23,6 +26,14 @@ class Streams(NamedTuple):
     guessed: float = 0.0
     episodes: bool = False
     motion: int = 0
+    sides: int = 0
+    pairs: int = 0
+    misalignment: float = 0.0
+
+    @property
+    def reads_unlabelled(self) -> bool:
+        """Whether any of them takes patches from rows that have no label."""
+        return bool(self.unlabelled or self.guessed or self.motion or self.sides)
 
 
 class Motion(NamedTuple):
@@ -31,6 +42,24 @@ class Motion(NamedTuple):
     earlier: Tensor
     later: Tensor
     times: Tensor
+
+
+class Sides(NamedTuple):
+    """Unpaired patches of the source modality, and then as many of the target.
+
+    Attributes:
+        image: `(2n, 1, *spatial)`, with the scans' own appearance.
+        restyled: The same, with another.
+        side: `(2n,)`: 0 for the source, and 1 for the target.
+        label: Of the source's patches, as in a batch.
+        annotated: Likewise.
+    """
+
+    image: Tensor
+    restyled: Tensor
+    side: Tensor
+    label: Tensor
+    annotated: Tensor
 
 
 class Batch(NamedTuple):
@@ -47,6 +76,8 @@ class Batch(NamedTuple):
         guessed: How many are pseudo-labelled.
         apart: For episodes, how many of the last are from the one domain.
         motion: Further patches, if the method asks for them.
+        sides: Likewise.
+        pairs: Likewise: `(n, 2, *spatial)`, the moving image and the fixed, warped apart.
     """
 
     image: Tensor
@@ -59,3 +90,5 @@ class Batch(NamedTuple):
     guessed: int = 0
     apart: int = 0
     motion: Motion | None = None
+    sides: Sides | None = None
+    pairs: Tensor | None = None

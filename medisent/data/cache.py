@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from medisent.data.classes import to_indices
-from medisent.data.grid import NetworkGrid
+from medisent.data.grid import NetworkGrid, pair_on_grid
 from medisent.data.loading import RowReader, at_row
 from medisent.data.manifest import Row
 from medisent.data.plan import Plan
@@ -62,8 +62,7 @@ def cache_rows(rows: Sequence[Row], plan: Plan, folder: Path) -> list[Case]:
 
 def _cache(row: Row, plan: Plan, folder: Path, reader: RowReader) -> Case:
     data, facts = plan.data, plan.facts[row.case]
-    assert data.classes is not None
-    annotated = tuple(row.label is not None and name in row.classes for name in data.classes)
+    annotated = tuple(row.label is not None and name in row.classes for name in data.classes or ())
     preparation = data.spacing_mm, data.normalisation, data.percentiles, data.window, data.classes
     key = repr((CACHE_VERSION, facts, preparation, annotated, row.classes))
     stem = folder / hashlib.sha256(key.encode()).hexdigest()[:32]
@@ -74,6 +73,22 @@ def _cache(row: Row, plan: Plan, folder: Path, reader: RowReader) -> Case:
     points = np.array(entry["points"], np.int32).reshape(-1, 3)
     shape, spacing = tuple(entry["shape"]), facts.spacing_mm[0]
     return Case(stem, shape, facts.frames, points, annotated, row.domain, row.modality, spacing)
+
+
+def cache_pairs(pairs: Sequence[tuple[Row, Row]], plan: Plan, folder: Path) -> list[Case]:
+    """Store each moving and fixed row's first frame as two channels, on the fixed one's grid."""
+    reader, data = RowReader(), plan.data
+
+    def store(pair: tuple[Row, Row]) -> Case:
+        moving, fixed = (reader.channels(row)[0].at(0) for row in pair)
+        with at_row(pair[0]):
+            image = pair_on_grid(moving, fixed, data)[1].numpy().astype(np.float16)
+        stem = folder / hashlib.sha256(image.tobytes()).hexdigest()[:32]
+        if not Path(f"{stem}.image0").exists():
+            _save(f"{stem}.image0", image)
+        return Case(stem, image.shape, 1, np.empty((0, 3)), (), pair[1].domain, pair[1].modality)
+
+    return map_in_threads(store, pairs, "Resampling pairs")
 
 
 def class_points(label: np.ndarray) -> list[list[int]]:

@@ -12,7 +12,12 @@ from medisent import limits
 from medisent.data.orientation import Orientation
 from medisent.data.settings import DataSettings
 from medisent.errors import ImageError
+from medisent.io.geometry import describe_grid
+from medisent.io.resample import resample
 from medisent.io.volume import Volume
+
+#: The share of the smaller of two scans that must lie within the other, to register them.
+OVERLAP = 0.25
 
 
 class NetworkGrid(NamedTuple):
@@ -56,6 +61,36 @@ class NetworkGrid(NamedTuple):
         winners = _largest((resize(plane, shape) for plane in probabilities), shape)
         return self.orientation.undo(winners.numpy().astype(np.uint8))
 
+    def values(self, array: Tensor) -> np.ndarray:
+        """Resample `(x, y, z)` from this grid to the scan's own."""
+        return self.orientation.undo(resize(array, self.orientation.shape).numpy())
+
+    def displacement_mm(self, field: Tensor, affine: np.ndarray) -> np.ndarray:
+        """Turn `(3, x, y, z)` in this grid's voxels into `(x, y, z, 3)` in RAS, on the scan's."""
+        order, flips, shape, _ = self.orientation
+        scales = [(1 - 2 * (a in flips)) * shape[a] / self.shape[a] for a in range(3)]
+        steps_mm = (affine[:3, list(order)] * scales).astype(np.float32)
+        return np.stack([self.values(own) for own in field], -1) @ steps_mm.T
+
+
+def pair_on_grid(moving: Volume, fixed: Volume, data: DataSettings) -> tuple[NetworkGrid, Tensor]:
+    """Return the fixed scan's grid, and both scans on it as their headers place them."""
+    grid, shape = NetworkGrid.of(fixed, data.spacing_mm or ()), fixed.array.shape
+    values = normalise(moving.array, data)
+    placed = values
+    if values.shape != shape or not np.allclose(moving.affine, fixed.affine):
+        placed = resample(Volume(values, moving.affine), shape, fixed.affine, outside=np.nan)
+        volumes = [v.array.size * abs(np.linalg.det(v.affine)) for v in (moving, fixed)]
+        if (share := np.isfinite(placed).mean() * volumes[1] / min(volumes)) < OVERLAP:
+            raise ImageError(
+                f"By their headers, only {share:.0%} of the moving scan "
+                f"({describe_grid(values.shape, moving.affine)}) and the fixed one "
+                f"({describe_grid(shape, fixed.affine)}) overlap. Align them rigidly first."
+            )
+        placed = np.nan_to_num(placed, nan=float(values.min()))
+    first = resize(torch.from_numpy(grid.orientation.apply(placed).copy()), grid.shape)
+    return grid, torch.cat([first[None], grid.image([fixed], data)])
+
 
 def _largest(maps: Iterable[Tensor], shape: Sequence[int]) -> Tensor:
     """An argmax that holds one map at a time, so that memory does not grow with the classes."""
@@ -80,11 +115,18 @@ def resize(array: Tensor, shape: Sequence[int]) -> Tensor:
 def normalise(array: np.ndarray, data: DataSettings) -> np.ndarray:
     """Scale one channel of one frame: to the range 0 to 1, or to zero mean and unit variance."""
     array = np.array(array, dtype=np.float32, order="C")
+    zero, unit = intensity_scale(array, data)
+    array = (array - zero) / unit
+    return array if data.normalisation == "zscore" else np.clip(array, 0, 1)
+
+
+def intensity_scale(array: np.ndarray, data: DataSettings) -> tuple[float, float]:
+    """Return the value that `normalise` takes to 0, and the difference that it takes to 1."""
     if data.normalisation == "zscore":
-        return (array - float(array.mean(dtype=float))) / (float(array.std(dtype=float)) or 1.0)
+        return float(array.mean(dtype=float)), float(array.std(dtype=float)) or 1.0
     low, high = data.window
     if data.normalisation == "percentile":
         low, high = np.percentile(array, data.percentiles).tolist()
         if low == high:  # nearly all background
             low, high = float(array.min()), float(array.max())
-    return np.clip((array - low) / (high - low or 1.0), 0, 1)
+    return low, high - low or 1.0

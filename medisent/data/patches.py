@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from medisent import fields
 from medisent.data.artefacts import Artefacts
 from medisent.data.augmentation import (
     cut_and_mix,
@@ -14,9 +15,10 @@ from medisent.data.augmentation import (
     random_swellings,
     random_warps,
     restyle,
+    stain,
     warp,
 )
-from medisent.data.batch import Batch, Motion, Streams
+from medisent.data.batch import Batch, Motion, Sides, Streams
 from medisent.data.cache import Case
 from medisent.data.classes import IGNORED
 from medisent.data.cycles import Cycles
@@ -53,16 +55,35 @@ def cut(array: np.ndarray, centre: Sequence[int], size: Sequence[int]) -> np.nda
     return box
 
 
+def cut_mirrored(array: np.ndarray, centre: Sequence[int], size: Sequence[int]) -> np.ndarray:
+    """As `cut`, but mirrored beyond the edges. A critic would take black corners for a style."""
+    if len(size) == 2:
+        array = array[..., centre[2]]
+    for axis, (middle, width) in enumerate(zip(centre, size, strict=False), -len(size)):
+        length = array.shape[axis]
+        places = (np.arange(width) + middle - width // 2) % (2 * length)
+        array = array.take(np.minimum(places, 2 * length - 1 - places), axis)
+    return array
+
+
 class Patches:
     """Draws batches. A batch depends on the generators' states alone, so runs can resume."""
 
     def __init__(
-        self, cases: Sequence[Case], data: DataSettings, *, batch_size: int, streams: Streams
+        self,
+        cases: Sequence[Case],
+        data: DataSettings,
+        *,
+        batch_size: int,
+        streams: Streams,
+        pairs: Sequence[Case] = (),
     ) -> None:
         assert data.patch_size is not None
         assert data.spacing_mm is not None
         self.labelled = [case for case in cases if any(case.annotated)]
-        self.unlabelled = [case for case in cases if not any(case.annotated)]
+        self.sides = [[c for c in cases if c.modality == n] for n in (data.source, data.target)]
+        self.unlabelled = self.sides[1] or [case for case in cases if not any(case.annotated)]
+        self.pairs = pairs
         self.domains = sorted({case.domain for case in cases})
         self.modalities = sorted({case.modality for case in cases})
         self.data, self.batch_size, self.streams = data, batch_size, streams
@@ -74,6 +95,14 @@ class Patches:
 
     def draw(self, random: np.random.Generator, device: torch.device) -> Batch:
         """Return one batch, using `random` and torch's generator."""
+        empty = torch.empty(0, device=device)
+        batch = Batch(empty, empty, empty, empty, empty, empty, 0)
+        return (self._supervised(random, device) if self.labelled else batch)._replace(
+            sides=self._sides(random, device) if self.streams.sides else None,
+            pairs=self._pairs(random, device) if self.streams.pairs and self.pairs else None,
+        )
+
+    def _supervised(self, random: np.random.Generator, device: torch.device) -> Batch:
         data, streams = self.data, self.streams
         unlabelled = streams.unlabelled if self.unlabelled else 0
         guesses = self.pseudo.guesses
@@ -92,6 +121,7 @@ class Patches:
         annotated = torch.tensor([case.annotated for case in cases], device=device)
         if data.cutmix:
             cut_and_mix(image[unlabelled:], label[unlabelled:], annotated[unlabelled:], data.cutmix)
+        image = stain(image, label, annotated.shape[1], data.stains)
         twice = streams.restyled and min(unlabelled + streams.restyled, len(cases))
         styled = restyle(torch.cat([image, image[:twice]]), data)
         return Batch(
@@ -134,6 +164,36 @@ class Patches:
         earlier, later = self._warp(crops, warps, device)[0].chunk(2, 1)
         earlier, later = restyle(torch.cat([earlier, later], 2), self.data).chunk(2, 2)
         return Motion(earlier, later, earlier.new_tensor(times))
+
+    def _sides(self, random: np.random.Generator, device: torch.device) -> Sides:
+        """Each patch is drawn on its own, so two modalities of one subject never meet."""
+        count, pools = self.streams.sides, (self.labelled or self.sides[0], self.sides[1])
+        cases = [case for pool in pools for case in _choose(pool, count, random)]
+        image, label = self._plain(cases, random, device)
+        side = torch.arange(2, device=device).repeat_interleave(count)
+        annotated = torch.tensor([case.annotated for case in cases[:count]], device=device)
+        return Sides(image, restyle(image, self.data), side, label[:count], annotated)
+
+    def _pairs(self, random: np.random.Generator, device: torch.device) -> Tensor:
+        """The moving image gets a random warp, which is then forgotten."""
+        cases = _choose(self.pairs, self.streams.pairs, random)
+        moving, fixed = self._plain(cases, random, device)[0].chunk(2, 1)
+        field = fields.random_fields(moving, self.streams.misalignment, self.data.spacing_mm or ())
+        return torch.cat([fields.warp(moving, field), fixed], 1)
+
+    def _plain(
+        self, cases: Sequence[Case], random: np.random.Generator, device: torch.device
+    ) -> tuple[Tensor, Tensor]:
+        """Warped patches with no change of appearance."""
+        warps = random_warps(len(cases), self.data, random, self.spacings_mm)
+        size, crops = self._reach(warps), []
+        for case in cases:
+            centre, label = self._centre(case, random), np.zeros(size, np.int16)
+            image = cut_mirrored(case.image(int(random.integers(case.frames))), centre, size)
+            if any(case.annotated):
+                label = cut_mirrored(case.label(), centre, size)
+            crops.append((torch.from_numpy(image).float(), torch.from_numpy(label)))
+        return self._warp(crops, warps, device)
 
     def _reach(self, warps: np.ndarray) -> list[int]:
         """Crops hold every warped patch, and share its parity so that no warp means no blur."""

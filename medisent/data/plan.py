@@ -46,11 +46,20 @@ class Plan(NamedTuple):
     digest: str
 
 
-def make_plan(rows: Sequence[Row], data: DataSettings, *, spatial_dims: int, seed: int) -> Plan:
+def make_plan(
+    rows: Sequence[Row],
+    data: DataSettings,
+    *,
+    spatial_dims: int,
+    seed: int,
+    supervised: bool = True,
+) -> Plan:
     """Check the rows that a run will use. The files of test rows are never opened."""
+    if not supervised:
+        rows = [replace(row, label=None, classes={}) for row in rows if row.split != "val"]
     refuse(missing_files(rows))
     rows = [row for row in rows if row.split != "test"]
-    if not any(row.label and row.split != "val" for row in rows):
+    if supervised and not any(row.label and row.split != "val" for row in rows):
         raise ManifestError(
             "The manifest has no labelled row to train on. Fill in the `label` column, for rows "
             "whose split is `train` or empty."
@@ -61,6 +70,10 @@ def make_plan(rows: Sequence[Row], data: DataSettings, *, spatial_dims: int, see
     reader = RowReader()
     surveyed = map_in_threads(lambda row: survey_row(row, reader), rows, "Checking scans")
     facts = {row.case: own for row, own in zip(rows, surveyed, strict=True)}
+
+    if not supervised:
+        resolved = _resolve(data, None, surveyed, spatial_dims)
+        return Plan(list(rows), [], facts, resolved, False, _digest([rows], facts, data))
 
     twins = identical_images(rows, surveyed)
     named = {name.casefold() for name in data.labelled} if isinstance(data.labelled, list) else ()
@@ -89,17 +102,18 @@ def make_plan(rows: Sequence[Row], data: DataSettings, *, spatial_dims: int, see
         data,
         one_piece=bool(whole)
         and set(classes) == {n for r in labelled for n in class_names(r.classes)},
-        digest=_digest([training, validation], facts),
+        digest=_digest([training, validation], facts, data),
     )
 
 
-def _digest(parts: Sequence[Sequence[Row]], facts: dict[str, Facts]) -> str:
+def _digest(parts: Sequence[Sequence[Row]], facts: dict[str, Facts], data: DataSettings) -> str:
     """Stored runs resume only if this stays the same."""
 
     def identity(row: Row) -> list[object]:
         own = facts[row.case]
         spacing = [f"{step:.3f}" for step in own.spacing_mm]
-        return [own.image_digest, spacing, row.label and own.label_digest, row.classes, row.domain]
+        label, side = row.label and own.label_digest, [row.modality] * bool(data.target)
+        return [own.image_digest, spacing, label, row.classes, row.domain, *side]
 
     used = json.dumps([list(map(identity, rows)) for rows in parts])
     return hashlib.sha256(used.encode()).hexdigest()
@@ -137,7 +151,7 @@ def _classes(rows: Sequence[Row], facts: dict[str, Facts], wanted: list[str] | N
 
 
 def _resolve(
-    data: DataSettings, classes: list[str], facts: Sequence[Facts], dims: int
+    data: DataSettings, classes: list[str] | None, facts: Sequence[Facts], dims: int
 ) -> DataSettings:
     median = np.median([own.spacing_mm for own in facts], axis=0)
     in_plane = float(f"{np.sqrt(median[0] * median[1]):.4g}")
@@ -145,7 +159,7 @@ def _resolve(
     spacing = per_axis(spacing, dims)
     extent_mm = np.median([np.multiply(own.shape, own.spacing_mm) for own in facts], axis=0)
     patch = data.patch_size or _patch_size(extent_mm[:dims] / spacing, spacing)
-    sided = any(re.search(r"(^|[_.-])(left|right|l|r)($|[_.-])", name) for name in classes)
+    sided = any(re.search(r"(^|[_.-])(left|right|l|r)($|[_.-])", name) for name in classes or ())
     rotation = 180.0 if dims == 2 and not sided else 15.0
     appearance = FOR_CT if data.normalisation == "window" else FOR_MR
     return data.model_copy(

@@ -18,6 +18,16 @@ class DataSettings(Section):
     channels: Annotated[list[Text], Listed] | None = Field(
         None, description="Modalities to stack as input channels. Default: each row alone"
     )
+    source: Text | None = Field(
+        None,
+        description="The modality that has labels; in registration, the moving one. Default: "
+        "all rows, but for `munit` and `registration` the labelled modality",
+    )
+    target: Text | None = Field(
+        None,
+        description="The modality whose labels are never read; in registration, the fixed one. "
+        "Default: the other one, if there is a `source`",
+    )
     labelled: Count | Share | Annotated[list[Text], Listed] | None = Field(
         None, description="Subjects that keep their labels: a count, a fraction or a list"
     )
@@ -59,6 +69,9 @@ class DataSettings(Section):
         description="Its range, within 3 times the network's. Default: the training scans' own",
     )
     cutmix: Share = Field(0.0, description="Chance per patch of a box pasted from another")
+    stains: Share = Field(
+        0.0, description="Chance per patch that blobs of each class get another one's brightness"
+    )
     gin: Share | None = Field(
         0.0, description="Chance per patch of a random network's contrast. Default: 0.1; 0 for CT"
     )
@@ -86,6 +99,11 @@ class DataSettings(Section):
             raise ValueError("give at least one name, and each only once")
         return lower
 
+    @field_validator("source", "target")
+    @classmethod
+    def _as_in_manifests(cls, name: str | None) -> str | None:
+        return name and name.strip().lower()
+
     @field_validator("labelled", mode="before")
     @classmethod
     def _count_or_fraction(cls, value: Any) -> Any:
@@ -100,6 +118,8 @@ class DataSettings(Section):
     def _rising_ranges(self) -> Self:
         if not 0 <= self.percentiles[0] < self.percentiles[1] <= 100:
             raise ValueError("percentiles must rise, from 0 to 100 at most")
+        if self.source and self.source == self.target:
+            raise ValueError("source and target must be two different modalities")
         if self.window[0] >= self.window[1]:
             raise ValueError("window is the lowest and the highest value, not level and width")
         if self.resolution_mm and self.resolution_mm[0] > self.resolution_mm[1]:

@@ -135,7 +135,8 @@ class Trainer(SupervisedTrainer):
         return {"loss": sum(weighted), **output}
 
     def _apply(self, update: Update) -> dict[str, float]:
-        settings, progress, parameters = self.settings, self.record.progress, self.parameters
+        settings, parameters = self.settings, self.parameters
+        progress = self.record.progress if update.progress is None else update.progress
         terms = torch.stack([term.float() for term in update.terms.values()])
         values = dict(zip(update.terms, terms.tolist(), strict=True))
         if broken := [name for name, value in values.items() if not math.isfinite(value)]:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from medisent import metrics
 from medisent.data.appearance import apply_gamma
-from medisent.evaluation.explain import GAMMAS, gamma_scores, solidity
+from medisent.evaluation.explain import solidity
+from medisent.evaluation.measures import GAMMAS, style_moved
 from medisent.evaluation.probes import Codes, sample_patches
 from medisent.networks.blocks import every_other
 from medisent.tasks.inputs import Input
@@ -41,6 +42,6 @@ def code_scores(model: Segmenter, inputs: Sequence[Input]) -> dict[str, float]:
     }
     if styled:
         pair = every_other(content), codes.style
-        scores["style_moved_by_gamma"] = gamma_scores(codes, [low, high])["style_moved"]
+        scores["style_moved_by_gamma"] = style_moved(codes.style, low.style, high.style)
         scores["distance_correlation"] = metrics.distance_correlation(*pair, unbiased=True)
     return scores

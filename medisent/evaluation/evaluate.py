@@ -7,36 +7,28 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-import numpy as np
 import pandas as pd
 
-from medisent.data.classes import (
-    IGNORED,
-    ClassValues,
-    class_names,
-    label_values,
-    numbered_classes,
-    to_indices,
-)
 from medisent.data.loading import RowReader
 from medisent.data.manifest import Manifests, read_manifest
 from medisent.errors import ManifestError, MedisentError, MedisentWarning
 from medisent.evaluation.masks import MaskFolder
+from medisent.evaluation.predictions import predict
 from medisent.evaluation.summary import ALL, summarise
 from medisent.io.atomic import make_folder, refuse_existing
 from medisent.io.tables import write_csv
-from medisent.io.volume import PathLike, Volume
-from medisent.metrics.segmentation import SegmentationScores, check_tolerance, segmentation_scores
+from medisent.io.volume import PathLike
+from medisent.metrics.segmentation import check_tolerance, segmentation_scores
 from medisent.progress import track
 from medisent.reports.cases import CaseView, case_view
 from medisent.reports.evaluation import write_evaluation_report
-from medisent.tasks.inputs import Input, inputs_of_rows
+from medisent.tasks.inputs import Input, inputs_of_rows, of_modality
 from medisent.tasks.outcome import Failures, noting_failure, refuse_if_all_failed
 
 if TYPE_CHECKING:
-    from medisent.tasks.segmenter import Segmenter
+    from medisent.tasks.model import Model
 
 logger = logging.getLogger(__name__)
 
@@ -61,22 +53,14 @@ class Evaluation:
     views: list[CaseView] = field(default_factory=list, repr=False)
 
 
-class Pair(NamedTuple):
-    """An image, with its reference and prediction as indices into `names`."""
-
-    image: Volume
-    reference: np.ndarray
-    prediction: np.ndarray
-    names: list[str]
-
-
 def evaluate(
     manifest: Manifests,
-    model: PathLike | Segmenter | None = None,
+    model: PathLike | Model | None = None,
     *,
     masks: PathLike | None = None,
     output_dir: PathLike | None = None,
     split: str | None = None,
+    modality: str | None = None,
     classes: str | None = None,
     tolerance_mm: float = 2.0,
     dataset_dir: PathLike | None = None,
@@ -87,10 +71,11 @@ def evaluate(
 
     Args:
         manifest: One manifest, or a list of them.
-        model: A run's folder, or a loaded model.
+        model: A run's folder, or a loaded model. A registration's warped labels are scored.
         masks: Instead of a model, a folder of masks named `<case>.nii.gz`.
         output_dir: Where to write `scores.csv`, `summary.csv` and `report.html`, if anywhere.
         split: `train`, `val`, `test` or `all`. By default `test`, or all if no row is marked so.
+        modality: Score only the rows of this one, and take rows that name none to be of it.
         classes: What the masks' values mean, such as `lv=1 myo=2`, if not what the labels' do.
         tolerance_mm: For the surface Dice.
         dataset_dir: Where the manifest's relative paths start, if not at the manifest.
@@ -102,16 +87,17 @@ def evaluate(
     if classes and masks is None:
         raise MedisentError("--classes describes a folder of masks. A model knows its own.")
     rows = read_manifest(manifest, dataset_dir)
-    source: MaskFolder | Segmenter
+    source: MaskFolder | Model
     if model is None:
-        source, channels = MaskFolder(Path(masks or "").expanduser(), classes, rows), None
+        source = MaskFolder(Path(masks or "").expanduser(), classes, rows)
+        inputs = of_modality(inputs_of_rows(rows, None, split), modality)
     else:
-        from medisent.tasks.segmenter import Segmenter, load  # a folder of masks needs no torch
+        from medisent.tasks.loading import loaded  # a folder of masks needs no torch
 
-        source = model if isinstance(model, Segmenter) else load(model, device)
-        channels = source.channels
+        source = loaded(model, device)
+        inputs = source.inputs(rows, split, modality)
     result = evaluate_rows(
-        inputs_of_rows(rows, channels, split),
+        inputs,
         source,
         output_dir=None if output_dir is None else Path(output_dir).expanduser(),
         tolerance_mm=tolerance_mm,
@@ -125,7 +111,7 @@ def evaluate(
 
 def evaluate_rows(
     inputs: Sequence[Input],
-    source: MaskFolder | Segmenter,
+    source: MaskFolder | Model,
     *,
     output_dir: Path | None,
     tolerance_mm: float,
@@ -133,7 +119,7 @@ def evaluate_rows(
 ) -> Evaluation:
     """Score the labelled scans among `inputs`, and write the tables and the report."""
     check_tolerance(tolerance_mm)
-    labelled = {own.row.case: own for own in inputs if own.row.label}
+    labelled = {own.row.case: own for own in inputs if own.is_labelled}
     if not labelled:
         raise ManifestError(
             "None of these scans has a label to score against. Give a manifest with a `label` "
@@ -146,15 +132,19 @@ def evaluate_rows(
     failures: Failures = {}
     for case, own in track(labelled.items(), "Scoring"):
         with noting_failure(case, failures):
-            pair, identity = _pair(own, source, reader), [getattr(own.row, k) for k in IDENTITY]
+            pair, identity = (
+                predict(own, source, reader),
+                {k: getattr(own.row, k) for k in IDENTITY},
+            )
             for index, name in enumerate(pair.names, 1):
                 masks = pair.prediction == index, pair.reference == index
                 score = segmentation_scores(
                     *masks, pair.image.spacing_mm, tolerance_mm=tolerance_mm
                 )
-                records.append((*identity, name, *score))
+                extras = {key: values[index - 1] for key, values in pair.extras.items()}
+                records.append(identity | {"class": name} | score._asdict() | extras)
     refuse_if_all_failed(failures, len(labelled))
-    scores = pd.DataFrame(records, columns=[*IDENTITY, "class", *SegmentationScores._fields])
+    scores = pd.DataFrame(records)
     result = Evaluation(scores, summarise(scores), failures)
     if output_dir is None:
         return result
@@ -175,37 +165,6 @@ def evaluate_rows(
     return result
 
 
-def view_case(
-    title: str, own: Input, source: MaskFolder | Segmenter, reader: RowReader
-) -> CaseView:
+def view_case(title: str, own: Input, source: MaskFolder | Model, reader: RowReader) -> CaseView:
     """Return slices of a scan with its reference and prediction."""
-    return case_view(title, *_pair(own, source, reader))
-
-
-def _pair(own: Input, source: MaskFolder | Segmenter, reader: RowReader) -> Pair:
-    row, channels = own.row, own.read(reader)
-    label = reader.label(row).array
-    given: ClassValues
-    if isinstance(source, MaskFolder):
-        mask, given = source.read(row, reader.whole(row))
-    else:
-        mask, given = source.segment(channels), {n: (v,) for n, v in source.classes.items()}
-    classes = row.classes
-    if not classes:  # such a row marks every numbered class, even one absent from its label
-        numbered = {n: (int(n[6:]),) for n in given if n.startswith("class_") and n[6:].isdigit()}
-        classes = numbered | numbered_classes(label_values(label))
-        given = dict.fromkeys(classes, ()) | given if len(numbered) == len(given) else given
-        classes = classes or {"class_1": (1,)}
-        given = given or classes
-    names = [name for name in class_names(classes) if name in given]
-    if not names:
-        raise ManifestError(
-            f"{row.place}: labels {', '.join(class_names(classes))}, but the prediction has "
-            f"{', '.join(given)}. Classes match by name: correct the `classes` column."
-        )
-    if lacking := [name for name in class_names(classes) if name not in given]:
-        message = f"The predictions have no class {', '.join(lacking)}, so it is not scored."
-        warnings.warn(message, MedisentWarning, stacklevel=1)
-    reference = to_indices(label, classes, names)
-    prediction = to_indices(mask.array, given, names) * (reference != IGNORED)
-    return Pair(channels[0], reference, prediction, names)
+    return case_view(title, *predict(own, source, reader)[:4])

@@ -1,7 +1,8 @@
-"""Measuring and drawing how well a trained SDNet keeps anatomy and style apart."""
+"""Measuring and drawing how well a trained run keeps anatomy and style apart."""
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,23 +10,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from medisent import metrics
 from medisent.data.appearance import apply_gamma
-from medisent.data.manifest import Manifests, missing_files, read_manifest, refuse
+from medisent.data.manifest import Manifests, Row, missing_files, read_manifest, refuse
 from medisent.errors import ManifestError, RunError
-from medisent.evaluation.probes import Codes, Probes, binary, encode, sample_patches
+from medisent.evaluation.measures import GAMMAS, dependence, information, style_moved
+from medisent.evaluation.probes import Codes, Probes, binary, encode, middle_slices, sample_patches
+from medisent.evaluation.translators import explain_translator
 from medisent.io.atomic import refuse_existing, write_json
 from medisent.io.volume import PathLike
-from medisent.networks.blocks import every_other
 from medisent.networks.sdnet import SDNet
-from medisent.progress import track
 from medisent.reports.disentanglement import Pictures, write_disentanglement_report
+from medisent.reports.translation import Renderings, write_translator_report
 from medisent.tasks.inputs import Input, inputs_of_rows
-from medisent.tasks.segmenter import Segmenter, load
+from medisent.tasks.loading import loaded
+from medisent.tasks.model import Model
+from medisent.tasks.translator import Translator
 
 logger = logging.getLogger(__name__)
 
-GAMMAS = (0.7, 1.5)
 OUTPUTS = ("disentanglement.json", "report.html")
 
 
@@ -33,11 +35,11 @@ class Explanation(NamedTuple):
     """The measures, as in `disentanglement.json`, and the slices that the report draws."""
 
     scores: dict[str, Any]
-    pictures: Pictures
+    pictures: Pictures | Renderings
 
 
 def explain(
-    run: PathLike | Segmenter,
+    run: PathLike | Model,
     manifest: Manifests,
     output_dir: PathLike | None = None,
     *,
@@ -46,7 +48,7 @@ def explain(
     device: str = "auto",
     overwrite: bool = False,
 ) -> Explanation:
-    """Measure the disentanglement of an `sdnet` run on a manifest's scans. No label is needed.
+    """Measure the disentanglement of an `sdnet` run or of a translator. No label is needed.
 
     Args:
         run: A run's folder, or a loaded model.
@@ -60,36 +62,66 @@ def explain(
     """
     outputs = [Path(output_dir, name).expanduser() for name in OUTPUTS] if output_dir else []
     refuse_existing(*outputs, overwrite=overwrite)
-    model = run if isinstance(run, Segmenter) else load(run, device)
-    if not isinstance(network := model.network, SDNet):
+    model = loaded(run, device)
+    if not isinstance(model.network, SDNet) and not isinstance(model, Translator):
         raise RunError(
             f"A {model.settings.bundle.name} run has no anatomy and style codes like SDNet's. "
-            "Give an sdnet run, or score this one with `medisent evaluate`."
+            "Give an sdnet or a munit run, or score this one with `medisent evaluate`."
         )
     rows = read_manifest(manifest, dataset_dir)
+    if isinstance(model, Translator):
+        rows = _of_its_modalities(model, rows)
     refuse(missing_files(rows))
     fitting, testing = _apart(*(inputs_of_rows(rows, model.channels, s) for s in ("all", split)))
     test = sample_patches(testing, model, "Reading scans to measure")
     fit = sample_patches(fitting, model, "Reading scans to fit decoders")
     if len(test.images) < 4:
         raise ManifestError("Fewer than four patches are left to measure on. Give more scans.")
+    counts = {"patches": len(test.images), "subjects": len({i.row.person for i in test.inputs})}
+    pictures: Pictures | Renderings
+    if isinstance(model, Translator):
+        scores, pictures = explain_translator(model, fit, test)
+    else:
+        scores, pictures = _explain_sdnet(model, fit, test)
+    scores = counts | scores
+    if outputs:
+        write_json(outputs[0], scores)
+        if isinstance(pictures, Renderings):
+            write_translator_report(outputs[1], scores, pictures)
+        else:
+            write_disentanglement_report(outputs[1], scores, pictures)
+        logger.info("Measured on %d patches. Report: %s", len(test.images), outputs[1])
+    return Explanation(scores, pictures)
+
+
+def _of_its_modalities(model: Translator, rows: Sequence[Row]) -> list[Row]:
+    named = [replace(row, modality=row.modality or model.modalities[1]) for row in rows]
+    if not (chosen := [row for row in named if row.modality in model.modalities]):
+        raise ManifestError(
+            f"No row's `modality` is {' or '.join(model.modalities)}, which this run translates "
+            "between. Correct that column."
+        )
+    return chosen
+
+
+def _explain_sdnet(model: Model, fit: Probes, test: Probes) -> tuple[dict[str, Any], Pictures]:
+    network = model.network
+    assert isinstance(network, SDNet)
     codes, count = encode(network, test.images), network.anatomy_channels
     shifted = [encode(network, apply_gamma(test.images, gamma)) for gamma in GAMMAS]
+
+    def split(images: Tensor) -> tuple[Tensor, Tensor]:
+        channels, style = encode(network, images)
+        return binary(channels, count), style
+
     scores = {
-        "patches": len(test.images),
-        "subjects": len({own.row.person for own in test.inputs}),
         "channel_shares": [_share(codes.channels == index) for index in range(count)],
         "neighbours_sharing_a_channel": solidity(codes.channels),
         "gamma": gamma_scores(codes, shifted),
-        "information_over_bias": _information(network, fit.images, test.images, count),
-        "dependence": _dependence(test.images, binary(codes.channels, count), codes.style),
+        "information_over_bias": information(split, fit.images, test.images),
+        "dependence": dependence(test.images, binary(codes.channels, count), codes.style),
     }
-    result = Explanation(scores, _pictures(model, network, test, codes))
-    if outputs:
-        write_json(outputs[0], scores)
-        write_disentanglement_report(outputs[1], scores, result.pictures)
-        logger.info("Measured on %d patches. Report: %s", len(test.images), outputs[1])
-    return result
+    return scores, _pictures(model, network, test, codes)
 
 
 def _apart(everything: list[Input], testing: list[Input]) -> tuple[list[Input], list[Input]]:
@@ -119,56 +151,16 @@ def solidity(channels: Tensor) -> float:
 def gamma_scores(plain: Codes, shifted: Sequence[Codes]) -> dict[str, Any]:
     """Return how far the codes differ between the two `GAMMAS`."""
     low, high = shifted
-    spread = float(plain.style.std(0).norm().clamp(min=1e-12))
     return {
         "values": list(GAMMAS),
         "anatomy_changed": _share(low.channels != high.channels),
         "anatomy_changed_from_original": [_share(c.channels != plain.channels) for c in shifted],
-        "style_moved": float((low.style - high.style).norm(dim=1).mean()) / spread,
-    }
-
-
-def _information(network: SDNet, fit: Tensor, test: Tensor, count: int) -> dict[str, Any]:
-    images = torch.cat([fit, test])
-    held = np.arange(len(images)) >= len(fit)
-    low, high = np.log(GAMMAS)
-    powers = np.exp(np.random.default_rng(0).uniform(low, high, len(images)))
-    varied = apply_gamma(images, torch.tensor(powers).float().view(-1, *[1] * (images.ndim - 1)))
-    codes = encode(network, images)
-    pairs = {
-        "style": (codes.style, images),
-        "style_under_gamma": (encode(network, varied).style, varied),
-        "anatomy": (binary(codes.channels, count), images),
-    }
-    return {
-        name: metrics.information_over_bias(*pair, test=held)._asdict()
-        for name, pair in track(pairs.items(), "Fitting decoders")
-    }
-
-
-def _dependence(images: Tensor, anatomy: Tensor, style: Tensor) -> dict[str, Any]:
-    # Every other voxel along each axis gives all but the same distances, much sooner.
-    images, anatomy = every_other(images), every_other(anatomy)
-    pairs = {
-        "anatomy_and_style": (anatomy, style),
-        "image_and_anatomy": (images, anatomy),
-        "image_and_style": (images, style),
-    }
-    return {
-        name: {
-            "distance_correlation": metrics.distance_correlation(*pair),
-            "shuffled": metrics.shuffled_distance_correlation(*pair),
-            "unbiased": metrics.distance_correlation(*pair, unbiased=True),
-            "hsic": metrics.hsic(*pair),
-            "hsic_p": metrics.hsic_p_value(*pair),
-            "alignment": metrics.kernel_target_alignment(*pair),
-        }
-        for name, pair in track(pairs.items(), "Comparing codes")
+        "style_moved": style_moved(plain.style, low.style, high.style),
     }
 
 
 @torch.no_grad()
-def _pictures(model: Segmenter, network: SDNet, test: Probes, codes: Codes) -> Pictures:
+def _pictures(model: Model, network: SDNet, test: Probes, codes: Codes) -> Pictures:
     # Show the middle patch of up to four scans, chosen to differ most in style.
     by_case: dict[str, list[int]] = {}
     for index, own in enumerate(test.inputs):
@@ -182,23 +174,22 @@ def _pictures(model: Segmenter, network: SDNet, test: Probes, codes: Codes) -> P
     parts = network.decompose(images)
     changed = network.decompose(varied := torch.cat([apply_gamma(images[:1], g) for g in GAMMAS]))
 
-    def flat(batch: Tensor) -> np.ndarray:
-        return (batch if batch.ndim == 4 else batch[..., batch.shape[-1] // 2]).cpu().numpy()
-
     def render(anatomy: Tensor, styles: Tensor) -> np.ndarray:
-        return flat(network.decoder(anatomy.expand(len(styles), *anatomy.shape), styles))[:, 0]
+        return middle_slices(network.decoder(anatomy.expand(len(styles), *anatomy.shape), styles))[
+            :, 0
+        ]
 
     spreads = styles.std(0)
     dims, steps = spreads.argsort(descending=True)[:4].tolist(), torch.linspace(-3, 3, 7)
     walks = [torch.outer(steps.to(spreads), spreads.diag()[dim]) + parts.style[0] for dim in dims]
     return Pictures(
         names=[test.inputs[index].row.case for index in shown],
-        images=flat(images)[:, 0],
-        anatomy=flat(parts.anatomy),
+        images=middle_slices(images)[:, 0],
+        anatomy=middle_slices(parts.anatomy),
         classes=list(model.classes) if getattr(model.settings.model, "tied", False) else [],
         swaps=np.stack([render(anatomy, parts.style) for anatomy in parts.anatomy]),
-        gamma_images=flat(varied)[:, 0],
-        gamma_anatomy=flat(changed.anatomy),
+        gamma_images=middle_slices(varied)[:, 0],
+        gamma_anatomy=middle_slices(changed.anatomy),
         gamma_rebuilt=render(parts.anatomy[0], changed.style),
         traversals={
             dim: render(parts.anatomy[0], walk) for dim, walk in zip(dims, walks, strict=True)

@@ -7,12 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from medisent.data.grid import NetworkGrid
 from medisent.data.loading import RowReader, at_row
 from medisent.data.patches import cut
 from medisent.networks.sdnet import SDNet
 from medisent.progress import track
 from medisent.tasks.inputs import Input
-from medisent.tasks.segmenter import Segmenter
+from medisent.tasks.model import Model
 
 #: Patches from each scan, and the most scans that are read, by the number of spatial axes.
 PER_SCAN = {2: 6, 3: 1}
@@ -34,21 +35,23 @@ class Codes(NamedTuple):
     style: Tensor
 
 
-def sample_patches(inputs: Sequence[Input], segmenter: Segmenter, title: str) -> Probes:
+def sample_patches(inputs: Sequence[Input], model: Model, title: str) -> Probes:
     """Cut patches of the training size, centred on the labelled structures or else on the scan.
 
     Whole slices would flatter the measures, since air is solid and ignores gamma.
     """
-    size = segmenter.settings.data.patch_size or ()
+    data = model.settings.data
+    size = data.patch_size or ()
     chosen = np.unique(np.linspace(0, len(inputs) - 1, MAX_SCANS[len(size)]).round().astype(int))
     reader, images, sources = RowReader(), [], []
     for own in track([inputs[index] for index in chosen], title):
         with at_row(own.row):
-            item = segmenter.prepare([volume.at(0) for volume in own.read(reader)])
-        image = item["image"].numpy()
+            volumes = [volume.at(0) for volume in own.read(reader)]
+            grid = NetworkGrid.of(volumes[0], data.spacing_mm or ())
+        image = grid.image(volumes, data).numpy()
         low, high = np.zeros(3), np.array(image.shape[1:]) - 1
         if own.row.label and (label := reader.label(own.row).array).any():
-            voxels = np.argwhere(item["grid"].label((label > 0).astype(np.int16)))
+            voxels = np.argwhere(grid.label((label > 0).astype(np.int16)))
             low, high = (voxels.min(0), voxels.max(0)) if len(voxels) else (low, high)
         middle = ((low + high + 1) // 2).astype(int).tolist()
         places = np.linspace(low[2], high[2], PER_SCAN[len(size)] + 2)[1:-1]
@@ -73,3 +76,8 @@ def encode(network: SDNet, images: Tensor) -> Codes:
 def binary(channels: Tensor, count: int) -> Tensor:
     """Turn channel indices `(n, *patch)` back into booleans `(n, count, *patch)`."""
     return torch.stack([channels == index for index in range(count)], 1)
+
+
+def middle_slices(batch: Tensor) -> np.ndarray:
+    """Return `(n, C, x, y)` of 2D or 3D patches, to draw."""
+    return (batch if batch.ndim == 4 else batch[..., batch.shape[-1] // 2]).cpu().numpy()

@@ -27,6 +27,12 @@ def is_usable(affine: np.ndarray) -> bool:
     )
 
 
+def is_sheared(affine: np.ndarray) -> bool:
+    """Return whether the voxel axes are not at right angles, as under a tilted gantry."""
+    directions = affine[:3, :3] / spacing_of(affine)
+    return not np.allclose(directions.T @ directions, np.eye(3), atol=1e-3)
+
+
 def describe_grid(shape: Sequence[int], affine: np.ndarray) -> str:
     """Put a grid into words, for messages."""
     return (

@@ -19,10 +19,11 @@ from medisent import limits
 from medisent.errors import ImageError, MedisentWarning
 from medisent.io.atomic import write_bytes
 from medisent.io.formats import GZIP_MAGIC
-from medisent.io.geometry import is_usable, spacing_of
+from medisent.io.geometry import LPS_TO_RAS, is_sheared, is_usable, spacing_of
 
 MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # metres and microns; anything else counts as mm
 NOTE_PREFIX = b'{"medisent":'
+SYNTHETIC = b"SYNTHETIC: made by medisent, not an acquired scan"
 DAMAGE = (EOFError, OSError, zlib.error, HeaderDataError, WrapStructError, OverflowError)
 #: All that a mask takes from its source's header. The free-text fields may name a patient.
 GEOMETRY_FIELDS = (
@@ -157,6 +158,7 @@ def write_nifti(
     *,
     like: Nifti1Header | None = None,
     note: dict[str, Any] | None = None,
+    synthetic: bool = False,
 ) -> None:
     """Write a NIfTI file.
 
@@ -167,6 +169,7 @@ def write_nifti(
         like: The source's header. Its forms, codes and units are kept exactly, so that any viewer
             lays the two files over each other, provided that it still stands for `affine`.
         note: Stored as JSON in a comment extension.
+        synthetic: Whether to say so in the description, which viewers show.
     """
     kind = nib.Nifti2Image if isinstance(like, nib.Nifti2Header) else nib.Nifti1Image
     if like is not None and np.allclose(header_affine(like, path), affine):
@@ -177,15 +180,33 @@ def write_nifti(
         for field in GEOMETRY_FIELDS:
             image.header[field] = like[field]
     else:
-        image = kind(array, affine, dtype=array.dtype)
-        image.header.set_xyzt_units("mm")
-        image.set_sform(affine, code="scanner")
-        directions = affine[:3, :3] / spacing_of(affine)
-        if np.allclose(directions.T @ directions, np.eye(3), atol=1e-3):  # a qform has no shear
-            image.set_qform(affine, code="scanner")
+        image = _placed(kind, array, affine)
+    if synthetic:
+        image.header["descrip"] = SYNTHETIC
     if note:
         text = json.dumps({"medisent": note}, separators=(",", ":"))
         image.header.extensions.append(Nifti1Extension("comment", text.encode("ascii")))
+    _write(path, image)
+
+
+def write_displacement(path: Path, displacement_mm: np.ndarray, affine: np.ndarray) -> None:
+    """Write an RAS field `(x, y, z, 3)` as ITK and ANTs store one: LPS vectors of doubles."""
+    vectors = (displacement_mm * LPS_TO_RAS.diagonal()[:3])[:, :, :, None]
+    image = _placed(nib.Nifti1Image, vectors, affine)
+    image.header.set_intent("vector")
+    _write(path, image)
+
+
+def _placed(kind: Any, array: np.ndarray, affine: np.ndarray) -> Any:
+    image = kind(array, affine, dtype=array.dtype)
+    image.header.set_xyzt_units("mm")
+    image.set_sform(affine, code="scanner")
+    if not is_sheared(affine):  # a qform cannot be
+        image.set_qform(affine, code="scanner")
+    return image
+
+
+def _write(path: Path, image: Any) -> None:
     stream = io.BytesIO()
     image.to_file_map(image.make_file_map({"image": stream}))
     zipped = path.name.lower().endswith(".gz")

@@ -9,7 +9,7 @@ import numpy as np
 from medisent.errors import ImageError, MedisentWarning
 from medisent.io import formats
 from medisent.io.geometry import is_usable, onto_grid
-from medisent.io.nifti import read_nifti, read_note
+from medisent.io.nifti import SYNTHETIC, read_nifti, read_note
 from medisent.io.volume import PathLike, Volume
 
 #: How far from a whole number a label's value may lie.
@@ -54,7 +54,8 @@ def _read(path: Path, series: str | int | None) -> Volume:
     if kind == "nifti":
         nifti = read_nifti(path)
         classes = read_note(path).get("classes", {})
-        return Volume(nifti.array, nifti.affine, classes=classes, header=nifti.header)
+        synthetic = nifti.header["descrip"].item() == SYNTHETIC
+        return Volume(*nifti[:2], classes=classes, synthetic=synthetic, header=nifti.header)
     if kind is not None:
         from medisent.io.itk import read_itk
 

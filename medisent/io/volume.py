@@ -26,6 +26,7 @@ class Volume:
         classes: For a mask, each class's name and value.
         flags: For a predicted mask, what to check, in plain words.
         frame: The frame of a 4D scan, from 0, that this 3D volume belongs to, if that is known.
+        synthetic: Whether a network drew it, or the scan that it comes from. `save` marks it so.
         header: Internal: what writers need from the source (a NIfTI header or a DICOM scan).
     """
 
@@ -34,6 +35,7 @@ class Volume:
     classes: dict[str, int] = field(default_factory=dict, kw_only=True)
     flags: tuple[str, ...] = field(default=(), kw_only=True)
     frame: int | None = field(default=None, kw_only=True)
+    synthetic: bool = field(default=False, kw_only=True)
     header: Any = field(default=None, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
@@ -88,6 +90,7 @@ def save_volume(volume: Volume, path: Path, *, overwrite: bool, **note: str) -> 
         volume.affine,
         like=volume.header if hasattr(volume.header, "get_sform") else None,
         note={"classes": volume.classes, **note} if volume.classes else note,
+        synthetic=volume.synthetic,
     )
     return path
 

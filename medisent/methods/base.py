@@ -2,20 +2,26 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
 
 from medisent.data.batch import Batch, Streams
 from medisent.data.cache import Case
+from medisent.methods.settings import ModelSettings
 
 
 class Update(NamedTuple):
-    """One optimizer step: the group that learns, and named, unweighted scalar losses."""
+    """One optimizer step: the group that learns, and named, unweighted scalar losses.
+
+    Attributes:
+        progress: Of the group's own stage, for its rate and ramps. By default the run's.
+    """
 
     group: str
     terms: dict[str, Tensor]
+    progress: float | None = None
 
 
 class Method(nn.Module, ABC):
@@ -25,9 +31,11 @@ class Method(nn.Module, ABC):
     or resuming. It draws random numbers from torch's generator, and keeps any state in buffers.
 
     Attributes:
+        Settings: Its `model` section. It is built from that and from the `data` section.
         weights: Each term's weight, for a method that takes a trial step of its own.
     """
 
+    Settings: ClassVar[type[ModelSettings]]
     network: nn.Module
     streams: Streams = Streams()
     weights: Mapping[str, float]

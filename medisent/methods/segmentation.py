@@ -1,7 +1,7 @@
 """What all segmenting methods share: the encoder, its options, and validation by 3D Dice."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -17,12 +17,11 @@ from medisent.data.cleanup import largest_component
 from medisent.data.settings import DataSettings
 from medisent.losses.segmentation import soft_dice_distance
 from medisent.methods.base import Method
-from medisent.methods.settings import SegmentationSettings
+from medisent.methods.settings import SegmentationSettings, level_strides
 from medisent.metrics.segmentation import dice
 from medisent.networks.blocks import reverse_gradient
 from medisent.networks.critics import domain_critic
-from medisent.networks.unet import UNet, plan_strides
-from medisent.settings import per_axis
+from medisent.networks.unet import UNet
 
 
 class Segmentation(Method):
@@ -73,17 +72,24 @@ class Segmentation(Method):
         return terms
 
     def encoder(
-        self, out_channels: int, *, in_channels: int = 0, widths: Sequence[int] = ()
+        self,
+        out_channels: int,
+        *,
+        in_channels: int = 0,
+        widths: Sequence[int] = (),
+        halved: bool = False,
     ) -> UNet:
-        """Return a new U-Net. By default it is the same for every method but for its outputs."""
+        """Return a new U-Net. By default it is the same for every method but for its outputs.
+
+        With `halved`, its input is at half the resolution already.
+        """
         model, dims = self.model, self.model.spatial_dims
-        patch, spacing = self.data.patch_size or [128], self.data.spacing_mm or [1.0]
-        strides = plan_strides(
-            len(widths or model.widths),
-            per_axis(patch, dims),
-            per_axis(spacing, dims),
-            stem_stride=model.stem_stride,
+        stem_stride = 2 if halved else model.stem_stride
+        strides = level_strides(
+            len(widths or model.widths), self.data, dims, stem_stride=stem_stride
         )
+        if halved:
+            strides[0] = [1] * dims
         return UNet(
             dims,
             in_channels or self.in_channels,
@@ -103,7 +109,7 @@ class Segmentation(Method):
         """Segment a random mirrored view. What the clean-up removes is sure to be background."""
         axes = range(self.model.spatial_dims if self.data.mirror else 0)
         view = tuple(axis for axis in axes if torch.rand(()) < 0.5)
-        mirrored = self._predict(np.flip(image, tuple(axis + 1 for axis in view)))
+        mirrored = self._predict(np.flip(image, tuple(axis + 1 for axis in view)), labelled=False)
         confidence, raw = (np.flip(part, view) for part in mirrored)
         mask = self._cleaned(raw)
         unsure = (confidence < self.model.pseudo_confidence) & (mask == raw)
@@ -112,10 +118,15 @@ class Segmentation(Method):
         beyond = ndimage.binary_dilation(mask > 0, np.ones((1, 1, 3))) & ~reached
         return np.where(unsure | beyond, IGNORED, mask)
 
-    def _predict(self, image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def segmentor(self, *, labelled: bool) -> Callable[[Tensor], Tensor]:
+        """Return what gives the logits of the labelled scans, or of the unlabelled ones."""
+        return self.network
+
+    def _predict(self, image: np.ndarray, *, labelled: bool) -> tuple[np.ndarray, np.ndarray]:
         """Return each voxel's highest probability, and its class."""
         batch = torch.from_numpy(image.astype(np.float32))[None].to(next(self.parameters()).device)
-        confidence, mask = self.model.windows(flips=False)(batch, self.network)[0].max(0)
+        windows = self.model.windows(flips=False)
+        confidence, mask = windows(batch, self.segmentor(labelled=labelled))[0].max(0)
         return confidence.cpu().numpy(), mask.cpu().numpy()
 
     def _cleaned(self, mask: np.ndarray) -> np.ndarray:
@@ -125,7 +136,7 @@ class Segmentation(Method):
         """Score whole volumes on the network's grid, cleaned up as at inference, without flips."""
         scores: dict[str, list[float]] = {name: [] for name in self.classes}
         for case in cases:
-            mask, label = self._cleaned(self._predict(case.image())[1]), case.label()
+            mask, label = self._cleaned(self._predict(case.image(), labelled=True)[1]), case.label()
             for index, name in enumerate(self.classes, 1):
                 score = dice((mask == index) & (label != IGNORED), label == index)
                 if case.annotated[index - 1] and not np.isnan(score):

@@ -1,30 +1,61 @@
-"""The `model` section that all segmenting bundles share."""
+"""The parts of the `model` section that bundles share."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from monai.inferers import Inferer
 from pydantic import Field, model_validator
 
 from medisent.data.manifest import Row
 from medisent.data.plan import Plan
+from medisent.data.settings import DataSettings
 from medisent.errors import SettingsError
 from medisent.networks.adaptation import AdaptingInferer
 from medisent.networks.blocks import NormKind
 from medisent.networks.inference import WindowInferer
+from medisent.networks.unet import plan_strides
 from medisent.settings import Count, Listed, NonNegative, Positive, Section, Share, per_axis
 
 Width = Annotated[int, Field(ge=1, le=2048)]
 Widths = Annotated[list[Width], Listed, Field(min_length=1, max_length=7)]
 
 
-class SegmentationSettings(Section):
-    """The `model` section of a segmenting bundle."""
+def level_strides(
+    levels: int, data: DataSettings, dims: int, *, stem_stride: int
+) -> list[list[int]]:
+    """Return each level's strides. Until a manifest is read, voxels are taken to be cubic."""
+    patch, spacing = (
+        per_axis(data.patch_size or [128], dims),
+        per_axis(data.spacing_mm or [1], dims),
+    )
+    return plan_strides(levels, patch, spacing, stem_stride=stem_stride)
 
+
+class ModelSettings(Section):
+    """What the `model` section of every bundle has."""
+
+    TASK: ClassVar[Literal["segmentation", "registration"]] = "segmentation"
+    #: Whether the method needs `data.source` and `data.target`.
+    TWO_MODALITIES: ClassVar[bool] = False
     #: The settings that may differ at inference from what the run was trained with.
-    AT_INFERENCE: ClassVar[tuple[str, ...]] = ("window", "overlap", "flips", "largest_component")
+    AT_INFERENCE: ClassVar[tuple[str, ...]]
 
     spatial_dims: int = Field(2, ge=2, le=3, description="2 for slices, 3 for volumes")
+
+    def resolved(self, plan: Plan) -> Self:
+        """Fill in the defaults that depend on the data."""
+        return self
+
+    def inferer(self) -> Inferer:
+        """Return the inferer that these settings describe."""
+        raise NotImplementedError
+
+
+class SegmentationSettings(ModelSettings):
+    """The `model` section of a segmenting bundle."""
+
+    AT_INFERENCE: ClassVar[tuple[str, ...]] = ("window", "overlap", "flips", "largest_component")
+
     widths: Widths = Field([16, 32, 64, 128], description="The encoder's channels at each level")
     stem_stride: int = Field(2, ge=1, le=2, description="1 for full resolution, at thrice the cost")
     norm: NormKind = Field("batch", description="`batch`, `instance` or `group`")

@@ -1,20 +1,51 @@
 """Networks that tell real samples from generated ones."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.nn.utils.parametrizations import spectral_norm
 
 from medisent.networks.blocks import conv
 
 
-def patch_critic(dims: int, in_channels: int, widths: Sequence[int]) -> nn.Sequential:
-    """Return strided, spectrally normalised convolutions that give a coarse map of scores."""
+def patch_critic(
+    dims: int, in_channels: int, widths: Sequence[int], scores: int = 1, *, bounded: bool = True
+) -> nn.Sequential:
+    """Return strided convolutions that give a coarse map of scores.
+
+    If `bounded`, they are spectrally normalised. That is steady, but blind to fine differences.
+    """
+    norm: Callable[[nn.Module], nn.Module] = spectral_norm if bounded else lambda layer: layer
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise([in_channels, *widths]):
-        layers += [spectral_norm(conv(dims, inputs, outputs, 3, 2)), nn.LeakyReLU(0.2)]
-    return nn.Sequential(*layers, spectral_norm(conv(dims, widths[-1], 1, 1)))
+        layers += [norm(conv(dims, inputs, outputs, 3, 2)), nn.LeakyReLU(0.2)]
+    return nn.Sequential(*layers, norm(conv(dims, widths[-1], scores, 1)))
+
+
+class MultiScaleCritic(nn.Module):
+    """Patch critics at halving resolutions. Each has a score for either of two modalities."""
+
+    def __init__(self, dims: int, widths: Sequence[int], scales: int) -> None:
+        super().__init__()
+        self.scales = nn.ModuleList(
+            patch_critic(dims, 2, widths, 2, bounded=False) for _ in range(scales)
+        )
+
+    def forward(self, image: Tensor, side: Tensor) -> Tensor:
+        """Return scores `(B, n)` of how much each image looks like its side's modality."""
+        # The standardised copy shows the texture of an image of little contrast.
+        image, scores = torch.cat([4 * image - 1.5, functional.group_norm(image, 1)], 1), []
+        for critic in self.scales:
+            first, second = critic(image).flatten(2).unbind(1)
+            scores.append(torch.where(side[:, None] == 1, second, first))
+            halved = [max(n // 2, 1) for n in image.shape[2:]]
+            image = functional.interpolate(image, halved, mode="area")
+        # Repeating the coarse scales' scores makes each scale count about as much.
+        most = scores[0].shape[1]
+        return torch.cat([own.repeat(1, most // own.shape[1]) for own in scores], 1)
 
 
 class _Pooled(nn.Module):

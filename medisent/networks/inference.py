@@ -36,6 +36,10 @@ class WindowInferer(Inferer):
             views = (network(windows.flip(v)).float().softmax(1).flip(v) for v in self.views)
             return sum(views, windows.new_zeros(())) / len(self.views)
 
+        return self.blend(inputs, probabilities)
+
+    def blend(self, inputs: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """Apply any function of a batch of windows, with no mirrored views."""
         size = torch.Size(min(pair) for pair in zip(self.window, inputs.shape[2:], strict=False))
         options = {
             "roi_size": tuple(size),
@@ -45,5 +49,5 @@ class WindowInferer(Inferer):
         }
         # A new one for each call: SliceInferer changes itself, so threads could not share one.
         if len(size) == 2:
-            return SliceInferer(spatial_dim=2, **options)(inputs, probabilities)
-        return SlidingWindowInferer(**options)(inputs, probabilities)
+            return SliceInferer(spatial_dim=2, **options)(inputs, function)
+        return SlidingWindowInferer(**options)(inputs, function)

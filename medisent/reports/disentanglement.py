@@ -111,9 +111,6 @@ def disentanglement_blocks(scores: Mapping[str, Any], pictures: Pictures) -> lis
     gamma, shares = scores["gamma"], scores["channel_shares"]
     (low, high), moved = gamma["values"], gamma["anatomy_changed_from_original"]
 
-    def rows(part: str) -> list[list[Any]]:
-        return [[name.replace("_", " "), *own.values()] for name, own in scores[part].items()]
-
     return [
         Block(
             "Anatomy channels and reconstruction",
@@ -140,6 +137,17 @@ def disentanglement_blocks(scores: Mapping[str, Any], pictures: Pictures) -> lis
             "The dimensions that vary most between scans, changed one at a time.",
             _traversals(pictures),
         ),
+        *measure_blocks(scores),
+    ]
+
+
+def measure_blocks(scores: Mapping[str, Any]) -> list[Block]:
+    """Return the tables that any content and style have."""
+
+    def rows(part: str) -> list[list[Any]]:
+        return [[name.replace("_", " "), *own.values()] for name, own in scores[part].items()]
+
+    return [
         Block(
             "Information over bias",
             "A new decoder learns to draw the image from one code, and is tested on other "

@@ -70,10 +70,14 @@ def write_evaluation_report(
     tolerance_mm: float,
 ) -> None:
     """Write the page. Cases that could not be scored stand at its top."""
+    headline = evaluation_headline(summary)
+    if "dice_before" in scores:
+        headline["mean Dice before registration"] = float(scores["dice_before"].mean())
+        headline["of the voxels are folded"] = f"{scores['folded_share'].mean():.3%}"
     write_page(
         path,
         "Evaluation",
         evaluation_blocks(scores, summary, views, tolerance_mm),
-        headline=evaluation_headline(summary),
+        headline=headline,
         notices=[f"{case} is in no score: {cause}" for case, cause in failures.items()],
     )

@@ -27,7 +27,7 @@ class Block(NamedTuple):
 def shown(value: Any) -> str:
     """Return a table cell's text."""
     if not isinstance(value, float):
-        return str(value)
+        return "n/a" if value is None else str(value)
     return "n/a" if math.isnan(value) else f"{value:.3f}" if abs(value) < 10 else f"{value:.1f}"
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
+import torch
 from pydantic import BeforeValidator, Field
 
 from medisent.bundle.catalogue import (
@@ -18,6 +19,7 @@ from medisent.bundle.catalogue import (
 from medisent.bundle.settings import Settings, check_section, check_settings, merge, nest
 from medisent.data.classes import parse_classes
 from medisent.errors import MedisentError, SettingsError, suggest
+from medisent.methods.settings import SegmentationSettings
 from medisent.resources import CONFIGS
 from medisent.settings import Count, Listed, Positive, Section
 
@@ -84,10 +86,14 @@ class Contender(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """Whether it learnt from the scans that it is tested on."""
+        """Whether it learnt from the scans, or the modality, that it is tested on."""
         if self.settings is None:
             return "external"
-        adapts = self.adapt_norm or bool(getattr(self.settings.model, "adapt_steps", 0))
+        model, adapts = self.settings.model, self.adapt_norm
+        if model.TWO_MODALITIES or self.settings.data.source or self.settings.data.target:
+            with torch.device("meta"):
+                adapts |= self.settings.build().streams.reads_unlabelled
+        adapts |= bool(getattr(model, "adapt_steps", 0))
         return "adaptation" if adapts else "generalisation"
 
 
@@ -213,6 +219,8 @@ def _contender(
     else:
         values = merge(around[0], values, around[1])
         settings = check_settings(find_bundle(own.bundle or name), values)
+    if not isinstance(settings.model, SegmentationSettings):
+        raise SettingsError(f"{settings.bundle.name} makes no masks to compare. Remove it.")
     if own.adapt_norm and settings.model.norm != "batch":
         raise SettingsError("`adapt_norm` needs model.norm to be `batch`. Change one of them.")
     return Contender(name, settings, values, own.weights_of, own.adapt_norm)

@@ -45,7 +45,7 @@ def export_nnunet(runs: Sequence[Run], folder: Path, *, overwrite: bool) -> None
 def _export(run: Run, folder: Path) -> None:
     assert run.method.settings is not None
     data = run.method.settings.data.model_copy(update={"labelled": run.labelled})
-    plan = make_plan(run.fold.sources, data, spatial_dims=run.method.settings.model.spatial_dims,
+    plan = make_plan(run.sources(), data, spatial_dims=run.method.settings.model.spatial_dims,
                      seed=run.seed)  # fmt: skip
     classes, reader = plan.data.classes or [], RowReader()
     training, ignore, ignored = [row for row in plan.training if row.label], len(classes) + 1, False

@@ -14,9 +14,10 @@ from medisent.bundle.catalogue import Layer
 from medisent.bundle.runs import read_run_file
 from medisent.bundle.settings import merge
 from medisent.data.manifest import Row
+from medisent.data.modalities import choose_modalities
 from medisent.data.selection import limit_labels, split_rows
 from medisent.data.survey import Facts
-from medisent.errors import SettingsError
+from medisent.errors import MedisentError, SettingsError
 from medisent.studies.design import Contender, Design
 from medisent.studies.folds import Fold
 
@@ -67,15 +68,20 @@ class Run(NamedTuple):
         own = {"data": {"labelled": self.labelled}, "training": {"seed": self.seed}}
         return merge(self.method.given, own)
 
+    def sources(self) -> list[Row]:
+        """Return the fold's rows as training will take them: a target modality's have no labels."""
+        settings = self.method.settings
+        assert settings is not None
+        needed = settings.model.TWO_MODALITIES
+        return choose_modalities(self.fold.sources, settings.data, needed=needed)[0]
+
     def subjects(self) -> tuple[int, int, int]:
         """Return how many subjects train, how many of those with labels, and how many validate."""
         assert self.method.settings is not None
-        share = self.method.settings.data.validation
+        share, rows = self.method.settings.data.validation, self.sources()
         named = self.labelled if isinstance(self.labelled, list) else ()
-        keep = [row for row in self.fold.sources if row.person[1] in map(str.casefold, named)]
-        training, validation = split_rows(
-            self.fold.sources, validation=share, seed=self.seed, keep=keep
-        )
+        keep = [row for row in rows if row.person[1] in map(str.casefold, named)]
+        training, validation = split_rows(rows, validation=share, seed=self.seed, keep=keep)
         labelled = [r for r in limit_labels(training, self.labelled, seed=self.seed) if r.label]
         return _people(training), _people(labelled), _people(validation)
 
@@ -105,8 +111,8 @@ def make_runs(design: Design, folds: Sequence[Fold]) -> list[Run]:
         if run.trains:
             try:
                 run.subjects()
-            except SettingsError as error:
-                raise SettingsError(f"In the fold {run.fold.name!r}, {error}") from error
+            except MedisentError as error:
+                raise type(error)(f"In the fold {run.fold.name!r}: {error}") from error
     return runs
 
 

@@ -8,6 +8,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -144,6 +145,12 @@ def _runs(
             raise ManifestError(f"The study {plan.name} needs a manifest. Give it after the name.")
         manifest = write_phantoms(folder / "data", subjects=plan.file.phantom, held_out="")
     rows = read_manifest(manifest, dataset_dir)
+    targets = {own.settings.data.target for own in plan.methods.values() if own.settings}
+    if len(targets) == 1 and plan.file.protocol == "official":  # no run reads these labels
+        rows = [
+            replace(row, label=None) if row.modality in targets and row.split != "test" else row
+            for row in rows
+        ]
     refuse(missing_files(rows))
     return make_runs(plan, make_folds(rows, plan.file))
 

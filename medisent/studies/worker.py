@@ -25,7 +25,8 @@ from medisent.studies.schedule import JOB, RESULT
 from medisent.tasks.adapt import with_reestimated_norms
 from medisent.tasks.batch import segment_all
 from medisent.tasks.inputs import inputs_of_rows
-from medisent.tasks.segmenter import load
+from medisent.tasks.loading import load
+from medisent.tasks.segmenter import Segmenter
 
 
 def work(folder: Path) -> None:
@@ -40,7 +41,7 @@ def work(folder: Path) -> None:
     if not (about.exists() and (provenance := runs.read_run_file(about))["finished"]):
         raise RunError("The run whose weights this uses has not finished. Repeat the command.")
     changes = {} if job["trains"] else {"model": job["values"]["model"]}
-    model = load(weights, job["device"], overrides=changes)
+    model = load(weights, job["device"], overrides=changes).needs(Segmenter)
     rows = read_manifest(fold / "test.csv")
     inputs = [own for own in inputs_of_rows(rows, model.channels, "all") if own.row.label]
     failures: dict[str, str] = {}

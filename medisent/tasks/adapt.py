@@ -33,7 +33,7 @@ def with_reestimated_norms(model: Segmenter, inputs: Sequence[Input]) -> Segment
     """Return a copy of the model, with the statistics of these scans."""
     if not batch_norms(model.network):
         raise RunError(
-            f"This run's model.norm is {model.settings.model.norm}, which keeps no statistics to "
+            f"This run's model.norm is {model.options.norm}, which keeps no statistics to "
             "re-estimate. Use the run as it is, or train one with `batch`."
         )
     if not (inputs := sorted((i for i in inputs if not i.problem), key=lambda i: i.row.case)):
@@ -56,7 +56,7 @@ def _patches(
     """Place patches as training did, or the statistics would be those of a wider view."""
     with at_row(own.row):
         image = model.prepare([volume.at(0) for volume in own.read(reader)])["image"]
-    windows, data = model.settings.model.windows(flips=False), model.settings.data
+    windows, data = model.options.windows(flips=False), model.settings.data
     mask = windows(image[None].to(model.device), model.network)[0].max(0)[1].cpu().numpy()
     points, size, patches = class_points(mask), data.patch_size or (), []
     for _ in range(PER_SCAN[len(size)]):

@@ -11,6 +11,7 @@ from medisent.errors import OutputError, SettingsError
 from medisent.io.atomic import make_folder
 from medisent.io.nifti import read_note
 from medisent.io.volume import Volume, save_volume, voxel_digest
+from medisent.networks.munit import TARGET
 from medisent.progress import track
 from medisent.tasks.inputs import Input
 from medisent.tasks.outcome import Failures, noting_failure, refuse_if_all_failed
@@ -57,7 +58,8 @@ def segment_all(
             if path.resolve() in sources:
                 raise OutputError(f"{path} is one of the inputs. Choose another output folder.")
             volumes = own.read(reader)
-            origin = _origin(segmenter, volumes)
+            model = segmenter.expecting(own.row.modality, TARGET)
+            origin = _origin(model, volumes)
             finished = path.exists() and not overwrite
             if finished and read_note(path).get("origin") != origin:
                 raise OutputError(
@@ -65,7 +67,7 @@ def segment_all(
                     "Choose another output folder, or add --overwrite."
                 )
             if not finished:
-                mask = segmenter.segment(volumes)
+                mask = model.segment(volumes)
                 if overwrite:
                     remove_segs(path, mask.frames)
                 save_volume(mask, path, overwrite=overwrite, origin=origin)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from medisent.data.loading import RowReader
 from medisent.data.manifest import Row, is_manifest, read_manifest
+from medisent.data.modalities import pair_rows
 from medisent.data.selection import rows_of_split, stack_channels
-from medisent.errors import ImageError
+from medisent.errors import ImageError, ManifestError, OutputError, suggest
 from medisent.io import formats
 from medisent.io.discovery import Found, find_scans
 from medisent.io.names import unique_names
@@ -16,10 +17,20 @@ from medisent.io.volume import Volume
 
 
 class Input(NamedTuple):
-    """One scan: a row, and what a search of a folder already knows of it."""
+    """One scan: a row, and what a search of a folder already knows of it.
+
+    Attributes:
+        moving: In a pair to register, the scan to deform. `row` is then the fixed one.
+    """
 
     row: Row
     found: Found | None = None
+    moving: Row | None = None
+
+    @property
+    def is_labelled(self) -> bool:
+        """Whether it has all the labels that scoring needs."""
+        return all(row.label for row in (self.row, self.moving) if row)
 
     @property
     def problem(self) -> str:
@@ -42,6 +53,38 @@ def inputs_of_rows(
         *map(Input, stacked),
         *(Input(row, Found(row.case, row.image, problem=cause)) for row, cause in incomplete),
     ]
+
+
+def inputs_of_pairs(rows: Sequence[Row], moving: str, fixed: str, split: str | None) -> list[Input]:
+    """Return the pairs of a manifest's split, each named after its moving case."""
+    if not (pairs := pair_rows(rows_of_split(rows, split), moving, fixed)):
+        raise ManifestError(
+            f"No subject of this split has both a {moving} and a {fixed} row in one phase. Check "
+            "the `subject`, `modality` and `phase` columns, or choose another split."
+        )
+    return [Input(replace(other, case=own.case), moving=own) for own, other in pairs]
+
+
+def of_modality(inputs: Sequence[Input], modality: str | None) -> list[Input]:
+    """Return the scans of a modality, if one is given. A scan that names none is taken to be it."""
+    if not modality:
+        return list(inputs)
+    name = str(modality).strip().lower()
+    if not (chosen := [own for own in inputs if own.row.modality in ("", name)]):
+        present = {own.row.modality for own in inputs}
+        raise ManifestError(
+            f"No scan's `modality` is {name!r}. {suggest(name, present)} Choose with --modality."
+        )
+    return [own._replace(row=replace(own.row, modality=name)) for own in chosen]
+
+
+def refuse_replacing(outputs: Sequence[Path], inputs: Sequence[Input], *more: Path | None) -> None:
+    """Raise if an output is one of the scans, their labels or the further files."""
+    files = [path for own in inputs for path in (own.row.image, own.row.label)]
+    sources = {path.resolve() for path in (*files, *more) if path}
+    for path in outputs:
+        if path.resolve() in sources:
+            raise OutputError(f"{path} is one of the inputs. Choose another output folder.")
 
 
 def find_inputs(

@@ -3,6 +3,7 @@
 Stored runs name these classes, so they must keep working.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,8 +11,9 @@ from typing import Any
 from monai.transforms import Transform
 from pydantic import TypeAdapter
 
+from medisent import limits
 from medisent.data.cleanup import largest_component
-from medisent.data.grid import NetworkGrid
+from medisent.data.grid import NetworkGrid, pair_on_grid
 from medisent.data.loading import align_channels
 from medisent.data.settings import DataSettings
 from medisent.errors import ImageError
@@ -32,6 +34,15 @@ def load_channels(scan: Scan | Sequence[Scan], series: str | int | None = None) 
         for own, name in zip(given, names, strict=True)
     ]
     return align_channels(volumes, names)
+
+
+def load_scan(scan: Scan, series: str | int | None = None) -> Volume:
+    """Return one scan, and refuse a blank one."""
+    (volume,) = load_channels([scan], series)
+    if volume.array.min() == volume.array.max():
+        name = "The scan" if isinstance(scan, Volume) else scan
+        raise ImageError(f"{name} is blank: all of its voxels are equal. Export it again.")
+    return volume
 
 
 class LoadImaged(Transform):
@@ -73,3 +84,41 @@ class ToMaskd(Transform):
         mask = item["grid"].mask(item["pred"])
         mask = largest_component(mask) if self.largest_component else mask
         return {**item, "pred": replace(item["source"], array=mask)}
+
+
+class ToPairGridd(Transform):
+    """Replaces `image`, a moving and a fixed volume, by `(2, x, y, z)` on the network's grid."""
+
+    def __init__(self, data: Mapping[str, Any]) -> None:
+        self.data = DataSettings.model_validate(data)
+
+    def __call__(self, item: Mapping[str, Any]) -> dict[str, Any]:
+        """Also add `source`, the fixed scan, and `grid`, for the way back."""
+        moving, fixed = item["image"]
+        for name, volume in (("moving", moving), ("fixed", fixed)):
+            if volume.frames > 1:
+                raise ImageError(
+                    f"The {name} scan has {volume.frames} frames. Give one: volume.at(frame) in "
+                    "Python, or the `frame` column of a manifest."
+                )
+        spacing_mm = self.data.spacing_mm or ()
+        matched = math.prod(NetworkGrid.of(fixed, spacing_mm).shape[: len(spacing_mm)])
+        for count, limit, where in (
+            (fixed.array.size, limits.MAX_REGISTERED_VOXELS, ""),
+            (matched, limits.MAX_MATCHED_VOXELS, " at the network's spacing"),
+        ):
+            if count > limit:
+                raise ImageError(
+                    f"The fixed scan has {count:,} voxels{where}, over the limit of {limit:,} for "
+                    "registration. Crop it."
+                )
+        grid, image = pair_on_grid(moving, fixed, self.data)
+        return {**item, "image": image, "source": fixed, "grid": grid}
+
+
+class ToDisplacementd(Transform):
+    """Replaces `pred`, a field in the network's voxels, by one in mm on the fixed scan's grid."""
+
+    def __call__(self, item: Mapping[str, Any]) -> dict[str, Any]:
+        """The result is `(x, y, z, 3)`, in RAS."""
+        return {**item, "pred": item["grid"].displacement_mm(item["pred"], item["source"].affine)}

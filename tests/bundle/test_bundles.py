@@ -67,9 +67,8 @@ def test_bundles_pass_monais_own_checks(name, run):
 
 @pytest.mark.parametrize("name", recipe_names())
 def test_recipes_are_valid(name):
-    assert check_settings(find_bundle("sdnet"), read_recipe(name)) != check_settings(
-        find_bundle("sdnet")
-    )
+    bundle = find_bundle({"munit": "munit", "t1": "registration"}.get(name.split("_")[0], "sdnet"))
+    assert check_settings(bundle, read_recipe(name)) != check_settings(bundle)
 
 
 def test_the_two_commands_of_the_readme(blobs, tmp_path):

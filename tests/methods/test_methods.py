@@ -6,14 +6,15 @@ import medisent
 from medisent.bundle.catalogue import bundle_names, find_bundle, read_recipe
 from medisent.bundle.settings import check_settings
 from medisent.data.augmentation import apply_gamma
-from medisent.data.patches import Batch
+from medisent.data.batch import Batch, Sides
 from medisent.evaluation.explain import solidity
 from medisent.evaluation.probes import encode
 from tests.helpers import TINY, TRAINED, blob, read_rows
 
 
 def build(bundle, *layers, **model):
-    given = {"model": {"widths": [8, 16]} | model, "data": {"classes": ["a", "b"]}}
+    widths = {} if bundle == "registration" else {"widths": [8, 16]}
+    given = {"model": widths | model, "data": {"classes": ["a", "b"]}}
     settings = check_settings(find_bundle(bundle), *layers, given)
     return settings, settings.build()
 
@@ -27,7 +28,15 @@ def batch_for(method, unlabelled=1, device="cpu"):
     label[:unlabelled], annotated[:unlabelled] = -1, False
     image, zeros = torch.rand(count, 1, *size), torch.zeros(count, dtype=int)
     tensors = image, label, annotated, image[:twice] ** 2, zeros, zeros
-    return Batch(*(tensor.to(device) for tensor in tensors), unlabelled)
+    two = image[:2], image[:2] ** 2, torch.arange(2), label[-1:], annotated[-1:]
+    sides, pairs = Sides(*(t.to(device) for t in two)), torch.rand(1, 2, *size).to(device)
+    return Batch(*(tensor.to(device) for tensor in tensors), unlabelled, sides=sides, pairs=pairs)
+
+
+def updates(method, batch):
+    """Those of each stage."""
+    stages = (0.1, 0.9) if hasattr(method.model, "translator_share") else (0.5,)
+    return (update for progress in stages for update in method.step(batch, progress))
 
 
 VARIANTS = [(name, {}) for name in bundle_names()] + [
@@ -35,6 +44,8 @@ VARIANTS = [(name, {}) for name in bundle_names()] + [
     ("sdnet", {"adversary": True, "binarisation": "round", "tied": False, "cross_style": False}),
     ("sdnet", {"consistency": 3, "domain_adversary": True, "mixstyle": 1, "factors": 1}),
     ("unet", {"consistency": 1, "domain_adversary": True, "local_contrast": 4}),
+    ("munit", {"strategy": "translation", "decoder": "spade", "consistency": 1}),
+    ("registration", {"diffeomorphic": True}),
 ]
 
 
@@ -44,7 +55,7 @@ def test_contract(bundle, model, dims):
     """Each group is updated, by weighted scalars that reach all of its parameters."""
     settings, method = build(bundle, spatial_dims=dims, **model)
     batch, groups = batch_for(method), method.groups()
-    for update in method.step(batch, 0.5):
+    for update in updates(method, batch):
         assert set(update.terms) <= set(settings.training.weights)
         assert all(term.shape == () and term.isfinite() for term in update.terms.values())
         weights = [weight for module in groups.pop(update.group) for weight in module.parameters()]
@@ -52,9 +63,10 @@ def test_contract(bundle, model, dims):
             g.isfinite().all() for g in torch.autograd.grad(sum(update.terms.values()), weights)
         )
     assert not groups
-    logits = method.network.eval()(batch.image)
-    assert logits.shape == (len(batch.image), 3, *batch.image.shape[2:])
-    assert torch.equal(logits, method.network(batch.image))
+    image, channels = (batch.pairs, dims) if bundle == "registration" else (batch.image, 3)
+    output = method.network.eval()(image)
+    assert output.shape == (len(image), channels, *image.shape[2:])
+    assert torch.equal(output, method.network(image))
 
 
 @pytest.mark.parametrize(("bundle", "model"), VARIANTS)
@@ -63,8 +75,8 @@ def test_no_tensor_is_made_on_the_wrong_device(bundle, model, monkeypatch):
     # These two need values, which the meta device lacks.
     monkeypatch.setattr(method, "_tend_kernels", lambda _: None, raising=False)
     monkeypatch.setattr(torch, "pdist", lambda rows: rows.sum(1))
-    updates = list(method.step(batch_for(method, device="meta"), 0.5))
-    assert all(term.is_meta for update in updates for term in update.terms.values())
+    made = list(updates(method, batch_for(method, device="meta")))
+    assert all(term.is_meta for update in made for term in update.terms.values())
 
 
 def test_the_published_recipe_has_the_published_terms():

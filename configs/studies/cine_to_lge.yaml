@@ -1,0 +1,10 @@
+# From labelled cine MR to LGE, whose training scans are used without their labels.
+protocol: official
+by: modality
+recipe: cine_to_lge
+jobs: 2
+methods:
+  unet_gin: {bundle: unet, model: {pseudo_labels: 0}}
+  unet_self_trained: {bundle: unet}
+  munit_content: {bundle: munit, model: {strategy: content}}
+  munit_translation: {bundle: munit, model: {strategy: translation}}

@@ -1,0 +1,94 @@
+"""Displacement fields `(B, D, *spatial)`, in voxels along each axis.
+
+The fixed point p matches the moving point p + u(p).
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+#: How often a velocity is halved before it is followed.
+SQUARINGS = 5
+#: The fewest and the most control points along an axis of a random field.
+KNOTS = (3, 7)
+
+
+def per_component(values: Sequence[float], like: Tensor) -> Tensor:
+    """Return a number for each axis, shaped to multiply a field."""
+    return like.new_tensor(values).view(-1, *[1] * len(values))
+
+
+def places(field: Tensor) -> Tensor:
+    """Return p + u(p), from -1 at the low edge of the grid to 1 at the high one."""
+    size = field.shape[2:]
+    axes = [torch.arange(n, device=field.device) for n in size]
+    points = torch.stack(torch.meshgrid(*axes, indexing="ij")) + field.float()
+    return (2 * points + 1) / per_component(size, points) - 1
+
+
+def warp(image: Tensor, field: Tensor) -> Tensor:
+    """Sample `(B, C, *spatial)` linearly at p + u(p). Beyond the grid, its edge goes on."""
+    grid = places(field).flip(1).movedim(1, -1)
+    return functional.grid_sample(image.float(), grid, padding_mode="border", align_corners=False)
+
+
+def in_view(field: Tensor) -> Tensor:
+    """Return `(B, 1, *spatial)`: 1 where p + u(p) is inside the grid, and else 0."""
+    return (places(field.detach()).abs().amax(1, keepdim=True) <= 1).float()
+
+
+def integrate(velocity: Tensor) -> Tensor:
+    """Follow a steady velocity for unit time, by scaling and squaring (Arsigny et al. 2006)."""
+    field = velocity / 2**SQUARINGS
+    for _ in range(SQUARINGS):
+        field = field + warp(field, field)
+    return field
+
+
+def regrid(field: Tensor, size: Sequence[int]) -> Tensor:
+    """Return the same displacement on another grid over the same view, in that grid's voxels."""
+    if tuple(size) == field.shape[2:]:
+        return field
+    mode = "bilinear" if field.ndim == 4 else "trilinear"
+    scales = [new / old for new, old in zip(size, field.shape[2:], strict=True)]
+    return functional.interpolate(field * per_component(scales, field), list(size), mode=mode)
+
+
+def along_axes(maps: Tensor, matrices: Sequence[Tensor]) -> Tensor:
+    """Multiply each spatial axis of `(B, C, *spatial)` by its own matrix `(old, new)`."""
+    for matrix in matrices:
+        maps = maps.movedim(2, -1) @ matrix
+    return maps
+
+
+def cubic_field(knots: Tensor, size: Sequence[int]) -> Tensor:
+    """Interpolate control points `(B, D, *counts)`, whose outer ones lie on the grid's corners."""
+    matrices = [
+        functional.interpolate(
+            torch.eye(count, device=knots.device)[None, None],
+            (count, length),
+            mode="bicubic",
+            align_corners=True,
+        )[0, 0]
+        for count, length in zip(knots.shape[2:], size, strict=True)
+    ]
+    return along_axes(knots, matrices)
+
+
+def random_fields(like: Tensor, deviation: float, spacing: Sequence[float]) -> Tensor:
+    """Draw a smooth field for each image, whose control points move by up to this deviation.
+
+    `deviation` is in the finest voxels. An axis that is short in mm gets fewer control points, and
+    they move less along it.
+    """
+    size = like.shape[2:]
+    extents = [n * step for n, step in zip(size, spacing, strict=True)]
+    shares = [extent / max(extents) for extent in extents]
+    most = int(torch.randint(KNOTS[0], KNOTS[1] + 1, ()))
+    counts = [max(round(most * share), 2) for share in shares]
+    knots = torch.randn(len(like), len(size), *counts, device=like.device)
+    strength = torch.rand(len(like), *[1] * (like.ndim - 1), device=like.device).sqrt()
+    voxels = [deviation * s * min(spacing) / step for s, step in zip(shares, spacing, strict=True)]
+    return cubic_field(knots * strength * per_component(voxels, knots), size)

@@ -1,0 +1,208 @@
+"""Predicting a deformation from two content codes (Qin et al. 2019).
+
+Convolutions turn each code into a pyramid of features. From coarse to fine, each step then solves
+for the shift that best matches them within a Gaussian window (Lucas and Kanade 1981). Features,
+confidences, windows and damping are all learnt. Unlike a U-Net on the stacked codes, it need not
+learn what a shift is, so minutes of training do; and equal codes give no shift.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from medisent.fields import along_axes, in_view, integrate, per_component, regrid, warp
+from medisent.networks.blocks import conv
+from medisent.networks.munit import SOURCE, TARGET, Translator, crop, pad_edges, standardise
+
+#: The first deviation of the windows at the finest level, in the finest voxels.
+WINDOW = 6.0
+
+
+def unsigned(features: Tensor) -> Tensor:
+    """Return each edge's size, whichever side of it is brighter, less the mean of a normal's."""
+    return features.abs() - 0.8
+
+
+class Level(nn.Module):
+    """Gives features for the next level, and those to match, whose last is a confidence."""
+
+    def __init__(self, stride: Sequence[int], inputs: int, width: int, features: int) -> None:
+        super().__init__()
+        dims = len(stride)
+        self.first = conv(dims, inputs, width, [n + 2 for n in stride], stride, bias=False)
+        self.second, self.head = conv(dims, width, width), conv(dims, width, features + 1, 1)
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Return both."""
+        features = unsigned(standardise(self.first(features)))
+        features = features + functional.relu(self.second(features))
+        matched, confidence = self.head(features).float().contiguous().tensor_split([-1], 1)
+        return features, torch.cat([standardise(matched), confidence.sigmoid()], 1)
+
+
+class Step(nn.Module):
+    """One damped Gauss-Newton step at each point of the field's grid."""
+
+    def __init__(self, window: float) -> None:
+        super().__init__()
+        self.first = window
+        self.logs = nn.Parameter(torch.zeros(4))
+
+    def forward(
+        self, moving: Tensor, fixed: Tensor, field: Tensor, extent: Sequence[float]
+    ) -> Tensor:
+        """Return the change of `field`. `extent` is the view's size, in the finest voxels."""
+        window, damping, outlier, gain = (2 * self.logs).exp()
+        size, grid = fixed.shape[2:], field.shape[2:]
+        shift = regrid(field, size)
+        (moved, trust), (fixed, own_trust) = (
+            maps.tensor_split([-1], 1) for maps in (warp(moving, shift), fixed)
+        )
+        steps = [length / n for length, n in zip(extent, size, strict=True)]
+        residual, both = moved - fixed, (moved + fixed) / 2
+        slopes = [_slope(both, 2 + axis) / step for axis, step in enumerate(steps)]
+        weight = trust * own_trust * in_view(shift)
+        weight = weight / (1 + outlier * residual.square().mean(1, keepdim=True))
+        axes = range(len(size))
+        pairs = list(itertools.combinations_with_replacement(axes, 2))
+        products = [slopes[a] * slopes[b] for a, b in pairs] + [own * residual for own in slopes]
+        sums = torch.cat([own.mean(1, keepdim=True) for own in products], 1) * weight
+        windows = [
+            gaussian_weights(n, m, self.first * window / length)
+            for n, m, length in zip(size, grid, extent, strict=True)
+        ]
+        sums = along_axes(sums, windows).movedim(1, -1)
+        order = [pairs.index((min(a, b), max(a, b))) for a in axes for b in axes]
+        normal = sums[..., order].unflatten(-1, (len(size), len(size)))
+        normal = normal + 0.02 * damping / min(steps) ** 2 * torch.eye(len(size)).to(normal)
+        change = -gain * torch.linalg.solve_ex(normal, sums[..., len(pairs) :])[0].movedim(-1, 1)
+        return change * per_component([n / e for n, e in zip(grid, extent, strict=True)], change)
+
+
+def _slope(maps: Tensor, axis: int) -> Tensor:
+    """Central differences, and half of the one-sided ones at the edges."""
+    length = maps.shape[axis]
+    padded = torch.cat([maps.narrow(axis, 0, 1), maps, maps.narrow(axis, length - 1, 1)], axis)
+    return (padded.narrow(axis, 2, length) - padded.narrow(axis, 0, length)) / 2
+
+
+def gaussian_weights(old: int, new: int, sigma: Tensor) -> Tensor:
+    """Weights `(old, new)` between two grids over one view. `sigma` is a share of the view."""
+    a, b = ((torch.arange(n, device=sigma.device) + 0.5) / n for n in (old, new))
+    return (-0.5 * ((a[:, None] - b) / sigma) ** 2).softmax(0).clamp(min=1e-12)
+
+
+class Matcher(nn.Module):
+    """Maps two content codes to a field on a grid as coarse as its second level.
+
+    Args:
+        strides: Of each level, along each axis. The first is 1.
+        content: The codes' channels.
+        width: Of the convolutions.
+        features: How many are matched.
+        steps: At each level.
+        diffeomorphic: Whether the steps change a velocity, which is integrated to the field.
+    """
+
+    def __init__(
+        self,
+        strides: Sequence[Sequence[int]],
+        *,
+        content: int,
+        width: int,
+        features: int,
+        steps: int,
+        diffeomorphic: bool,
+    ) -> None:
+        super().__init__()
+        self.diffeomorphic = diffeomorphic
+        self.levels = nn.ModuleList(
+            Level(stride, width if depth else content, width, features)
+            for depth, stride in enumerate(strides)
+        )
+        self.steps = nn.ModuleList(
+            nn.ModuleList(Step(WINDOW * 1.5**depth) for _ in range(steps))
+            for depth in range(len(strides))
+        )
+
+    def pyramid(self, content: Tensor) -> list[Tensor]:
+        """Return the features to match, finest first."""
+        pyramid = []
+        for level in self.levels:
+            content, matched = level(content)
+            pyramid.append(matched)
+        return pyramid
+
+    def displacement(self, velocity: Tensor) -> Tensor:
+        """Return the field that a result of `forward` stands for."""
+        return integrate(velocity) if self.diffeomorphic else velocity
+
+    def forward(
+        self, moving: Sequence[Tensor], fixed: Sequence[Tensor], extent: Sequence[float]
+    ) -> list[Tensor]:
+        """Return the velocity after each level, given two pyramids and their view's size."""
+        grid = fixed[min(1, len(fixed) - 1)].shape[2:]
+        velocity, found = fixed[0].new_zeros(len(fixed[0]), len(grid), *grid), []
+        with torch.autocast("cuda" if velocity.is_cuda else "cpu", enabled=False):
+            for own, other, steps in list(zip(moving, fixed, self.steps, strict=True))[::-1]:
+                for step in steps.children():
+                    velocity = velocity + step(own, other, self.displacement(velocity), extent)
+                found.append(velocity)
+        return found
+
+
+class RegistrationNetwork(nn.Module):
+    """Maps a moving and a fixed image, stacked as channels, to a displacement in voxels.
+
+    Args:
+        translator: Gives the content codes.
+        matcher: Compares them.
+        strides: Of the content, and then of the matcher's later levels.
+        spacing_mm: Of the images.
+    """
+
+    def __init__(
+        self,
+        translator: Translator,
+        matcher: Matcher,
+        *,
+        strides: Sequence[Sequence[int]],
+        spacing_mm: Sequence[float],
+    ) -> None:
+        super().__init__()
+        self.translator, self.matcher = translator, matcher
+        self.multiple = [math.prod(axis) for axis in zip(*strides, strict=True)]
+        self.steps = [step / min(spacing_mm) for step in spacing_mm]
+
+    def padded(self, size: Sequence[int]) -> list[int]:
+        """Return the size that the codes and the matcher's fields cover."""
+        multiples = map(max, self.multiple, self.translator.multiple)
+        return [max(n + -n % m, 2 * m) for n, m in zip(size, multiples, strict=True)]
+
+    def extent(self, size: Sequence[int]) -> list[float]:
+        """Return that size in the finest voxels."""
+        return [n * step for n, step in zip(self.padded(size), self.steps, strict=True)]
+
+    def content(self, image: Tensor, side: int | Tensor) -> Tensor:
+        """Return the content of the padded image."""
+        size = image.shape[2:]
+        after = [m - n for n, m in zip(size, self.padded(size), strict=True)]
+        return self.translator.content(pad_edges(image, [0] * len(size), after), side)
+
+    def field(self, velocity: Tensor, size: Sequence[int]) -> Tensor:
+        """Return the displacement on the grid of an image of this size."""
+        return crop(regrid(self.matcher.displacement(velocity), self.padded(size)), size)
+
+    def pyramids(self, pair: Tensor) -> list[list[Tensor]]:
+        """Return the moving image's features, and the fixed one's."""
+        sides = zip(pair.chunk(2, 1), (SOURCE, TARGET), strict=True)
+        return [self.matcher.pyramid(self.content(*own)) for own in sides]
+
+    def forward(self, pair: Tensor) -> Tensor:
+        """Return the field `(B, D, *spatial)`."""
+        size = pair.shape[2:]
+        return self.field(self.matcher(*self.pyramids(pair), self.extent(size))[-1], size)

@@ -1,0 +1,81 @@
+"""Loading a run as the kind of model that its bundle is."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from monai.transforms import Compose
+
+from medisent.bundle import runs
+from medisent.bundle.catalogue import Layer, find_bundle
+from medisent.bundle.settings import Settings, as_stored, check_settings, differences, nest
+from medisent.errors import RunError
+from medisent.io.volume import PathLike
+from medisent.methods.settings import SegmentationSettings
+from medisent.tasks import transforms
+from medisent.tasks.model import Model
+from medisent.tasks.registrar import Registrar
+from medisent.tasks.segmenter import Segmenter
+from medisent.tasks.translator import CrossModalSegmenter
+
+#: The bundles that do more than segment.
+KINDS: dict[str, type[Model]] = {"munit": CrossModalSegmenter, "registration": Registrar}
+
+
+def settings_for_inference(folder: Path, overrides: Layer, *, bundle: str = "") -> Settings:
+    """Return a run's settings, and refuse a change that its weights were not trained for."""
+    name, values = runs.trained_values(folder)
+    if bundle not in ("", name):
+        raise RunError(f"{folder} holds {name} weights, which do not fit a {bundle} config.")
+    values = as_stored(find_bundle(name), values)
+    trained = check_settings(find_bundle(name), values)
+    settings = check_settings(trained.bundle, values, overrides)
+    free = [f"model.{key}" for key in trained.model.AT_INFERENCE]
+    if fixed := [
+        key for key in differences(settings.values(), trained.values()) if key not in free
+    ]:
+        raise RunError(
+            f"The weights in {folder} do not fit these settings: they were trained with another "
+            f"{', '.join(fixed)}. Use the run's own configs; at inference only "
+            f"{', '.join(free)} may change."
+        )
+    return settings
+
+
+def assemble(folder: Path, settings: Settings, **parts: Any) -> Model:
+    """Return the bundle's kind of model, made of these parts and the run's weights."""
+    return KINDS.get(settings.bundle.name, Segmenter)(folder, settings, **parts)
+
+
+def load(
+    run: PathLike, device: str = "auto", *, overrides: Mapping[str, Any] | None = None
+) -> Model:
+    """Load a run's folder. Only its settings and tensors are read; none of it is executed.
+
+    Args:
+        run: The folder that training wrote.
+        device: `auto`, `cpu`, `cuda` or `cuda:N`.
+        overrides: Inference settings to change, such as `{"model.flips": False}`.
+    """
+    folder = Path(run).expanduser()
+    settings = settings_for_inference(folder, nest(overrides or {}))
+    model, data = settings.model, settings.values()["data"]
+    before: list[Any] = [transforms.ToPairGridd(data)]
+    after: Any = transforms.ToDisplacementd()
+    if isinstance(model, SegmentationSettings):
+        before = [transforms.LoadImaged(), transforms.ToNetworkGridd(data)]
+        after = transforms.ToMaskd(model.largest_component)
+    return assemble(
+        folder,
+        settings,
+        network=settings.build().network,
+        preprocessing=Compose(before, map_items=False),
+        inferer=model.inferer(),
+        postprocessing=after,
+        device=device,
+    )
+
+
+def loaded(run: PathLike | Model, device: str) -> Model:
+    """Return a model that is given either as its folder or as itself."""
+    return run if isinstance(run, Model) else load(run, device)

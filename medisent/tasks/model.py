@@ -1,0 +1,144 @@
+"""What every trained run is, once it is loaded."""
+
+import copy
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from medisent.bundle import runs
+from medisent.bundle.settings import Settings
+from medisent.data.manifest import Row
+from medisent.engine.devices import choose_device
+from medisent.engine.weights import load_tensors, load_weights, weights_sha256
+from medisent.errors import RunError, SettingsError, suggest, unwrapped
+from medisent.io.volume import Volume
+from medisent.tasks.inputs import Input, inputs_of_rows, of_modality
+from medisent.tasks.transforms import Scan
+
+if TYPE_CHECKING:
+    from medisent.tasks.registrar import Registration
+
+Transform = Callable[[dict[str, Any]], dict[str, Any]]
+Kind = TypeVar("Kind", bound="Model")
+
+
+class Model:
+    """A bundle's preprocessing, inferer and postprocessing around its trained network.
+
+    Get one from `medisent.load`. What its bundle cannot do is refused with a `MedisentError`.
+
+    Attributes:
+        classes: Each class's name and its value in masks.
+        channels: The modalities that a scan must give, in order; None for any single image.
+        modalities: The source and the target, if it was trained from one to the other.
+        network: The torch module, in evaluation mode.
+    """
+
+    #: For messages: what this kind of model does, and which runs are of it.
+    DOES = "", ""
+
+    def __init__(
+        self,
+        folder: Path,
+        settings: Settings,
+        *,
+        network: nn.Module,
+        preprocessing: Transform,
+        inferer: Callable[[Tensor, nn.Module], Tensor],
+        postprocessing: Transform,
+        device: str | torch.device,
+    ) -> None:
+        weights, data = load_tensors(folder / runs.WEIGHTS), settings.data
+        load_weights(network, weights, folder / runs.WEIGHTS)
+        self.settings, self.device = settings, choose_device(device)
+        self.network = network.to(self.device).eval().requires_grad_(False)
+        self.preprocessing, self.postprocessing = preprocessing, postprocessing
+        self.inferer = inferer
+        self.classes = {name: value for value, name in enumerate(data.classes or (), 1)}
+        self.channels = data.channels
+        self.modalities = [name for name in (data.source, data.target) if name]
+        cleaned = getattr(settings.model, "largest_component", None)
+        identity = repr((weights_sha256(weights), settings.model.inferer().__dict__, cleaned))
+        self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()
+
+    def segment(
+        self,
+        scan: Scan | Sequence[Scan],
+        *,
+        series: str | int | None = None,
+        modality: str | None = None,
+    ) -> Volume:
+        """Return a scan's mask; see `Segmenter`."""
+        self._refuse("segment", "a run of another bundle")
+
+    def translate(
+        self,
+        scan: Scan,
+        source: str | None = None,
+        target: str | None = None,
+        *,
+        reference: Scan | None = None,
+        seed: int = 0,
+        series: str | int | None = None,
+    ) -> Volume:
+        """Return a scan in another modality; see `Translator`."""
+        self._refuse("translate", "a munit run")
+
+    def register(self, moving: Scan, fixed: Scan, *, modality: str | None = None) -> "Registration":
+        """Align two scans; see `Registrar`."""
+        self._refuse("register", "a registration run")
+
+    def needs(self, kind: type[Kind]) -> Kind:
+        """Return this model, if it is of the kind."""
+        if not isinstance(self, kind):
+            self._refuse(*kind.DOES)
+        return self
+
+    def _refuse(self, verb: str, remedy: str) -> NoReturn:
+        raise RunError(f"A {self.settings.bundle.name} run cannot {verb}. Give {remedy}.")
+
+    def side(self, modality: str) -> int:
+        """Return 0 for the source modality and 1 for the target, and refuse any other."""
+        if (name := str(modality).strip().lower()) not in self.modalities:
+            raise SettingsError(
+                f"This run knows the modalities {' and '.join(self.modalities)}, not {name!r}. "
+                f"{suggest(name, self.modalities)}"
+            )
+        return self.modalities.index(name)
+
+    def inputs(self, rows: Sequence[Row], split: str | None, modality: str | None) -> list[Input]:
+        """Return the scans of a manifest's split, as this model takes them."""
+        return of_modality(inputs_of_rows(rows, self.channels, split), modality)
+
+    def expecting(self, modality: str | None, usual: int) -> Self:
+        """Return the model for scans of a modality, where its network takes the side `usual`.
+
+        It matters only to a translator that has a set of networks for each.
+        """
+        if not modality or getattr(self.settings.model, "shared", True):
+            return self
+        if self.side(modality) == usual:
+            return self
+        swapped: Any = copy.copy(self)
+        swapped.network, swapped.modalities = copy.deepcopy(self.network), self.modalities[::-1]
+        swapped.network.translator.swap_sides()
+        swapped.fingerprint += " swapped"
+        return swapped
+
+    def prepare(self, volumes: list[Volume]) -> dict[str, Any]:
+        """Run the preprocessing on the channels of one frame."""
+        try:
+            return self.preprocessing({"image": volumes})
+        except RuntimeError as error:  # MONAI wraps whatever a transform raises
+            raise unwrapped(error) from None
+
+    def predict(self, volumes: list[Volume]) -> Any:
+        """Run the preprocessing, the inferer and the postprocessing."""
+        item = self.prepare(volumes)
+        with torch.inference_mode():
+            item["pred"] = self.inferer(item["image"][None].to(self.device), self.network)[0].cpu()
+        return self.postprocessing(item)["pred"]

@@ -1,0 +1,94 @@
+"""Writing registrations into folders, each with a report."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from medisent.data.loading import RowReader
+from medisent.io import formats
+from medisent.io.atomic import refuse_existing, write_json
+from medisent.io.names import unique_names
+from medisent.io.read import read_label
+from medisent.io.resample import resample
+from medisent.io.volume import Volume
+from medisent.progress import track
+from medisent.reports.registration import Alignment, write_registration_report
+from medisent.tasks.inputs import Input, refuse_replacing
+from medisent.tasks.outcome import Failures, noting_failure, refuse_if_all_failed
+from medisent.tasks.registrar import Registrar, Registration
+from medisent.tasks.transforms import load_scan
+
+logger = logging.getLogger(__name__)
+
+OUTPUTS = ("warped.nii.gz", "displacement.nii.gz", "registration.json", "report.html")
+
+
+def register_files(
+    model: Registrar,
+    scans: Sequence[Path],
+    labels: Sequence[Path],
+    folder: Path,
+    *,
+    series: Sequence[str | None],
+    modality: str | None,
+    overwrite: bool,
+) -> None:
+    """Register the first scan to the second, and warp the first one's labels too."""
+    paths = _claim(folder, labels, [*scans, *labels], overwrite=overwrite)
+    moving, fixed = map(load_scan, scans, series)
+    read = [read_label(path, like=moving) for path in labels]
+    result = model.register(moving, fixed, modality=modality)
+    _write(result, read, paths)
+    folded = result.folded_share
+    logger.info("Wrote %s; %.3f%% of the field folds. Open its report.html.", folder, 100 * folded)
+
+
+def register_all(
+    model: Registrar, pairs: Sequence[Input], output_dir: Path, *, overwrite: bool
+) -> Failures:
+    """Write a folder for each pair of a manifest, named after its moving case."""
+    reader = RowReader()
+    failures: Failures = {}
+    for own in track(pairs, "Registering"):
+        assert own.moving is not None
+        with noting_failure(own.row.case, failures):
+            labels = [own.moving.label] if own.moving.label else []
+            sources = [own.moving.image, own.row.image, *labels]
+            paths = _claim(output_dir / own.row.case, labels, sources, overwrite=overwrite)
+            result = model.register(reader.channels(own.moving)[0], own.read(reader)[0])
+            _write(result, [reader.label(own.moving) for _ in labels], paths)
+    refuse_if_all_failed(failures, len(pairs))
+    logger.info("Registered %d pairs into %s.", len(pairs) - len(failures), output_dir)
+    return failures
+
+
+def _claim(
+    folder: Path, labels: Sequence[Path], sources: Sequence[Path], *, overwrite: bool
+) -> list[Path]:
+    """Return the paths of `OUTPUTS` and then of the labels, if all may be written."""
+    names = unique_names([(f"warped_{formats.stem(path)}", path) for path in labels])
+    paths = [folder / name for name in (*OUTPUTS, *(f"{name}.nii.gz" for name in names))]
+    refuse_replacing(paths, [], *sources)
+    refuse_existing(*paths, overwrite=overwrite)
+    return paths
+
+
+def _write(result: Registration, labels: Sequence[Volume], paths: Sequence[Path]) -> None:
+    warped, field, summary, report, *label_paths = paths
+    fixed, lengths = result.fixed, np.linalg.norm(result.displacement_mm, axis=-1)
+    figures = {
+        "mean_mm": float(lengths.mean()),
+        "largest_mm": float(lengths.max()),
+        "folded_share": result.folded_share,
+        "lowest_jacobian": float(result.jacobian.min()),
+    }
+    volumes = [result.warped, *map(result.warp_label, labels)]
+    result.save_displacement(field, overwrite=True)
+    for volume, path in zip(volumes, [warped, *label_paths], strict=True):
+        volume.save(path, overwrite=True)
+    write_json(summary, figures)
+    before = resample(result.moving, fixed.array.shape, fixed.affine)
+    found = Alignment(fixed, before, result.warped.array, result.displacement_mm, result.jacobian)
+    write_registration_report(report, found, figures)

@@ -1,4 +1,4 @@
-"""Displacement fields `(B, D, *spatial)`, in voxels along each axis.
+"""Smooth maps, and displacement fields `(B, D, *spatial)` in voxels along each axis.
 
 The fixed point p matches the moving point p + u(p).
 """
@@ -61,6 +61,19 @@ def along_axes(maps: Tensor, matrices: Sequence[Tensor]) -> Tensor:
     for matrix in matrices:
         maps = maps.movedim(2, -1) @ matrix
     return maps
+
+
+def gaussian_weights(old: int, new: int, sigma: Tensor) -> Tensor:
+    """Weights `(old, new)` between two grids over one view. `sigma` is a share of the view."""
+    a, b = ((torch.arange(n, device=sigma.device) + 0.5) / n for n in (old, new))
+    return (-0.5 * ((a[:, None] - b) / sigma) ** 2).softmax(0).clamp(min=1e-12)
+
+
+def smooth(maps: Tensor, sigma: float) -> Tensor:
+    """Blur `(B, C, *spatial)` in plane, with a Gaussian of so many voxels."""
+    matrices = [gaussian_weights(n, n, maps.new_tensor(sigma / n).float()) for n in maps.shape[2:4]]
+    matrices += [torch.eye(n, device=maps.device) for n in maps.shape[4:]]
+    return along_axes(maps.float(), matrices)
 
 
 def cubic_field(knots: Tensor, size: Sequence[int]) -> Tensor:

@@ -8,6 +8,8 @@ data:
   validation: 0
   spacing_mm: [1.5, 1.5]
   patch_size: [80, 80]
-  gin: 0.5
+  gin: 0.35
+  stains: 0.5
 training:
-  minutes: 15
+  minutes: 18
+  batch_size: 6

@@ -3,8 +3,9 @@ protocol: official
 by: modality
 recipe: cine_to_lge
 jobs: 2
+baseline: unet_gin
 methods:
-  unet_gin: {bundle: unet, model: {pseudo_labels: 0}}
-  unet_self_trained: {bundle: unet}
   munit_content: {bundle: munit, model: {strategy: content}}
   munit_translation: {bundle: munit, model: {strategy: translation}}
+  unet_gin: {bundle: unet, model: {pseudo_labels: 0}}
+  unet_self_trained: {bundle: unet}

@@ -19,6 +19,9 @@ class Streams(NamedTuple):
         sides: How many patches of the source modality, and as many of the target.
         pairs: How many patches of scans of both modalities, if a subject has both.
         misalignment: The largest deviation of the warp between the two, in the finest voxels.
+        lesions: How many diseased patches, beside twice as many healthy ones.
+        unpaired: Whether the masks must be other subjects'. There are then no labelled patches.
+        mirrored: Whether those patches come with the other side of the body.
     """
 
     unlabelled: int = 0
@@ -29,11 +32,14 @@ class Streams(NamedTuple):
     sides: int = 0
     pairs: int = 0
     misalignment: float = 0.0
+    lesions: int = 0
+    unpaired: bool = False
+    mirrored: bool = False
 
     @property
     def reads_unlabelled(self) -> bool:
         """Whether any of them takes patches from rows that have no label."""
-        return bool(self.unlabelled or self.guessed or self.motion or self.sides)
+        return bool(self.unlabelled or self.guessed or self.motion or self.sides or self.lesions)
 
 
 class Motion(NamedTuple):
@@ -62,6 +68,24 @@ class Sides(NamedTuple):
     annotated: Tensor
 
 
+class Lesions(NamedTuple):
+    """Patches with a lesion and without. Each image's second channel is its mirror image, or 0.
+
+    Attributes:
+        diseased: `(n, 2, *spatial)`.
+        label: Of those, as in a batch. All of it is ignored where it is not to be known.
+        certain: `(n,)`: whether a patch's slice is known to have a lesion.
+        healthy: `(2n, 2, *spatial)`.
+        masks: `(2n, *spatial)`: class indices of lesions, placed as they were in their own scans.
+    """
+
+    diseased: Tensor
+    label: Tensor
+    certain: Tensor
+    healthy: Tensor
+    masks: Tensor
+
+
 class Batch(NamedTuple):
     """Augmented patches: the unlabelled ones, then the pseudo-labelled, then the labelled.
 
@@ -78,6 +102,7 @@ class Batch(NamedTuple):
         motion: Further patches, if the method asks for them.
         sides: Likewise.
         pairs: Likewise: `(n, 2, *spatial)`, the moving image and the fixed, warped apart.
+        lesions: Likewise.
     """
 
     image: Tensor
@@ -92,3 +117,4 @@ class Batch(NamedTuple):
     motion: Motion | None = None
     sides: Sides | None = None
     pairs: Tensor | None = None
+    lesions: Lesions | None = None

@@ -34,6 +34,8 @@ class Case(NamedTuple):
         points: Voxels `(n, 3)` of the labelled classes, as many of each.
         annotated: For each class, whether this row labels it. None does in an unlabelled row.
         spacing_mm: In plane, before resampling.
+        person: Equal for the cases of one subject.
+        healthy: Whether the manifest says that it has no lesion.
     """
 
     stem: Path
@@ -44,6 +46,8 @@ class Case(NamedTuple):
     domain: str
     modality: str
     spacing_mm: float = 1.0
+    person: tuple[int, str] = (0, "")
+    healthy: bool = False
 
     def image(self, frame: int = 0) -> np.ndarray:
         """Map the image, `(C, x, y, z)`. The mapping ends with the array."""
@@ -72,7 +76,8 @@ def _cache(row: Row, plan: Plan, folder: Path, reader: RowReader) -> Case:
     entry = json.loads(index.read_bytes())
     points = np.array(entry["points"], np.int32).reshape(-1, 3)
     shape, spacing = tuple(entry["shape"]), facts.spacing_mm[0]
-    return Case(stem, shape, facts.frames, points, annotated, row.domain, row.modality, spacing)
+    about = row.domain, row.modality, spacing, row.person, row.is_healthy
+    return Case(stem, shape, facts.frames, points, annotated, *about)
 
 
 def cache_pairs(pairs: Sequence[tuple[Row, Row]], plan: Plan, folder: Path) -> list[Case]:

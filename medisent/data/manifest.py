@@ -56,6 +56,11 @@ class Row:
     person: tuple[int, str] = (0, "")
     extra: tuple["Row", ...] = ()
 
+    @property
+    def is_healthy(self) -> bool:
+        """Whether the attribute `healthy` says so."""
+        return self.attributes.get("healthy", "").lower() in ("1", "1.0", "true", "yes", "y", "x")
+
 
 def read_manifest(manifests: Manifests, dataset_dir: PathLike | None = None) -> list[Row]:
     """Return the rows of one or several manifests, or raise with their problems."""

@@ -1,31 +1,23 @@
 """Batches of random 2D or 3D patches from the cache."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from medisent import fields
 from medisent.data.artefacts import Artefacts
-from medisent.data.augmentation import (
-    cut_and_mix,
-    random_bends,
-    random_swellings,
-    random_warps,
-    restyle,
-    stain,
-    warp,
-)
-from medisent.data.batch import Batch, Motion, Sides, Streams
+from medisent.data.augmentation import cut_and_mix, restyle, stain
+from medisent.data.batch import Batch, Motion, Streams
 from medisent.data.cache import Case
 from medisent.data.classes import IGNORED
+from medisent.data.cutting import Cutter, choose, cut
 from medisent.data.cycles import Cycles
+from medisent.data.lesions import LesionPools
 from medisent.data.pseudo import Guess, PseudoLabels
 from medisent.data.settings import DataSettings
-
-Item = TypeVar("Item")
+from medisent.data.sides import draw_pairs, draw_sides
 
 
 class Source(NamedTuple):
@@ -33,37 +25,6 @@ class Source(NamedTuple):
 
     case: Case
     guess: Guess | None = None
-
-
-def _choose(pool: Sequence[Item], count: int, random: np.random.Generator) -> list[Item]:
-    return [pool[index] for index in random.integers(max(len(pool), 1), size=count)]
-
-
-def cut(array: np.ndarray, centre: Sequence[int], size: Sequence[int]) -> np.ndarray:
-    """Cut a box from `(..., x, y, z)`, with zeros outside. A 2D size gives the centre's slice."""
-    if len(size) == 2:
-        array = array[..., centre[2]]
-    box = np.zeros((*array.shape[: -len(size)], *size), array.dtype, order="F")
-    source, target = ([slice(None)] * (array.ndim - len(size)) for _ in range(2))
-    for middle, width, length in zip(centre, size, array.shape[-len(size) :], strict=False):
-        start = middle - width // 2
-        low = min(max(start, 0), length)
-        high = max(min(start + width, length), low)
-        source.append(slice(low, high))
-        target.append(slice(low - start, high - start))
-    box[tuple(target)] = array[tuple(source)]
-    return box
-
-
-def cut_mirrored(array: np.ndarray, centre: Sequence[int], size: Sequence[int]) -> np.ndarray:
-    """As `cut`, but mirrored beyond the edges. A critic would take black corners for a style."""
-    if len(size) == 2:
-        array = array[..., centre[2]]
-    for axis, (middle, width) in enumerate(zip(centre, size, strict=False), -len(size)):
-        length = array.shape[axis]
-        places = (np.arange(width) + middle - width // 2) % (2 * length)
-        array = array.take(np.minimum(places, 2 * length - 1 - places), axis)
-    return array
 
 
 class Patches:
@@ -78,7 +39,6 @@ class Patches:
         streams: Streams,
         pairs: Sequence[Case] = (),
     ) -> None:
-        assert data.patch_size is not None
         assert data.spacing_mm is not None
         self.labelled = [case for case in cases if any(case.annotated)]
         self.sides = [[c for c in cases if c.modality == n] for n in (data.source, data.target)]
@@ -87,20 +47,24 @@ class Patches:
         self.domains = sorted({case.domain for case in cases})
         self.modalities = sorted({case.modality for case in cases})
         self.data, self.batch_size, self.streams = data, batch_size, streams
-        self.patch_size = data.patch_size
+        self.cutter = Cutter(cases, data)
+        self.lesions = LesionPools(cases, self.cutter, streams) if streams.lesions else None
         self.artefacts = Artefacts(data.artefacts or {}, data.spacing_mm)
-        self.spacings_mm = sorted({round(case.spacing_mm, 2) for case in cases})
         self.cines = [case for case in self.unlabelled if case.frames > 1]
         self.cycles, self.pseudo = Cycles(), PseudoLabels(self.unlabelled)
 
     def draw(self, random: np.random.Generator, device: torch.device) -> Batch:
         """Return one batch, using `random` and torch's generator."""
-        empty = torch.empty(0, device=device)
+        streams, empty, given = self.streams, torch.empty(0, device=device), (random, device)
         batch = Batch(empty, empty, empty, empty, empty, empty, 0)
-        return (self._supervised(random, device) if self.labelled else batch)._replace(
-            sides=self._sides(random, device) if self.streams.sides else None,
-            pairs=self._pairs(random, device) if self.streams.pairs and self.pairs else None,
-        )
+        if self.labelled and not streams.unpaired:
+            batch = self._supervised(*given)
+        if streams.sides:
+            pools = self.labelled or self.sides[0], self.sides[1]
+            batch = batch._replace(sides=draw_sides(self.cutter, pools, streams, *given))
+        if streams.pairs and self.pairs:
+            batch = batch._replace(pairs=draw_pairs(self.cutter, self.pairs, streams, *given))
+        return batch._replace(lesions=self.lesions.draw(*given) if self.lesions else None)
 
     def _supervised(self, random: np.random.Generator, device: torch.device) -> Batch:
         data, streams = self.data, self.streams
@@ -109,14 +73,14 @@ class Patches:
         guessed = min(round(streams.guessed * self.batch_size), self.batch_size - 1) * bool(guesses)
         apart = (self.batch_size - guessed + 1) // 2 * streams.episodes
         sources = [
-            *map(Source, _choose(self.unlabelled, unlabelled, random)),
-            *map(self._guessed, _choose(guesses, guessed, random)),
+            *map(Source, choose(self.unlabelled, unlabelled, random)),
+            *map(self._guessed, choose(guesses, guessed, random)),
             *map(Source, self._labelled(self.batch_size - guessed, apart, random)),
         ]
         cases = [source.case for source in sources]
-        warps = random_warps(len(cases), data, random, self.spacings_mm)
-        crops = [self._crop(source, self._reach(warps), random) for source in sources]
-        image, label = self._warp(crops, warps, device)
+        warps = self.cutter.warps(len(cases), random)
+        crops = [self._crop(source, self.cutter.reach(warps), random) for source in sources]
+        image, label = self.cutter.warp(crops, warps, device)
         label[:unlabelled] = IGNORED
         annotated = torch.tensor([case.annotated for case in cases], device=device)
         if data.cutmix:
@@ -141,10 +105,10 @@ class Patches:
 
     def _labelled(self, count: int, apart: int, random: np.random.Generator) -> list[Case]:
         if not apart:
-            return _choose(self.labelled, count, random)
-        (domain,) = _choose(sorted({case.domain for case in self.labelled}), 1, random)
+            return choose(self.labelled, count, random)
+        (domain,) = choose(sorted({case.domain for case in self.labelled}), 1, random)
         own, rest = ([c for c in self.labelled if (c.domain == domain) == side] for side in (1, 0))
-        return _choose(rest or own, count - apart, random) + _choose(own, apart, random)
+        return choose(rest or own, count - apart, random) + choose(own, apart, random)
 
     def _guessed(self, guess: Guess) -> Source:
         case = self.unlabelled[guess.case]
@@ -153,95 +117,25 @@ class Patches:
 
     def _motion(self, random: np.random.Generator, device: torch.device) -> Motion:
         """Both frames get one warp and one appearance, so that only the motion differs."""
-        warps = random_warps(self.streams.motion, self.data, random, self.spacings_mm)
-        size, crops, times = self._reach(warps), [], []
-        for case in _choose(self.cines, len(warps), random):
+        warps = self.cutter.warps(self.streams.motion, random)
+        size, crops, times = self.cutter.reach(warps), [], []
+        for case in choose(self.cines, len(warps), random):
             frames, phases = self.cycles.pair(case, random)
-            centre = self._centre(case, random)
+            centre = self.cutter.centre(case, random)
             both = np.concatenate([cut(case.image(frame), centre, size) for frame in frames])
             crops.append((torch.from_numpy(both).float(), torch.zeros(size)))
             times.append((phases[0], phases[1] - phases[0]))
-        earlier, later = self._warp(crops, warps, device)[0].chunk(2, 1)
+        earlier, later = self.cutter.warp(crops, warps, device)[0].chunk(2, 1)
         earlier, later = restyle(torch.cat([earlier, later], 2), self.data).chunk(2, 2)
         return Motion(earlier, later, earlier.new_tensor(times))
-
-    def _sides(self, random: np.random.Generator, device: torch.device) -> Sides:
-        """Each patch is drawn on its own, so two modalities of one subject never meet."""
-        count, pools = self.streams.sides, (self.labelled or self.sides[0], self.sides[1])
-        cases = [case for pool in pools for case in _choose(pool, count, random)]
-        image, label = self._plain(cases, random, device)
-        side = torch.arange(2, device=device).repeat_interleave(count)
-        annotated = torch.tensor([case.annotated for case in cases[:count]], device=device)
-        return Sides(image, restyle(image, self.data), side, label[:count], annotated)
-
-    def _pairs(self, random: np.random.Generator, device: torch.device) -> Tensor:
-        """The moving image gets a random warp, which is then forgotten."""
-        cases = _choose(self.pairs, self.streams.pairs, random)
-        moving, fixed = self._plain(cases, random, device)[0].chunk(2, 1)
-        field = fields.random_fields(moving, self.streams.misalignment, self.data.spacing_mm or ())
-        return torch.cat([fields.warp(moving, field), fixed], 1)
-
-    def _plain(
-        self, cases: Sequence[Case], random: np.random.Generator, device: torch.device
-    ) -> tuple[Tensor, Tensor]:
-        """Warped patches with no change of appearance."""
-        warps = random_warps(len(cases), self.data, random, self.spacings_mm)
-        size, crops = self._reach(warps), []
-        for case in cases:
-            centre, label = self._centre(case, random), np.zeros(size, np.int16)
-            image = cut_mirrored(case.image(int(random.integers(case.frames))), centre, size)
-            if any(case.annotated):
-                label = cut_mirrored(case.label(), centre, size)
-            crops.append((torch.from_numpy(image).float(), torch.from_numpy(label)))
-        return self._warp(crops, warps, device)
-
-    def _reach(self, warps: np.ndarray) -> list[int]:
-        """Crops hold every warped patch, and share its parity so that no warp means no blur."""
-        reach = (np.abs(warps) @ self.patch_size).max(axis=0)
-        margins = np.ceil((reach - self.patch_size) / 2 - 1e-6).astype(int)
-        return (2 * margins + self.patch_size).tolist()
-
-    def _warp(
-        self,
-        crops: Sequence[tuple[Tensor, Tensor]],
-        warps: np.ndarray,
-        device: torch.device,
-    ) -> tuple[Tensor, Tensor]:
-        images, labels = (torch.stack(part).to(device) for part in zip(*crops, strict=True))
-        data, size = self.data, self.patch_size
-        bends, matrices = None, torch.from_numpy(warps).float().to(device)
-        if data.swell:
-            bends = random_swellings(warp(images, labels, matrices, size)[1], data.swell)
-        if elastic := max(data.elastic, data.bigaug):
-            more = random_bends(len(crops), size, elastic).to(device)
-            bends = more if bends is None else bends + more
-        return warp(images, labels, matrices, size, bends)
 
     def _crop(
         self, source: Source, size: Sequence[int], random: np.random.Generator
     ) -> tuple[Tensor, Tensor]:
         case, guess = source
         image = case.image(guess.frame if guess else int(random.integers(case.frames)))
-        centre, label = self._centre(case, random), np.zeros(size, np.int16)
+        centre, label = self.cutter.centre(case, random), np.zeros(size, np.int16)
         if any(case.annotated):
             label = cut(guess.label(case.shape[1:]) if guess else case.label(), centre, size)
         patch = torch.from_numpy(cut(image, centre, size)).float()
         return self.artefacts(patch, torch.from_numpy(label), random)
-
-    def _centre(self, case: Case, random: np.random.Generator) -> list[int]:
-        anywhere, jitter, (on_structure, any_slice, which) = random.random((3, 3)).tolist()
-        point = None
-        if len(case.points) and on_structure < self.data.foreground:
-            point = case.points[int(which * len(case.points))].tolist()
-        centre = []
-        for axis, (length, width) in enumerate(
-            zip(case.shape[1:], [*self.patch_size, 1], strict=False)
-        ):
-            # The patch may overhang the scan a little, since windows do at inference.
-            margin = min(width, length) * 3 // 8
-            place = margin + int(anywhere[axis] * (length - 2 * margin))
-            # Half of the 2D patches take any slice: those beyond a structure teach where it ends.
-            if point and (width > 1 or any_slice < 0.5):
-                place = point[axis] + round((jitter[axis] - 0.5) * 0.4 * width)
-            centre.append(min(max(place, margin), length - margin - 1))
-        return centre

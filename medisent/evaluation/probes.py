@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from medisent.data.cutting import cut
 from medisent.data.grid import NetworkGrid
 from medisent.data.loading import RowReader, at_row
-from medisent.data.patches import cut
 from medisent.networks.sdnet import SDNet
 from medisent.progress import track
 from medisent.tasks.inputs import Input

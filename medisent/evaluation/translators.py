@@ -36,9 +36,10 @@ def _masks(model: Translator, images: Tensor, sides: Tensor) -> Tensor:
     return _in_parts(model, lambda *given: network.tapped(*given)[0].max(1)[1], images, sides)
 
 
-def _styles(model: Translator, count: int) -> Tensor:
+def _styles(model: Translator, count: int, side: int) -> Tensor:
     shape = count, model.translator.style_size
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    noise = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    return model.translator.typical(noise, side)
 
 
 @torch.no_grad()
@@ -83,7 +84,8 @@ def explain_translator(
 def _translation(
     model: Translator, images: Tensor, rebuilt: Tensor, masks: Tensor, sides: Tensor
 ) -> dict[str, Any]:
-    made = _in_parts(model, model.translator, images, _styles(model, len(images)), sides, 1 - sides)
+    styles = _styles(model, len(images), 1 - int(sides[0]))
+    made = _in_parts(model, model.translator, images, styles, sides, 1 - sides)
     again = _masks(model, made, 1 - sides)
     found = {name: index for name, index in model.classes.items() if (masks == index).any()}
     overlaps = [dice((masks == n).numpy(), (again == n).numpy()) for n in found.values()]
@@ -113,7 +115,7 @@ def _renderings(
     main = [max(len(sizes) - rank, 0) for rank in (1, 2, 3)]
     projected = (voxels @ directions[:, main] / sizes[main].clamp(min=1e-6).sqrt()).movedim(-1, 1)
     swaps = np.stack([render(index, style, sides) for index in range(len(images))])
-    drawn = _styles(model, STYLES)
+    drawn = [_styles(model, STYLES, 1 - side) for side in (0, 1)]
     return Renderings(
         modalities=[model.modalities[side] for side in sides],
         images=middle_slices(images)[:, 0],
@@ -121,6 +123,6 @@ def _renderings(
         names=list(model.classes),
         content=middle_slices(projected),
         rebuilt=np.moveaxis(swaps.diagonal(), -1, 0),
-        sampled=np.stack([render(n, drawn, (1 - s).expand(STYLES)) for n, s in enumerate(sides)]),
+        sampled=np.stack([render(n, drawn[s], (1 - s).expand(STYLES)) for n, s in enumerate(sides)]),
         swaps=swaps,
     )

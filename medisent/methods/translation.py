@@ -79,6 +79,7 @@ class Critics(nn.Module):
         """Render each patch in its own style and in one of the other modality's, and back."""
         image, own, other, size = sides.image, sides.side, 1 - sides.side, sides.image.shape[2:]
         content, style = translator.content(image, own), translator.style(image, own)
+        translator.remember(style)
         # Half of the new styles are drawn and half are real, since users ask for both.
         real = torch.rand(len(style), 1, device=style.device) < 0.5
         given = torch.where(real, style.detach().flip(0), torch.randn_like(style))

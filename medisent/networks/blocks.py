@@ -34,23 +34,24 @@ def conv_norm(
     kernel: int | Sequence[int] = 3,
     stride: int | Sequence[int] = 1,
     *,
-    norm: NormKind,
+    norm: NormKind | None,
 ) -> nn.Sequential:
     """Convolution, normalisation and ReLU."""
+    layer: nn.Module = nn.Identity()
     if norm == "batch":
         layer = Norm[Norm.BATCH, dims](outputs)
-    else:
+    elif norm:
         groups = outputs if norm == "instance" else max(g for g in (1, 2, 4) if outputs % g == 0)
         layer = nn.GroupNorm(groups, outputs)
     return nn.Sequential(
-        conv(dims, inputs, outputs, kernel, stride, bias=False), layer, nn.ReLU(inplace=True)
+        conv(dims, inputs, outputs, kernel, stride, bias=not norm), layer, nn.ReLU(inplace=True)
     )
 
 
 class Residual(nn.Module):
     """Two convolutions beside a shortcut."""
 
-    def __init__(self, dims: int, width: int, *, norm: NormKind) -> None:
+    def __init__(self, dims: int, width: int, *, norm: NormKind | None) -> None:
         super().__init__()
         first, second = (conv_norm(dims, width, width, norm=norm) for _ in range(2))
         self.body = nn.Sequential(*first, *list(second)[:-1])

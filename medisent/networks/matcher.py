@@ -14,7 +14,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from medisent.fields import along_axes, in_view, integrate, per_component, regrid, warp
+from medisent.fields import (
+    along_axes,
+    gaussian_weights,
+    in_view,
+    integrate,
+    per_component,
+    regrid,
+    warp,
+)
 from medisent.networks.blocks import conv
 from medisent.networks.munit import SOURCE, TARGET, Translator, crop, pad_edges, standardise
 
@@ -88,12 +96,6 @@ def _slope(maps: Tensor, axis: int) -> Tensor:
     length = maps.shape[axis]
     padded = torch.cat([maps.narrow(axis, 0, 1), maps, maps.narrow(axis, length - 1, 1)], axis)
     return (padded.narrow(axis, 2, length) - padded.narrow(axis, 0, length)) / 2
-
-
-def gaussian_weights(old: int, new: int, sigma: Tensor) -> Tensor:
-    """Weights `(old, new)` between two grids over one view. `sigma` is a share of the view."""
-    a, b = ((torch.arange(n, device=sigma.device) + 0.5) / n for n in (old, new))
-    return (-0.5 * ((a[:, None] - b) / sigma) ** 2).softmax(0).clamp(min=1e-12)
 
 
 class Matcher(nn.Module):

@@ -23,6 +23,8 @@ DecoderKind = Literal["adain", "spade"]
 SOURCE, TARGET = 0, 1
 #: The width of the layers that turn a style into modulations.
 HIDDEN = 64
+#: How widely drawn styles vary, as a share of how real ones do. The tails are not realistic.
+SPREAD = 0.6
 
 
 def standardise(features: Tensor) -> Tensor:
@@ -166,7 +168,9 @@ class Decoder(nn.Module):
         features = features + last(self.up(features), *given)
         detail = self.detail(features)
         image = stretch(self.coarse(features), detail.shape[2:]) + detail
-        return 0.3 + 0.2 * film(image, self.brightness(style))
+        # The gain stays positive, or an unusual style would invert the whole image.
+        gain, level = self.brightness(style).view(-1, 2, *[1] * (image.ndim - 1)).unbind(1)
+        return 0.3 + 0.2 * (image * gain.clamp(-3, 3).exp() + level)
 
 
 class Translator(nn.Module):
@@ -181,6 +185,9 @@ class Translator(nn.Module):
         decoder: How the decoder is modulated.
         shared: Whether both modalities use the same networks, or each has its own.
     """
+
+    style_means: Tensor
+    style_squares: Tensor
 
     def __init__(
         self,
@@ -205,6 +212,9 @@ class Translator(nn.Module):
             Decoder(strides, content, style, width=width, blocks=blocks[1], kind=decoder)
             for _ in copies
         )
+        # For each side, the running mean of real styles, and of their outer products.
+        self.register_buffer("style_means", torch.zeros(2, style))
+        self.register_buffer("style_squares", torch.zeros(2, style, style))
         layout = torch.channels_last if dims == 2 else torch.channels_last_3d
         self.to(memory_format=layout)  # type: ignore[call-overload]
 
@@ -218,6 +228,22 @@ class Translator(nn.Module):
     def style(self, image: Tensor, side: Side) -> Tensor:
         """Return the style, `(B, Z)`."""
         return self._route(self.style_encoders, side, image, _per_image(side, image))
+
+    @torch.no_grad()
+    def remember(self, styles: Tensor) -> None:
+        """Count real styles, the source's and then as many of the target's, towards `typical`."""
+        styles = styles.float().unflatten(0, (2, -1))
+        self.style_means.lerp_(styles.mean(1), 0.02)
+        self.style_squares.lerp_((styles[..., None] * styles[..., None, :]).mean(1), 0.02)
+
+    def typical(self, noise: Tensor, side: int) -> Tensor:
+        """Turn standard normal `(B, Z)` into styles like a modality's real ones, on the CPU.
+
+        Real styles fill only a part of the prior, and the rest of it gives washed-out images.
+        """
+        mean, squares = self.style_means[side].cpu(), self.style_squares[side].cpu()
+        sizes, axes = torch.linalg.eigh(squares - torch.outer(mean, mean))
+        return mean + SPREAD * noise @ (axes * sizes.clamp(min=0).sqrt()) @ axes.T
 
     def render(
         self,
@@ -244,6 +270,8 @@ class Translator(nn.Module):
         """Make the source the target, and the target the source."""
         for name, networks in list(self.named_children()):
             setattr(self, name, nn.ModuleList(list(networks.children())[::-1]))
+        for moments in self.buffers():
+            moments.copy_(moments.flip(0))
         for module in self.modules():
             if isinstance(module, Decoder):
                 module.sides.weight.copy_(module.sides.weight.flip(0))

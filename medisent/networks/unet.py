@@ -51,7 +51,7 @@ class UNet(nn.Module):
         widths: Channels at each level.
         strides: Each level's stride along each axis. If the first level has one, the logits are
             computed at its resolution and interpolated, which is a third of the cost.
-        norm: The normalisation layers.
+        norm: The normalisation layers, if any.
         mixstyle: The chance that each of the first two levels mixes styles, in training.
         local_contrast: If above 0, the input is standardised within about so many voxels.
     """
@@ -64,7 +64,7 @@ class UNet(nn.Module):
         *,
         widths: Sequence[int],
         strides: Sequence[Sequence[int]],
-        norm: NormKind = "batch",
+        norm: NormKind | None = "batch",
         mixstyle: float = 0.0,
         local_contrast: float = 0.0,
     ) -> None:

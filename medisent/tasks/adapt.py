@@ -12,8 +12,8 @@ from torch import Tensor
 
 from medisent.bundle import runs
 from medisent.data.cache import class_points
+from medisent.data.cutting import cut
 from medisent.data.loading import RowReader, at_row
-from medisent.data.patches import cut
 from medisent.engine.weights import copy_weights, save_tensors, weights_sha256
 from medisent.errors import ImageError, OutputError, RunError
 from medisent.io.atomic import refuse_existing, write_bytes, write_json, write_text

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from medisent.data.cutting import cut_mirrored
 from medisent.data.grid import NetworkGrid, intensity_scale
-from medisent.data.patches import cut_mirrored
 from medisent.errors import SettingsError
 from medisent.io.volume import Volume
 from medisent.networks import munit
@@ -69,7 +69,7 @@ class Translator(Model):
             intensity_scale(np.empty(0), data) if data.normalisation == "window" else (0, 1)
         )
         if reference is None:
-            style = self._drawn_style(seed)
+            style = self._drawn_style(seed, sides[1])
         else:
             like = load_scan(reference).at(0)
             style = self.translator.style(self._typical(like, sides[1]), sides[1]).mean(0, True)
@@ -89,11 +89,11 @@ class Translator(Model):
         array = np.stack(frames, -1).reshape(volume.array.shape)
         return replace(volume, array=array, classes={}, flags=(), synthetic=True)
 
-    def _drawn_style(self, seed: int) -> Tensor:
+    def _drawn_style(self, seed: int, side: int) -> Tensor:
         if not 0 <= seed < 2**32:
             raise SettingsError(f"The seed must be from 0 to {2**32 - 1}, not {seed}.")
-        style = np.random.default_rng(seed).standard_normal((1, self.translator.style_size))
-        return torch.from_numpy(style).float().to(self.device)
+        noise = np.random.default_rng(seed).standard_normal((1, self.translator.style_size))
+        return self.translator.typical(torch.from_numpy(noise).float(), side).to(self.device)
 
     def _typical(self, volume: Volume, side: int) -> Tensor:
         """Return patches like those of training: on the structures, or else in the middle."""

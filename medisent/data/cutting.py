@@ -1,0 +1,115 @@
+"""Cutting randomly placed and warped patches from cached scans."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from medisent.data.augmentation import random_bends, random_swellings, random_warps, warp
+from medisent.data.cache import Case
+from medisent.data.settings import DataSettings
+
+Item = TypeVar("Item")
+
+
+def choose(pool: Sequence[Item], count: int, random: np.random.Generator) -> list[Item]:
+    """Draw with replacement."""
+    return [pool[index] for index in random.integers(max(len(pool), 1), size=count)]
+
+
+def cut(array: np.ndarray, centre: Sequence[int], size: Sequence[int]) -> np.ndarray:
+    """Cut a box from `(..., x, y, z)`, with zeros outside. A 2D size gives the centre's slice."""
+    if len(size) == 2:
+        array = array[..., centre[2]]
+    box = np.zeros((*array.shape[: -len(size)], *size), array.dtype, order="F")
+    source, target = ([slice(None)] * (array.ndim - len(size)) for _ in range(2))
+    for middle, width, length in zip(centre, size, array.shape[-len(size) :], strict=False):
+        start = middle - width // 2
+        low = min(max(start, 0), length)
+        high = max(min(start + width, length), low)
+        source.append(slice(low, high))
+        target.append(slice(low - start, high - start))
+    box[tuple(target)] = array[tuple(source)]
+    return box
+
+
+def cut_mirrored(array: np.ndarray, centre: Sequence[int], size: Sequence[int]) -> np.ndarray:
+    """As `cut`, but mirrored beyond the edges. A critic would take black corners for a style."""
+    if len(size) == 2:
+        array = array[..., centre[2]]
+    for axis, (middle, width) in enumerate(zip(centre, size, strict=False), -len(size)):
+        length = array.shape[axis]
+        places = (np.arange(width) + middle - width // 2) % (2 * length)
+        array = array.take(np.minimum(places, 2 * length - 1 - places), axis)
+    return array
+
+
+class Cutter:
+    """The geometry of patches: first the warps, then crops that hold them, then the patches."""
+
+    def __init__(self, cases: Sequence[Case], data: DataSettings) -> None:
+        assert data.patch_size is not None
+        self.data, self.patch_size = data, data.patch_size
+        self.spacings_mm = sorted({round(case.spacing_mm, 2) for case in cases})
+
+    def warps(self, count: int, random: np.random.Generator) -> np.ndarray:
+        """Draw a matrix for each patch."""
+        return random_warps(count, self.data, random, self.spacings_mm)
+
+    def plain(
+        self, cases: Sequence[Case], random: np.random.Generator, device: torch.device
+    ) -> tuple[Tensor, Tensor]:
+        """Warped patches with no change of appearance."""
+        warps = self.warps(len(cases), random)
+        size, crops = self.reach(warps), []
+        for case in cases:
+            centre, label = self.centre(case, random), np.zeros(size, np.int16)
+            image = cut_mirrored(case.image(int(random.integers(case.frames))), centre, size)
+            if any(case.annotated):
+                label = cut_mirrored(case.label(), centre, size)
+            crops.append((torch.from_numpy(image).float(), torch.from_numpy(label)))
+        return self.warp(crops, warps, device)
+
+    def reach(self, warps: np.ndarray) -> list[int]:
+        """Crops hold every warped patch, and share its parity so that no warp means no blur."""
+        reach = (np.abs(warps) @ self.patch_size).max(axis=0)
+        margins = np.ceil((reach - self.patch_size) / 2 - 1e-6).astype(int)
+        return (2 * margins + self.patch_size).tolist()
+
+    def warp(
+        self,
+        crops: Sequence[tuple[Tensor, Tensor]],
+        warps: np.ndarray,
+        device: torch.device,
+    ) -> tuple[Tensor, Tensor]:
+        """Return the patches of crops of an image and its label."""
+        images, labels = (torch.stack(part).to(device) for part in zip(*crops, strict=True))
+        data, size = self.data, self.patch_size
+        bends, matrices = None, torch.from_numpy(warps).float().to(device)
+        if data.swell:
+            bends = random_swellings(warp(images, labels, matrices, size)[1], data.swell)
+        if elastic := max(data.elastic, data.bigaug):
+            more = random_bends(len(crops), size, elastic).to(device)
+            bends = more if bends is None else bends + more
+        return warp(images, labels, matrices, size, bends)
+
+    def centre(self, case: Case, random: np.random.Generator) -> list[int]:
+        """Draw a voxel, most often near one of the case's points."""
+        anywhere, jitter, (on_structure, any_slice, which) = random.random((3, 3)).tolist()
+        point = None
+        if len(case.points) and on_structure < self.data.foreground:
+            point = case.points[int(which * len(case.points))].tolist()
+        centre = []
+        for axis, (length, width) in enumerate(
+            zip(case.shape[1:], [*self.patch_size, 1], strict=False)
+        ):
+            # The patch may overhang the scan a little, since windows do at inference.
+            margin = min(width, length) * 3 // 8
+            place = margin + int(anywhere[axis] * (length - 2 * margin))
+            # Half of the 2D patches take any slice: those beyond a structure teach where it ends.
+            if point and (width > 1 or any_slice < 0.5):
+                place = point[axis] + round((jitter[axis] - 0.5) * 0.4 * width)
+            centre.append(min(max(place, margin), length - margin - 1))
+        return centre

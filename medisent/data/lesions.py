@@ -1,0 +1,120 @@
+"""Diseased patches, healthy patches and lesion masks, for pseudo-healthy synthesis."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy import ndimage
+from torch import Tensor
+
+from medisent.data.augmentation import restyle
+from medisent.data.batch import Lesions, Streams
+from medisent.data.cache import Case
+from medisent.data.classes import IGNORED
+from medisent.data.cutting import Cutter, choose, cut
+from medisent.data.symmetry import Reflection, find_reflection
+from medisent.errors import ManifestError
+
+
+class Slices(NamedTuple):
+    """Some slices of a case. One that is listed more often is drawn more often."""
+
+    case: Case
+    numbers: list[int]
+
+
+def _tissue(case: Case) -> np.ndarray:
+    """Return how often to list each slice: not at all if it is nearly all air."""
+    image = case.image()[0, ::2, ::2].astype(np.float32)
+    areas = (image > image.min() + 0.1 * np.ptp(image)).sum((0, 1))
+    return np.round(4 * (areas / max(areas.max(), 1)) ** 2).astype(int)
+
+
+class LesionPools:
+    """Draws `Lesions`.
+
+    If they are unpaired, every other subject with a lesion gives only its masks and its healthy
+    slices. Of the rest, only which slices have a lesion is used.
+    """
+
+    def __init__(self, cases: Sequence[Case], cutter: Cutter, streams: Streams) -> None:
+        self.cutter, self.streams = cutter, streams
+        self.reflections: dict[object, Reflection] = {}
+        marked = [case for case in cases if len(case.points)]
+        donors = set(list(dict.fromkeys(case.person for case in marked))[::2])
+        self.donors = [case for case in marked if case.person in donors or not streams.unpaired]
+        self.diseased: list[Slices] = []
+        self.healthy: list[Slices] = []
+        # A healthy patch keeps a slice clear of any lesion, which may reach beyond its label.
+        depth = 3 + [*cutter.patch_size, 0][2]
+        for case in cases:
+            tissue, known = _tissue(case), all(case.annotated)
+            if case.healthy and len(case.points):
+                raise ManifestError(
+                    f"The subject {case.person[1]!r} is marked `healthy`, but its label holds a "
+                    "lesion. Correct one of the two."
+                )
+            sick = (case.label() != 0).any((0, 1)) if any(case.annotated) else tissue > 2
+            sick &= not case.healthy
+            if known or case.healthy:
+                free = tissue * ~ndimage.maximum_filter1d(sick, depth)
+                self.healthy += [Slices(case, np.arange(len(free)).repeat(free).tolist())] * bool(
+                    free.any()
+                )
+            if sick.any() and not (streams.unpaired and case.person in donors):
+                self.diseased.append(Slices(case, np.flatnonzero(sick).tolist()))
+        if not self.healthy:
+            raise ManifestError(
+                "No slice is known to be healthy. Add labelled scans with lesion-free slices, or "
+                "rows whose column `healthy` is yes."
+            )
+        if not self.diseased:
+            raise ManifestError(
+                "Unpaired training needs two subjects with a lesion: one gives the masks. Add rows."
+            )
+
+    def draw(self, random: np.random.Generator, device: torch.device) -> Lesions:
+        """Return one batch's."""
+        cutter, count = self.cutter, self.streams.lesions
+        warps = cutter.warps(3 * count, random)
+        size, crops, certain = cutter.reach(warps), [], []
+        for case, numbers in choose(self.diseased, count, random):
+            (number,), label = choose(numbers, 1, random), np.full(size, IGNORED, np.int16)
+            centre = [case.shape[1] // 2, case.shape[2] // 2, number]
+            if len(case.points) and not self.streams.unpaired:
+                centre = self._on_lesion(case, random)
+                label = cut(case.label(), centre, size)
+            crops.append((self._image(case, centre, size), torch.from_numpy(label)))
+            certain.append(bool(len(case.points)))
+        for case, numbers in choose(self.healthy, 2 * count, random):
+            (donor,), (number,) = choose(self.donors, 1, random), choose(numbers, 1, random)
+            place = self._on_lesion(donor, random)
+            if self.streams.unpaired:
+                place[:2] = donor.shape[1] // 2, donor.shape[2] // 2
+            centre = [place[a] + (case.shape[1 + a] - donor.shape[1 + a]) // 2 for a in (0, 1)]
+            mask = torch.from_numpy(cut(donor.label(), place, size).clip(0))
+            crops.append((self._image(case, [*centre, number], size), mask))
+        image, label = cutter.warp(crops, warps, device)
+        # Side by side, an image and its mirror image get one appearance.
+        image = torch.cat(restyle(torch.cat(image.chunk(2, 1), 2), cutter.data).chunk(2, 2), 1)
+        known = torch.tensor(certain, device=device)
+        return Lesions(image[:count], label[:count], known, image[count:], label[count:])
+
+    def _on_lesion(self, case: Case, random: np.random.Generator) -> list[int]:
+        place = case.points[random.integers(len(case.points))].tolist()
+        for axis in (0, 1):
+            place[axis] += round(random.uniform(-0.15, 0.15) * self.cutter.patch_size[axis])
+        return place
+
+    def _image(self, case: Case, centre: list[int], size: Sequence[int]) -> Tensor:
+        image = case.image()[0]
+        own = cut(image, centre, size).astype(np.float32)
+        if not self.streams.mirrored:
+            return torch.from_numpy(np.stack([own, 0 * own]))
+        if case.stem not in self.reflections:
+            self.reflections[case.stem] = find_reflection(image)
+        depth = [*size, 1][2]
+        slab = cut(image, [n // 2 for n in image.shape[:2]] + centre[2:], [*image.shape[:2], depth])
+        mirrored = self.reflections[case.stem].apply(slab)
+        return torch.from_numpy(np.stack([own, cut(mirrored, [*centre[:2], depth // 2], size)]))

@@ -1,0 +1,235 @@
+"""Pseudo-healthy synthesis: a lesion mask and a healthy image that together rebuild a scan."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple, Self
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor, nn
+from torch.nn.functional import interpolate, l1_loss
+
+from medisent.data.appearance import uniform
+from medisent.data.batch import Batch, Lesions
+from medisent.data.settings import DataSettings
+from medisent.errors import SettingsError
+from medisent.fields import smooth
+from medisent.losses.adversarial import gradient_penalty
+from medisent.losses.segmentation import dice_cross_entropy
+from medisent.losses.texture import band_energies, weighted_mean
+from medisent.methods.base import Update
+from medisent.methods.segmentation import Segmentation
+from medisent.methods.settings import SegmentationSettings, Widths, level_strides
+from medisent.networks.critics import patch_critic
+from medisent.networks.pseudo_healthy import PseudoHealthy, gate_of
+from medisent.networks.unet import UNet
+from medisent.settings import Share
+
+
+class PseudoHealthySettings(SegmentationSettings):
+    """The `model` section of the `pseudo_healthy` bundle."""
+
+    AT_INFERENCE = (*SegmentationSettings.AT_INFERENCE, "margin", "faint")
+
+    paired: bool = Field(True, description="Learn each scan's own mask, or only other subjects'")
+    lesions: Literal["bright", "dark"] = Field(
+        "bright", description="How unpaired training first paints them: `bright` or `dark`"
+    )
+    gated: bool = Field(True, description="Fill in the mask, or else redraw the whole image")
+    margin: int = Field(2, ge=0, le=32, description="Voxels beyond the mask that are filled too")
+    faint: Share = Field(0.2, description="So is what adjoins the mask, down to this probability")
+    mirrored: bool = Field(True, description="Show the generator the other side of the body")
+    generator_widths: Widths = Field([16, 32, 64, 96], description="The generator's channels")
+    reconstructor_widths: Widths = Field([16, 32], description="The reconstructor's")
+    critic_widths: Widths = Field([16, 32, 64], description="Each critic's")
+    adversary: Literal["lsgan", "wgan_gp"] = Field("lsgan", description="`lsgan` or `wgan_gp`")
+    critic_steps: int = Field(1, ge=1, le=100, description="For each of the networks', on average")
+    diseased: int = Field(
+        2, ge=1, le=1024, description="Patches in a step; twice as many are healthy"
+    )
+
+    @model_validator(mode="after")
+    def _labels_to_learn_from(self) -> Self:
+        if not self.paired and (self.pseudo_labels or self.consistency or self.domain_adversary):
+            raise ValueError("pseudo_labels, consistency and domain_adversary need paired masks")
+        return self
+
+
+class Judged(NamedTuple):
+    """What a critic compares, and `(B, 1, *spatial)`: where they can differ."""
+
+    real: Tensor
+    fake: Tensor
+    where: Tensor
+
+
+class PseudoHealthyMethod(Segmentation):
+    """Runs the diseased and the healthy cycle. A gated generator also learns to fill holes."""
+
+    Settings = PseudoHealthySettings
+    model: PseudoHealthySettings
+    network: PseudoHealthy
+
+    def __init__(self, model: PseudoHealthySettings, data: DataSettings) -> None:
+        super().__init__(model, data)
+        if self.in_channels > 1:
+            raise SettingsError("pseudo_healthy draws one image. Give one name in data.channels.")
+        dims, classes = model.spatial_dims, len(self.classes)
+
+        def painter(inputs: int, outputs: int, widths: list[int]) -> UNet:
+            # With no norm, whole slices and patches, with a mask or none, are treated alike.
+            strides = level_strides(len(widths), data, dims, stem_stride=1 + model.gated)
+            return UNet(dims, inputs, outputs, widths=widths, strides=strides, norm=None)
+
+        self.network = PseudoHealthy(
+            self.encoder(1 + classes),
+            painter(*((4, 2) if model.gated else (1, 1)), model.generator_widths),
+            painter(1 + classes, 1, model.reconstructor_widths),
+            gated=model.gated,
+        )
+        inputs = {"image": 1} if model.paired else {"image": 1, "mask": classes}
+        self.critics = nn.ModuleDict(
+            {
+                k: patch_critic(dims, n, model.critic_widths, bounded=False)
+                for k, n in inputs.items()
+            }
+        )
+        self.streams = self.streams._replace(
+            lesions=model.diseased,
+            unpaired=not model.paired,
+            mirrored=model.gated and model.mirrored,
+        )
+
+    def groups(self) -> dict[str, list[nn.Module]]:
+        """The critics learn in a step of their own."""
+        return super().groups() | {"critics": [self.critics]}
+
+    def step(self, batch: Batch, progress: float) -> Iterator[Update]:
+        """Each step of the critics gets a new batch, so the networks sit some steps out."""
+        learning = bool(torch.rand(()) * self.model.critic_steps < 1)
+        with torch.set_grad_enabled(learning):
+            terms, judged = self._cycles(batch, progress)
+        if learning:
+            yield Update(
+                "network", terms | {name: self._fooling(*own) for name, own in judged.items()}
+            )
+        losses = [self._telling(*own) for own in judged.values()]
+        yield Update("critics", {"critic": torch.stack(losses).sum()})
+
+    def _cycles(
+        self, batch: Batch, progress: float
+    ) -> tuple[dict[str, Tensor], dict[str, tuple[str, Judged]]]:
+        network, given = self.network, batch.lesions
+        assert given is not None
+        count, diseased, healthy = len(given.diseased), given.diseased[:, :1], given.healthy[:, :1]
+        masks = self._channels(given.masks)
+        kept = network.paint(healthy[:count], 0 * masks[:count])
+        terms, found, none = self._segment(batch, kept, progress)
+        # Where labels teach the mask, the cycle must not bend it into carrying brightness.
+        hard = self._channels(found.max(1)[1])
+        hard = hard if self.model.paired else hard + found[:, 1:] - found[:, 1:].detach()
+        holes = torch.cat([hard.detach(), self._channels(none.max(1)[1]), masks]).amax(1, True)
+        images = torch.cat([diseased, kept, healthy])
+        hints = torch.cat([given.diseased, given.healthy[:count], given.healthy])[:, 1:]
+        used = slice(None if self.model.gated else 2 * count)
+        gates = gate_of(holes[used], self.model.margin)
+        # At inference the other side is hidden where it has a lesion too.
+        hidden = gates.roll(1, 0) * (uniform(gates, 0, 1) < 0.25)
+        trusted = (1 - hidden) * self.streams.mirrored
+        made = network.heal(images[used], gates, hints[used], trusted)
+        healed, again, filled = made.tensor_split([count, 2 * count])
+        terms |= {
+            "reconstruction": l1_loss(network.paint(healed, hard), diseased),
+            "healthy_cycle": l1_loss(again, healthy[:count]),
+            "no_lesion": 1 - none[:, 0].mean(),
+        }
+        whole = torch.ones_like(kept)
+        judged = {
+            "realism": ("image", Judged(healthy[count:], healed, whole)),
+            "healthy_realism": ("image", Judged(healthy[:count], kept, whole)),
+        }
+        if self.model.gated:
+            gate = gates[2 * count :]
+            terms |= _filling(filled, healthy, gate)
+            real, fake = torch.cat([healthy[count:], healthy]), torch.cat([healed, filled])
+            judged["realism"] = "image", Judged(real, fake, torch.cat([gates[:count], gate]))
+        if not self.model.paired:
+            judged["mask_realism"] = "mask", Judged(masks[:count], hard, whole)
+        return terms, judged
+
+    def _channels(self, label: Tensor) -> Tensor:
+        return torch.stack([label == n for n in range(1, len(self.classes) + 1)], 1).float()
+
+    def _segment(
+        self, batch: Batch, kept: Tensor, progress: float
+    ) -> tuple[dict[str, Tensor], Tensor, Tensor]:
+        """Return the mask's terms, and its probabilities in the diseased patches and in `kept`."""
+        given, count = batch.lesions, len(kept)
+        assert given is not None
+        taught = (
+            [batch.restyled, batch.image] if self.model.paired else [self._painted(given, progress)]
+        )
+        logits, deep = self.network.segmentor.tapped(
+            torch.cat([*taught, given.diseased[:, :1], kept])
+        )
+        masks, found, none = logits.float().softmax(1).tensor_split([-2 * count, -count])
+        if self.model.paired:
+            first = batch.unlabelled
+            truth = batch.label[first:], batch.annotated[first:]
+            terms = {
+                "segmentation": dice_cross_entropy(masks[len(batch.restyled) + first :], *truth)
+            }
+            return terms | self.shared_terms(batch, masks, deep, progress), found, none
+        every = torch.ones(len(masks), len(self.classes), device=masks.device)
+        label = torch.cat([given.masks, 0 * given.masks[:count]])
+        # A slice that has a lesion has at least a few voxels of it, somewhere.
+        likeliest = (1 - found[:, 0]).flatten(1).topk(max(found[0, 0].numel() // 400, 1))[0]
+        terms = {
+            "segmentation": dice_cross_entropy(
+                torch.cat([masks, none]), label, torch.cat([every, every[:count]])
+            ),
+            "presence": -((likeliest.mean(1) + 1e-3).log() * given.certain).mean(),
+        }
+        return terms, found, none
+
+    @torch.no_grad()
+    def _painted(self, given: Lesions, progress: float) -> Tensor:
+        """Paint other subjects' masks into healthy patches: by rule, and later as learnt too."""
+        healthy, masks = given.healthy[:, :1], self._channels(given.masks)
+        mottled = 1 + 3 * smooth(torch.randn_like(healthy), 3) * uniform(healthy, 0, 1)
+        strength = smooth(masks.amax(1, True), 1) * uniform(healthy, 0.2, 0.9) * mottled
+        ruled = healthy * (strength if self.model.lesions == "bright" else -strength).exp()
+        learnt = uniform(healthy, 0, 1) < progress - 0.4
+        ruled = torch.minimum(ruled, healthy.amax(tuple(range(1, healthy.ndim)), True))
+        return torch.where(learnt, self.network.paint(healthy, masks), ruled)
+
+    def _scores(self, critic: str, images: Tensor, where: Tensor) -> tuple[Tensor, Tensor]:
+        scores = self.critics[critic](4 * images - 1).float()
+        return scores, interpolate(where, scores.shape[2:], mode="area")
+
+    def _fooling(self, critic: str, judged: Judged) -> Tensor:
+        scores, weights = self._scores(critic, judged.fake, judged.where)
+        return weighted_mean(
+            (scores - 1) ** 2 if self.model.adversary == "lsgan" else -scores, weights
+        )
+
+    def _telling(self, critic: str, judged: Judged) -> Tensor:
+        both = torch.cat([judged.real, judged.fake.detach()])
+        scores, weights = self._scores(critic, both, torch.cat([judged.where] * 2))
+        (real, fake), weights = scores.chunk(2), weights.chunk(2)[0]
+        if self.model.adversary == "lsgan":
+            return weighted_mean((real - 1) ** 2 + fake**2, weights)
+
+        def score(images: Tensor) -> Tensor:
+            own = self._scores(critic, images, judged.where)[0] * weights
+            return own.flatten(1).sum(1) / weights.flatten(1).sum(1).clamp(min=1)
+
+        return weighted_mean(fake - real, weights) + 10 * gradient_penalty(score, *both.chunk(2))
+
+
+def _filling(filled: Tensor, truth: Tensor, gate: Tensor) -> dict[str, Tensor]:
+    """Broad shades must be right. Detail cannot be, so it must only be as strong as it was."""
+    ours, theirs = (smooth(band_energies(own), 4) for own in (filled, truth))
+    return {
+        "inpainting": weighted_mean(smooth(filled - truth, 1).abs(), gate),
+        "texture": weighted_mean((ours - theirs).abs(), gate),
+    }

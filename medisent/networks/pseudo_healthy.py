@@ -1,0 +1,64 @@
+"""The segmentor, generator and reconstructor of pseudo-healthy synthesis (Xia et al. 2020)."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from medisent.fields import smooth
+from medisent.networks.unet import UNet
+
+
+def gate_of(mask: Tensor, margin: int) -> Tensor:
+    """Return 1 within `margin` voxels of a mask in plane, a half on the next voxel, and else 0."""
+    if mask.ndim == 5:
+        slices = gate_of(mask.movedim(-1, 1).flatten(0, 1), margin)
+        return slices.unflatten(0, (len(mask), -1)).movedim(1, -1)
+    offsets = torch.arange(-margin - 1, margin + 2, device=mask.device)
+    distance = (offsets[:, None] ** 2 + offsets**2).sqrt()
+    discs = torch.stack([distance < margin + 0.5, distance < margin + 1.5])[:, None].float()
+    reached = functional.conv2d(mask.float(), discs, padding=margin + 1) > 0.5
+    return reached.float().mean(1, keepdim=True)
+
+
+class PseudoHealthy(nn.Module):
+    """Splits an image `(B, 1, *spatial)` into a healthy image and a mask, and joins the two again.
+
+    Args:
+        segmentor: Gives the mask's logits.
+        generator: If `gated`, from 4 channels to 2, and else from 1 to 1.
+        reconstructor: From the healthy image and a channel for each class, to 1.
+        gated: Whether the generator only fills a hole, whose content it never sees.
+    """
+
+    def __init__(
+        self, segmentor: UNet, generator: UNet, reconstructor: UNet, *, gated: bool
+    ) -> None:
+        super().__init__()
+        self.segmentor, self.generator, self.reconstructor = segmentor, generator, reconstructor
+        self.gated = gated
+
+    def forward(self, image: Tensor) -> Tensor:
+        """Return the class logits."""
+        return self.segmentor(image)
+
+    def heal(self, image: Tensor, gate: Tensor, hint: Tensor, trusted: Tensor) -> Tensor:
+        """Return the healthy image.
+
+        Args:
+            image: With its lesions.
+            gate: From `gate_of`. Where it is 0, a gated generator changes nothing.
+            hint: The image, mirrored about the body's midline.
+            trusted: From 0 to 1: where the hint is healthy tissue.
+        """
+        if not self.gated:
+            return 0.3 + 0.25 * self.generator(4 * image - 1)
+        hole, hint = (gate > 0).float(), hint * trusted
+        given = [(4 * image - 1) * (1 - hole), hole, 4 * hint - trusted, trusted]
+        coarse, gain = self.generator(torch.cat(given, 1)).chunk(2, 1)
+        # A network this small draws no fine texture, so it borrows the other side's.
+        detail = hint - trusted * smooth(hint, 2) / smooth(trusted, 2).clamp(min=1e-3)
+        return torch.lerp(image, 0.3 + 0.25 * coarse + 2 * gain.sigmoid() * detail, gate)
+
+    def paint(self, healthy: Tensor, masks: Tensor) -> Tensor:
+        """Return the image with the lesions of `masks`, which has a channel for each class."""
+        return healthy + 0.25 * self.reconstructor(torch.cat([4 * healthy - 1, masks], 1))

@@ -24,7 +24,7 @@ def table(title: str, section: Section, skip: Collection[str] = ()) -> str:
     for name, field in type(section).model_fields.items():
         shown = f"`{json.dumps(values[name])}`"
         if name in ("weights", "ramped"):
-            shown = "by bundle: [`sdnet`](sdnet.md#losses), [others](generalisation.md#losses)"
+            shown = "by bundle: see its page"
         elif name == "dct_bands":
             shown = "0, 1, and 32 to 63"
         if name not in skip:
@@ -39,16 +39,21 @@ def page() -> str:
     shared = unet.model.model_dump()
 
     def own(name: str) -> str:
-        model = bundles[name].model
-        same = [key for key, value in shared.items() if getattr(model, key) == value]
-        return table(f"`model`, where `{name}` differs", model, same)
+        model, segments = bundles[name].model, bundles[name].model.TASK == "segmentation"
+        known = shared if segments else bundles["munit"].model.model_dump()
+        same = [key for key, value in known.items() if getattr(model, key, ...) == value]
+        data = bundles[name].data.model_dump()
+        title = f"where `{name}` differs" if segments else f"of `{name}`, beside its translator's"
+        usual = [key for key, value in unet.data.model_dump().items() if data[key] == value]
+        other = table(f"`data`, where `{name}` differs", bundles[name].data, usual)
+        return table(f"`model`, {title}", model, same) + other * (len(usual) < len(data))
 
     return (
         INTRODUCTION
         + table("`model`", unet.model)
-        + "".join(map(own, sorted(bundles, key=lambda name: name != "sdnet")))
         + table("`data`", unet.data)
         + table("`training`", unet.training)
+        + "".join(map(own, sorted(bundles, key=lambda name: name != "sdnet")))
     )
 
 

@@ -28,7 +28,7 @@ from medisent.errors import MedisentError, SettingsError
 from medisent.evaluation.evaluate import evaluate_rows
 from medisent.tasks.batch import segment_all
 from medisent.tasks.inputs import Input, find_inputs, inputs_of_pairs, inputs_of_rows, of_modality
-from medisent.tasks.loading import assemble, settings_for_inference
+from medisent.tasks.loading import assemble, load, settings_for_inference
 from medisent.tasks.model import Model
 from medisent.tasks.outcome import Failures, exit_code, listing
 from medisent.tasks.registering import register_all
@@ -137,12 +137,12 @@ def segmenter(
 ) -> Callable[[], Model]:
     """Return a function that loads the weights at `bundle_root` into the config's network."""
 
-    def load() -> Model:
+    def loaded() -> Model:
         folder = Path(bundle_root).expanduser()
         settings = settings_for_inference(folder, {"model": model, "data": data}, bundle=bundle)
         return assemble(folder, settings, **parts)
 
-    return load
+    return loaded
 
 
 @_refusing
@@ -258,6 +258,13 @@ class Scorer(Evaluator):
     ) -> Failures:
         """Score each labelled scan."""
         tolerance_mm = _typed(float, "tolerance_mm", self.options["tolerance_mm"])
+        judge, manifest, root = map(self.options.get, ("judge", "manifest", "dataset_dir"))
         return evaluate_rows(
-            inputs, model, output_dir=output_dir, tolerance_mm=tolerance_mm, overwrite=overwrite
+            inputs,
+            model,
+            output_dir=output_dir,
+            tolerance_mm=tolerance_mm,
+            overwrite=overwrite,
+            judge=judge and load(judge, str(model.device)),
+            others=read_manifest(manifest, root) if manifest else (),
         ).failures

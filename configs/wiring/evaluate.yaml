@@ -1,4 +1,5 @@
 tolerance_mm: 2.0
+judge: null
 modality: null
 dataset:
   _target_: Dataset
@@ -10,4 +11,7 @@ evaluator:
   dataset: "@dataset"
   output_dir: "@output_dir"
   tolerance_mm: "@tolerance_mm"
+  judge: "@judge"
+  manifest: "@manifest"
+  dataset_dir: "@dataset_dir"
   overwrite: "@overwrite"

@@ -19,7 +19,7 @@ from medisent.bundle.catalogue import SECTIONS, Layer, find_bundle
 from medisent.bundle.settings import check_settings, merge, nest
 from medisent.errors import SettingsError, suggest
 
-PATHS = ("manifest", "dataset_dir", "output_dir", "bundle_root", "recipe")
+PATHS = ("manifest", "dataset_dir", "output_dir", "bundle_root", "recipe", "judge")
 #: Keys that MONAI itself adds, for experiment tracking and federated learning.
 MONAI_KEYS = (
     "_meta_", "run_name", "tracking_uri", "experiment_name", "save_execute_config", "is_not_rank0",

@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 import medisent
-from medisent.cli import modalities
+from medisent.cli import lesions, modalities
 from medisent.cli.options import (
     DatasetDir,
     Device,
@@ -202,6 +202,9 @@ def evaluate(
         str | None, Option(help="What the masks' values mean, if not what the labels' do.")
     ] = None,
     tolerance_mm: Annotated[float, Option(help="For the surface Dice.")] = 2.0,
+    judge: Annotated[
+        Path | None, Option(metavar="RUN", help="For pseudo_healthy: a segmentor trained apart.")
+    ] = None,
     modality: Modality = None,
     split: Split = None,
     assignments: Set = None,
@@ -220,6 +223,8 @@ def evaluate(
         masks=masks,
         output_dir=output,
         split=split,
+        judge=judge,
+        device=device,
         modality=modality,
         classes=classes,
         tolerance_mm=tolerance_mm,
@@ -317,6 +322,8 @@ def adapt(
 
 app.command()(modalities.translate)
 app.command()(modalities.register)
+app.command()(lesions.pseudo_healthy)
+app.command()(lesions.paint_lesion)
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:

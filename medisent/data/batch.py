@@ -69,18 +69,18 @@ class Sides(NamedTuple):
 
 
 class Lesions(NamedTuple):
-    """Patches with a lesion and without. Each image's second channel is its mirror image, or 0.
+    """Patches with a lesion and without.
+
+    Each image comes with two hints: its mirror image, or else 0, and a slice nearby.
 
     Attributes:
-        diseased: `(n, 2, *spatial)`.
-        label: Of those, as in a batch. All of it is ignored where it is not to be known.
+        diseased: `(n, 3, *spatial)`.
         certain: `(n,)`: whether a patch's slice is known to have a lesion.
-        healthy: `(2n, 2, *spatial)`.
+        healthy: `(2n, 3, *spatial)`.
         masks: `(2n, *spatial)`: class indices of lesions, placed as they were in their own scans.
     """
 
     diseased: Tensor
-    label: Tensor
     certain: Tensor
     healthy: Tensor
     masks: Tensor

@@ -11,7 +11,6 @@ from torch import Tensor
 from medisent.data.augmentation import restyle
 from medisent.data.batch import Lesions, Streams
 from medisent.data.cache import Case
-from medisent.data.classes import IGNORED
 from medisent.data.cutting import Cutter, choose, cut
 from medisent.data.symmetry import Reflection, find_reflection
 from medisent.errors import ManifestError
@@ -80,12 +79,13 @@ class LesionPools:
         warps = cutter.warps(3 * count, random)
         size, crops, certain = cutter.reach(warps), [], []
         for case, numbers in choose(self.diseased, count, random):
-            (number,), label = choose(numbers, 1, random), np.full(size, IGNORED, np.int16)
+            (number,) = choose(numbers, 1, random)
             centre = [case.shape[1] // 2, case.shape[2] // 2, number]
             if len(case.points) and not self.streams.unpaired:
                 centre = self._on_lesion(case, random)
-                label = cut(case.label(), centre, size)
-            crops.append((self._image(case, centre, size), torch.from_numpy(label)))
+            crops.append(
+                (self._image(case, centre, size, random), torch.zeros(size, dtype=torch.int16))
+            )
             certain.append(bool(len(case.points)))
         for case, numbers in choose(self.healthy, 2 * count, random):
             (donor,), (number,) = choose(self.donors, 1, random), choose(numbers, 1, random)
@@ -94,12 +94,12 @@ class LesionPools:
                 place[:2] = donor.shape[1] // 2, donor.shape[2] // 2
             centre = [place[a] + (case.shape[1 + a] - donor.shape[1 + a]) // 2 for a in (0, 1)]
             mask = torch.from_numpy(cut(donor.label(), place, size).clip(0))
-            crops.append((self._image(case, [*centre, number], size), mask))
+            crops.append((self._image(case, [*centre, number], size, random), mask))
         image, label = cutter.warp(crops, warps, device)
-        # Side by side, an image and its mirror image get one appearance.
-        image = torch.cat(restyle(torch.cat(image.chunk(2, 1), 2), cutter.data).chunk(2, 2), 1)
+        # Side by side, an image and its hints get one appearance.
+        image = torch.cat(restyle(torch.cat(image.chunk(3, 1), 2), cutter.data).chunk(3, 2), 1)
         known = torch.tensor(certain, device=device)
-        return Lesions(image[:count], label[:count], known, image[count:], label[count:])
+        return Lesions(image[:count], known, image[count:], label[count:])
 
     def _on_lesion(self, case: Case, random: np.random.Generator) -> list[int]:
         place = case.points[random.integers(len(case.points))].tolist()
@@ -107,14 +107,17 @@ class LesionPools:
             place[axis] += round(random.uniform(-0.15, 0.15) * self.cutter.patch_size[axis])
         return place
 
-    def _image(self, case: Case, centre: list[int], size: Sequence[int]) -> Tensor:
-        image = case.image()[0]
-        own = cut(image, centre, size).astype(np.float32)
-        if not self.streams.mirrored:
-            return torch.from_numpy(np.stack([own, 0 * own]))
-        if case.stem not in self.reflections:
-            self.reflections[case.stem] = find_reflection(image)
-        depth = [*size, 1][2]
-        slab = cut(image, [n // 2 for n in image.shape[:2]] + centre[2:], [*image.shape[:2], depth])
-        mirrored = self.reflections[case.stem].apply(slab)
-        return torch.from_numpy(np.stack([own, cut(mirrored, [*centre[:2], depth // 2], size)]))
+    def _image(
+        self, case: Case, centre: list[int], size: Sequence[int], random: np.random.Generator
+    ) -> Tensor:
+        image, depth = case.image()[0], [*size, 1][2]
+        nearby = (centre[2] + random.choice((-3, -2, 2, 3))).clip(0, image.shape[2] - 1)
+        own, spare = (cut(image, [*centre[:2], z], size) for z in (centre[2], nearby))
+        mirrored = 0 * own
+        if self.streams.mirrored:
+            if case.stem not in self.reflections:
+                self.reflections[case.stem] = find_reflection(image)
+            middle = [n // 2 for n in image.shape[:2]]
+            slab = cut(image, [*middle, centre[2]], [*image.shape[:2], depth])
+            mirrored = cut(self.reflections[case.stem].apply(slab), [*centre[:2], depth // 2], size)
+        return torch.from_numpy(np.stack([own, mirrored, spare], dtype=np.float32))

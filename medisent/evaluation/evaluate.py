@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from medisent.data.loading import RowReader
-from medisent.data.manifest import Manifests, read_manifest
+from medisent.data.manifest import Manifests, Row, read_manifest
 from medisent.errors import ManifestError, MedisentError, MedisentWarning
 from medisent.evaluation.masks import MaskFolder
 from medisent.evaluation.predictions import predict
@@ -24,16 +25,19 @@ from medisent.metrics.segmentation import check_tolerance, segmentation_scores
 from medisent.progress import track
 from medisent.reports.cases import CaseView, case_view
 from medisent.reports.evaluation import write_evaluation_report
+from medisent.reports.synthesis import synthesis_blocks
 from medisent.tasks.inputs import Input, inputs_of_rows, of_modality
 from medisent.tasks.outcome import Failures, noting_failure, refuse_if_all_failed
 
 if TYPE_CHECKING:
+    from medisent.evaluation.synthesis import SynthesisScores
     from medisent.tasks.model import Model
 
 logger = logging.getLogger(__name__)
 
 IDENTITY = ("case", "subject", "domain", "modality", "phase")
 OUTPUTS = ("scores.csv", "summary.csv", "report.html")
+SYNTHESIS_OUTPUTS = ("synthesis.csv", "leakage.csv")
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,8 @@ class Evaluation:
         scores: A row for each case and class, as in `scores.csv`.
         summary: Means by domain and class, as in `summary.csv`.
         failures: Why each case that could not be scored was left out.
+        synthesis: For a `pseudo_healthy` run, its measures as in `synthesis.csv`.
+        leakage: Likewise: the share of the lesion that is rebuilt, with its mask and without.
         views: Internal: slices of the best, median and worst case, if a report was written.
     """
 
@@ -51,6 +57,8 @@ class Evaluation:
     summary: pd.DataFrame
     failures: Failures
     views: list[CaseView] = field(default_factory=list, repr=False)
+    synthesis: pd.DataFrame | None = None
+    leakage: dict[str, float] = field(default_factory=dict)
 
 
 def evaluate(
@@ -60,6 +68,7 @@ def evaluate(
     masks: PathLike | None = None,
     output_dir: PathLike | None = None,
     split: str | None = None,
+    judge: PathLike | Model | None = None,
     modality: str | None = None,
     classes: str | None = None,
     tolerance_mm: float = 2.0,
@@ -75,6 +84,7 @@ def evaluate(
         masks: Instead of a model, a folder of masks named `<case>.nii.gz`.
         output_dir: Where to write `scores.csv`, `summary.csv` and `report.html`, if anywhere.
         split: `train`, `val`, `test` or `all`. By default `test`, or all if no row is marked so.
+        judge: For a `pseudo_healthy` model, a separately trained one that finds the same lesions.
         modality: Score only the rows of this one, and take rows that name none to be of it.
         classes: What the masks' values mean, such as `lv=1 myo=2`, if not what the labels' do.
         tolerance_mm: For the surface Dice.
@@ -96,12 +106,15 @@ def evaluate(
 
         source = loaded(model, device)
         inputs = source.inputs(rows, split, modality)
+        judge = judge and loaded(judge, device)
     result = evaluate_rows(
         inputs,
         source,
         output_dir=None if output_dir is None else Path(output_dir).expanduser(),
         tolerance_mm=tolerance_mm,
         overwrite=overwrite,
+        judge=judge,
+        others=rows,
     )
     if result.failures:
         message = f"{len(result.failures)} cases could not be scored, and count in no mean."
@@ -116,9 +129,12 @@ def evaluate_rows(
     output_dir: Path | None,
     tolerance_mm: float,
     overwrite: bool,
+    judge: Any = None,
+    others: Sequence[Row] = (),
 ) -> Evaluation:
     """Score the labelled scans among `inputs`, and write the tables and the report."""
     check_tolerance(tolerance_mm)
+    score_synthesis = _synthesis_scorer(source, judge, others)
     labelled = {own.row.case: own for own in inputs if own.is_labelled}
     if not labelled:
         raise ManifestError(
@@ -126,7 +142,8 @@ def evaluate_rows(
             "column, or choose another --split."
         )
     if output_dir is not None:
-        refuse_existing(*map(output_dir.joinpath, OUTPUTS), overwrite=overwrite)
+        names = OUTPUTS + SYNTHESIS_OUTPUTS * bool(score_synthesis)
+        refuse_existing(*map(output_dir.joinpath, names), overwrite=overwrite)
         make_folder(output_dir)
     reader, records = RowReader(), []
     failures: Failures = {}
@@ -146,23 +163,56 @@ def evaluate_rows(
     refuse_if_all_failed(failures, len(labelled))
     scores = pd.DataFrame(records)
     result = Evaluation(scores, summarise(scores), failures)
+    shown, tables, blocks = _best_to_worst(scores), {}, []
+    if score_synthesis:
+        made = score_synthesis(
+            [own for case, own in labelled.items() if case not in failures], shown=shown
+        )
+        result = replace(result, synthesis=made.table, leakage=made.leakage)
+        tables = dict(
+            zip(SYNTHESIS_OUTPUTS, (made.table, pd.DataFrame([made.leakage])), strict=True)
+        )
+        blocks = synthesis_blocks(*made) if output_dir else []
     if output_dir is None:
         return result
 
-    ranked = scores.groupby("case", sort=False)["dice"].mean().dropna().sort_values()
-    ranks = {"Best": len(ranked) - 1, "Median": len(ranked) // 2, "Worst": 0} if len(ranked) else {}
-    for rank, place in ranks.items():
-        case = ranked.index[place]
-        title = f"{rank}: {case}, Dice {ranked.iloc[place]:.3f}"
-        result.views.append(view_case(title, labelled[case], source, reader))
-    for name, table in zip(OUTPUTS, (scores, result.summary), strict=False):
+    result.views.extend(
+        view_case(title, labelled[case], source, reader) for case, title in shown.items()
+    )
+    for name, table in ({"scores.csv": scores, "summary.csv": result.summary} | tables).items():
         write_csv(output_dir / name, table.columns, table.itertuples(index=False))
     report = output_dir / "report.html"
-    write_evaluation_report(report, scores, result.summary, result.views, failures, tolerance_mm)
+    write_evaluation_report(
+        report, scores, result.summary, result.views, failures, tolerance_mm, blocks
+    )
     overall = result.summary.set_index(["domain", "class"]).sort_index().loc[ALL, "dice"]
     means = ", ".join(f"{name} {value:.3f}" for name, value in overall.items())
     logger.info("Dice over %d cases: %s. Report: %s", scores["case"].nunique(), means, report)
     return result
+
+
+def _best_to_worst(scores: pd.DataFrame) -> dict[str, str]:
+    """Return a title for the best, the median and the worst case."""
+    ranked = scores.groupby("case", sort=False)["dice"].mean().dropna().sort_values()
+    ranks = {"Best": len(ranked) - 1, "Median": len(ranked) // 2, "Worst": 0} if len(ranked) else {}
+    return {
+        ranked.index[place]: f"{rank}: {ranked.index[place]}, Dice {ranked.iloc[place]:.3f}"
+        for rank, place in ranks.items()
+    }
+
+
+def _synthesis_scorer(
+    source: MaskFolder | Model, judge: Model | None, others: Sequence[Row]
+) -> Callable[..., SynthesisScores] | None:
+    if isinstance(source, MaskFolder) or source.settings.bundle.name != "pseudo_healthy":
+        if judge is not None:
+            raise MedisentError("--judge scores healthiness, so it needs a pseudo_healthy --model.")
+        return None
+    from medisent.evaluation.synthesis import check_judge, score_synthesis  # slow to import
+    from medisent.tasks.healer import Healer
+
+    healer = source.needs(Healer)
+    return partial(score_synthesis, healer, judge=check_judge(healer, judge), others=others)
 
 
 def view_case(title: str, own: Input, source: MaskFolder | Model, reader: RowReader) -> CaseView:

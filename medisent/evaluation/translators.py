@@ -123,6 +123,8 @@ def _renderings(
         names=list(model.classes),
         content=middle_slices(projected),
         rebuilt=np.moveaxis(swaps.diagonal(), -1, 0),
-        sampled=np.stack([render(n, drawn[s], (1 - s).expand(STYLES)) for n, s in enumerate(sides)]),
+        sampled=np.stack(
+            [render(n, drawn[s], (1 - s).expand(STYLES)) for n, s in enumerate(sides)]
+        ),
         swaps=swaps,
     )

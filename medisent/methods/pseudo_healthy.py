@@ -89,7 +89,7 @@ class PseudoHealthyMethod(Segmentation):
         inputs = {"image": 1} if model.paired else {"image": 1, "mask": classes}
         self.critics = nn.ModuleDict(
             {
-                k: patch_critic(dims, n, model.critic_widths, bounded=False)
+                k: patch_critic(dims, 2 * n, model.critic_widths, bounded=False)
                 for k, n in inputs.items()
             }
         )
@@ -133,7 +133,9 @@ class PseudoHealthyMethod(Segmentation):
         used = slice(None if self.model.gated else 2 * count)
         gates = gate_of(holes[used], self.model.margin)
         # At inference the other side is hidden where it has a lesion too.
-        hidden = gates.roll(1, 0) * (uniform(gates, 0, 1) < 0.25)
+        hidden = torch.maximum(
+            *(own * (uniform(own, 0, 1) < 0.25) for own in (gates, gates.roll(1, 0)))
+        )
         trusted = (1 - hidden) * self.streams.mirrored
         made = network.heal(images[used], gates, hints[used], trusted)
         healed, again, filled = made.tensor_split([count, 2 * count])
@@ -203,7 +205,8 @@ class PseudoHealthyMethod(Segmentation):
         return torch.where(learnt, self.network.paint(healthy, masks), ruled)
 
     def _scores(self, critic: str, images: Tensor, where: Tensor) -> tuple[Tensor, Tensor]:
-        scores = self.critics[critic](4 * images - 1).float()
+        detail = images - smooth(images, 1.5)  # too faint for a critic to find by itself
+        scores = self.critics[critic](torch.cat([4 * images - 1, 20 * detail], 1)).float()
         return scores, interpolate(where, scores.shape[2:], mode="area")
 
     def _fooling(self, critic: str, judged: Judged) -> Tensor:

@@ -51,3 +51,8 @@ class WindowInferer(Inferer):
         if len(size) == 2:
             return SliceInferer(spatial_dim=2, **options)(inputs, function)
         return SlidingWindowInferer(**options)(inputs, function)
+
+
+def blend_widely(inputs: Tensor, function: Callable[[Tensor], Tensor], dims: int) -> Tensor:
+    """Apply a function that treats all sizes alike, in windows that only bound its memory."""
+    return WindowInferer([512 if dims == 2 else 128] * dims).blend(inputs, function)

@@ -68,6 +68,7 @@ def write_evaluation_report(
     views: Sequence[CaseView],
     failures: Mapping[str, str],
     tolerance_mm: float,
+    first: Sequence[Block] = (),
 ) -> None:
     """Write the page. Cases that could not be scored stand at its top."""
     headline = evaluation_headline(summary)
@@ -77,7 +78,7 @@ def write_evaluation_report(
     write_page(
         path,
         "Evaluation",
-        evaluation_blocks(scores, summary, views, tolerance_mm),
+        [*first, *evaluation_blocks(scores, summary, views, tolerance_mm)],
         headline=headline,
         notices=[f"{case} is in no score: {cause}" for case, cause in failures.items()],
     )

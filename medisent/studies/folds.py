@@ -137,6 +137,6 @@ def write_rows(path: Path, rows: Sequence[Row]) -> None:
             "label": row.label and os.path.abspath(row.label),
             "classes": " ".join(f"{k}={'+'.join(map(str, v))}" for k, v in row.classes.items()),
         }
-        return [own.get(name, getattr(row, name)) for name in COLUMNS]
+        return [own.get(name, getattr(row, name)) for name in COLUMNS] + ["yes" * row.is_healthy]
 
-    write_csv(path, COLUMNS, map(cells, rows))
+    write_csv(path, [*COLUMNS, "healthy"], map(cells, rows))

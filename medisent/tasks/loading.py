@@ -13,13 +13,18 @@ from medisent.errors import RunError
 from medisent.io.volume import PathLike
 from medisent.methods.settings import SegmentationSettings
 from medisent.tasks import transforms
+from medisent.tasks.healer import Healer
 from medisent.tasks.model import Model
 from medisent.tasks.registrar import Registrar
 from medisent.tasks.segmenter import Segmenter
 from medisent.tasks.translator import CrossModalSegmenter
 
 #: The bundles that do more than segment.
-KINDS: dict[str, type[Model]] = {"munit": CrossModalSegmenter, "registration": Registrar}
+KINDS: dict[str, type[Model]] = {
+    "munit": CrossModalSegmenter,
+    "pseudo_healthy": Healer,
+    "registration": Registrar,
+}
 
 
 def settings_for_inference(folder: Path, overrides: Layer, *, bundle: str = "") -> Settings:

@@ -20,6 +20,7 @@ from medisent.tasks.inputs import Input, inputs_of_rows, of_modality
 from medisent.tasks.transforms import Scan
 
 if TYPE_CHECKING:
+    from medisent.tasks.healer import Synthesis
     from medisent.tasks.registrar import Registration
 
 Transform = Callable[[dict[str, Any]], dict[str, Any]]
@@ -91,6 +92,14 @@ class Model:
     def register(self, moving: Scan, fixed: Scan, *, modality: str | None = None) -> "Registration":
         """Align two scans; see `Registrar`."""
         self._refuse("register", "a registration run")
+
+    def pseudo_healthy(self, scan: Scan, *, series: str | int | None = None) -> "Synthesis":
+        """Return a scan without its lesions; see `Healer`."""
+        self._refuse("remove lesions", "a pseudo_healthy run")
+
+    def paint(self, scan: Scan, mask: Scan, *, series: str | int | None = None) -> Volume:
+        """Return a scan with a lesion painted in; see `Healer`."""
+        self._refuse("paint lesions", "a pseudo_healthy run")
 
     def needs(self, kind: type[Kind]) -> Kind:
         """Return this model, if it is of the kind."""

@@ -9,17 +9,16 @@ from pathlib import Path
 import numpy as np
 
 from medisent.data.manifest import Row
-from medisent.errors import ImageError, MedisentWarning, OutputError
+from medisent.errors import MedisentWarning, OutputError
 from medisent.io.atomic import refuse_existing
-from medisent.io.geometry import is_sheared, onto_grid
+from medisent.io.geometry import is_sheared
 from medisent.io.nifti import write_displacement
-from medisent.io.read import read_label
 from medisent.io.resample import resample
 from medisent.io.volume import PathLike, Volume
 from medisent.metrics.deformation import jacobian_determinant
 from medisent.networks.munit import SOURCE
 from medisent.tasks.inputs import Input, inputs_of_pairs
-from medisent.tasks.transforms import Scan, load_scan
+from medisent.tasks.transforms import Scan, load_label, load_scan
 from medisent.tasks.translator import Translator
 
 
@@ -57,17 +56,7 @@ class Registration:
             label: A path or a volume.
             displaced: If false, it goes where the headers put it, as before registration.
         """
-        moving, fixed, name = self.moving, self.fixed, label
-        if isinstance(label, Volume):
-            name = "The label"
-            array = onto_grid(
-                label.array, label.affine, moving.array.shape, moving.affine, source=name
-            )
-            label = replace(label, array=array, affine=moving.affine)
-        else:
-            label = read_label(label, like=moving)
-        if label.frames > 1:
-            raise ImageError(f"{name} has {label.frames} frames. Give the moving scan's one.")
+        fixed, label = self.fixed, load_label(label, self.moving)
         shift = self.displacement_mm if displaced else None
         array = resample(label.at(0), fixed.array.shape, fixed.affine, shift, nearest=True)
         return replace(fixed, array=array, classes=dict(label.classes), synthetic=label.synthetic)

@@ -17,7 +17,8 @@ from medisent.data.grid import NetworkGrid, pair_on_grid
 from medisent.data.loading import align_channels
 from medisent.data.settings import DataSettings
 from medisent.errors import ImageError
-from medisent.io.read import finite, read_volume
+from medisent.io.geometry import onto_grid
+from medisent.io.read import finite, read_label, read_volume
 from medisent.io.volume import PathLike, Volume
 
 Scan = PathLike | Volume
@@ -43,6 +44,16 @@ def load_scan(scan: Scan, series: str | int | None = None) -> Volume:
         name = "The scan" if isinstance(scan, Volume) else scan
         raise ImageError(f"{name} is blank: all of its voxels are equal. Export it again.")
     return volume
+
+
+def load_label(label: Scan, like: Volume) -> Volume:
+    """Return a label on a scan's grid, with one frame or as many as the scan."""
+    if not isinstance(label, Volume):
+        return read_label(label, like=like)
+    if label.frames not in (1, like.frames):
+        raise ImageError(f"The label has {label.frames} frames, but its scan has {like.frames}.")
+    array = onto_grid(label.array, label.affine, like.array.shape, like.affine, source="The label")
+    return replace(label, array=array, affine=like.affine)
 
 
 class LoadImaged(Transform):

@@ -11,7 +11,7 @@ from medisent.data.grid import NetworkGrid, intensity_scale
 from medisent.errors import SettingsError
 from medisent.io.volume import Volume
 from medisent.networks import munit
-from medisent.networks.inference import WindowInferer
+from medisent.networks.inference import blend_widely
 from medisent.progress import track
 from medisent.tasks.model import Model
 from medisent.tasks.segmenter import Segmenter
@@ -19,8 +19,6 @@ from medisent.tasks.transforms import Scan, load_scan
 
 #: The most slices that a scan's style and statistics are taken from.
 SLICES = 16
-#: The largest window, by the number of spatial axes. It only bounds memory.
-WINDOW = {2: 512, 3: 128}
 
 
 class Translator(Model):
@@ -83,7 +81,7 @@ class Translator(Model):
         grid, frames = NetworkGrid.of(volume, data.spacing_mm or ()), []
         for frame in track(range(volume.frames), "Translating frames"):
             image = grid.image([volume.at(frame)], data)[None].to(self.device)
-            made = WindowInferer([WINDOW[dims]] * dims).blend(image, render)[0, 0].cpu()
+            made = blend_widely(image, render, dims)[0, 0].cpu()
             made = made if data.normalisation == "zscore" else made.clamp(0, 1)
             frames.append(grid.values(made * unit + zero))
         array = np.stack(frames, -1).reshape(volume.array.shape)

@@ -67,7 +67,14 @@ def test_bundles_pass_monais_own_checks(name, run):
 
 @pytest.mark.parametrize("name", recipe_names())
 def test_recipes_are_valid(name):
-    bundle = find_bundle({"munit": "munit", "t1": "registration"}.get(name.split("_")[0], "sdnet"))
+    bundle = find_bundle(
+        {
+            "munit": "munit",
+            "t1": "registration",
+            "lgg": "pseudo_healthy",
+            "pseudo": "pseudo_healthy",
+        }.get(name.split("_")[0], "sdnet")
+    )
     assert check_settings(bundle, read_recipe(name)) != check_settings(bundle)
 
 

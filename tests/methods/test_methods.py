@@ -6,7 +6,7 @@ import medisent
 from medisent.bundle.catalogue import bundle_names, find_bundle, read_recipe
 from medisent.bundle.settings import check_settings
 from medisent.data.augmentation import apply_gamma
-from medisent.data.batch import Batch, Sides
+from medisent.data.batch import Batch, Lesions, Sides
 from medisent.evaluation.explain import solidity
 from medisent.evaluation.probes import encode
 from tests.helpers import TINY, TRAINED, blob, read_rows
@@ -30,7 +30,10 @@ def batch_for(method, unlabelled=1, device="cpu"):
     tensors = image, label, annotated, image[:twice] ** 2, zeros, zeros
     two = image[:2], image[:2] ** 2, torch.arange(2), label[-1:], annotated[-1:]
     sides, pairs = Sides(*(t.to(device) for t in two)), torch.rand(1, 2, *size).to(device)
-    return Batch(*(tensor.to(device) for tensor in tensors), unlabelled, sides=sides, pairs=pairs)
+    hinted = torch.rand(3, 3, *size)
+    four = hinted[:1], annotated[-1:, 0], hinted[1:], label[-2:]
+    more = {"sides": sides, "pairs": pairs, "lesions": Lesions(*(t.to(device) for t in four))}
+    return Batch(*(tensor.to(device) for tensor in tensors), unlabelled, **more)
 
 
 def updates(method, batch):
@@ -46,6 +49,7 @@ VARIANTS = [(name, {}) for name in bundle_names()] + [
     ("unet", {"consistency": 1, "domain_adversary": True, "local_contrast": 4}),
     ("munit", {"strategy": "content", "decoder": "spade", "consistency": 1}),
     ("registration", {"diffeomorphic": True}),
+    ("pseudo_healthy", {"paired": False, "gated": False, "adversary": "wgan_gp"}),
 ]
 
 

@@ -200,7 +200,12 @@ def test_a_translator_that_does_not_fit_is_refused(munit, run, manifest, tmp_pat
 
 
 def test_a_study_counts_it_as_adaptation(manifest, tmp_path):
-    changes = MUNIT | {"methods": "munit_content", "baseline": "munit_content", "data.source": "a", "data.target": "b"}
+    changes = MUNIT | {
+        "methods": "munit_content",
+        "baseline": "munit_content",
+        "data.source": "a",
+        "data.target": "b",
+    }
     result = medisent.study("cine_to_lge", manifest, tmp_path, changes)
     assert not result.failures
     assert set(result.scores["modality"]) == {"a", "b"}

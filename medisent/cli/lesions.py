@@ -1,0 +1,72 @@
+"""The commands that take lesions out of scans, and paint them in."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import medisent
+from medisent.cli.options import (
+    DatasetDir,
+    Device,
+    Inputs,
+    Modality,
+    Output,
+    Overwrite,
+    Run,
+    Series,
+    Set,
+    Split,
+    parse_overrides,
+)
+
+
+def pseudo_healthy(
+    inputs: Inputs,
+    output: Output,
+    model: Run,
+    modality: Modality = None,
+    series: Series = None,
+    split: Split = None,
+    assignments: Set = None,
+    dataset_dir: DatasetDir = None,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+) -> None:
+    """Write each scan without its lesions, their mask and the difference."""
+    from medisent.tasks.healer import Healer
+    from medisent.tasks.healing import heal_all
+    from medisent.tasks.inputs import find_inputs, of_modality
+    from medisent.tasks.outcome import exit_code
+
+    healer = medisent.load(model, device, overrides=parse_overrides(assignments)).needs(Healer)
+    found = find_inputs(
+        inputs,
+        healer.channels,
+        series=series,
+        split=split,
+        dataset_dir=dataset_dir,
+        output_dir=output,
+    )
+    chosen = of_modality(found, modality)
+    raise typer.Exit(exit_code(heal_all(healer, chosen, output.expanduser(), overwrite=overwrite)))
+
+
+def paint_lesion(
+    scan: Annotated[Path, Argument(help="A healthy scan.")],
+    mask: Annotated[Path, Argument(help="Where the lesion is to be, on the scan's grid.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="A .nii.gz file.")],
+    model: Run,
+    series: Series = None,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+) -> None:
+    """Paint a mask's lesion into a scan, marked as synthetic."""
+    from medisent.io.atomic import refuse_existing
+    from medisent.tasks.inputs import refuse_replacing
+
+    refuse_replacing([output := output.expanduser()], [], scan, mask)
+    refuse_existing(output, overwrite=overwrite)
+    medisent.load(model, device).paint(scan, mask, series=series).save(output, overwrite=overwrite)
+    typer.echo(f"Wrote {output}.", err=True)

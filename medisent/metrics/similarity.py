@@ -1,0 +1,25 @@
+"""How alike two images look."""
+
+import numpy as np
+from scipy import ndimage
+
+WINDOW = 7
+
+
+def slice_ssim(a: np.ndarray, b: np.ndarray, value_range: float) -> np.ndarray:
+    """Return the SSIM (Wang et al. 2004) of each slice of two `(x, y, z)` images.
+
+    It is the mean over all whole 7 by 7 windows, with equal weights and sample covariances.
+    """
+    a, b, rim = a.astype(float), b.astype(float), WINDOW // 2
+    mean_a, mean_b, aa, bb, ab = (
+        ndimage.uniform_filter(own, (WINDOW, WINDOW, 1))[rim:-rim, rim:-rim]
+        for own in (a, b, a * a, b * b, a * b)
+    )
+    unbiased, squares = WINDOW**2 / (WINDOW**2 - 1), mean_a**2 + mean_b**2
+    first, second = (0.01 * value_range) ** 2, (0.03 * value_range) ** 2
+    brightness = (2 * mean_a * mean_b + first) / (squares + first)
+    structure = (2 * unbiased * (ab - mean_a * mean_b) + second) / (
+        unbiased * (aa + bb - squares) + second
+    )
+    return (brightness * structure).mean((0, 1))

@@ -4,4 +4,4 @@ data:
   rotation_degrees: 20
   elastic: 0.5
 training:
-  minutes: 15
+  minutes: 10

@@ -16,11 +16,12 @@ from medisent.bundle.inherit import inherited_layer, load_translator
 from medisent.bundle.render import write_configs
 from medisent.bundle.settings import Settings, as_stored, check_settings, differences
 from medisent.data.artefacts import Artefacts
-from medisent.data.cache import cache_pairs, cache_rows
-from medisent.data.manifest import Manifests, manifest_paths, read_manifest
+from medisent.data.batch import Streams
+from medisent.data.cache import Case, cache_pairs, cache_rows
+from medisent.data.manifest import Manifests, Row, manifest_paths, read_manifest
 from medisent.data.modalities import choose_modalities, pair_rows
 from medisent.data.patches import Patches
-from medisent.data.plan import make_plan
+from medisent.data.plan import Plan, make_plan
 from medisent.engine.devices import choose_device
 from medisent.engine.record import Record
 from medisent.engine.trainer import Job, Trainer
@@ -37,8 +38,18 @@ MAY_CHANGE = ("training.minutes", "training.steps", "training.checkpoint_seconds
 RESULTS = (runs.CHECKPOINT, runs.WEIGHTS, "provenance.json", "history.csv", "report.html")
 
 
+def _planned(rows: list[Row], given: Settings) -> tuple[Plan, Settings]:
+    """Return what to train on, and the settings with nothing left open."""
+    model, training = given.model, given.training
+    rows, data = choose_modalities(rows, given.data, needed=model.TWO_MODALITIES)
+    dims, supervised = model.spatial_dims, model.TASK == "segmentation"
+    plan = make_plan(rows, data, spatial_dims=dims, seed=training.seed, supervised=supervised)
+    training = training.model_copy(update={"batch_size": training.batch_size or BATCH_SIZE[dims]})
+    return plan, Settings(given.bundle, model.resolved(plan), plan.data, training)
+
+
 class Session:
-    """Checks everything before it writes anything, then fills the cache and builds the method.
+    """Checks the input, builds the method and fills the cache, and only then writes the run.
 
     Args:
         bundle: The bundle's name.
@@ -77,26 +88,12 @@ class Session:
             given = check_settings(found, given.values(), inherited_layer(donor, given))
         Artefacts(given.data.artefacts or {}, [1.0] * given.model.spatial_dims)
         device = choose_device(device)
-        rows, data = choose_modalities(
-            read_manifest(manifest, dataset_dir), given.data, needed=given.model.TWO_MODALITIES
-        )
-        dims, supervised = given.model.spatial_dims, given.model.TASK == "segmentation"
-        self.plan = make_plan(
-            rows, data, spatial_dims=dims, seed=given.training.seed, supervised=supervised
-        )
-        batch_size = given.training.batch_size or BATCH_SIZE[dims]
-        training = given.training.model_copy(update={"batch_size": batch_size})
-        self.settings = Settings(
-            given.bundle, given.model.resolved(self.plan), self.plan.data, training
-        )
+        self.plan, self.settings = _planned(read_manifest(manifest, dataset_dir), given)
         method = self.settings.build()
         if resuming:
             self._check_unchanged(stored)
         if donor:
             load_translator(donor, method.network, self.settings)
-        streams, paired = method.streams, []
-        if streams.pairs:
-            paired = pair_rows(self.plan.training, data.source or "", data.target or "")
 
         paths = manifest_paths(manifest)
         self.facts = {
@@ -106,21 +103,30 @@ class Session:
         }
         self.unlock = self._lock()
         try:
+            self.patches, validation = self._fill_cache(method.streams)
             self._prepare_folder(fresh=not resuming)
-            cache = Path(self.plan.data.cache_dir or self.folder / "state/cache").expanduser()
-            used = [row for row in self.plan.training if row.label or streams.reads_unlabelled]
-            cases = cache_rows(used + self.plan.validation, self.plan, cache)
-            pairs = cache_pairs(paired, self.plan, cache)
         except BaseException:
             self.unlock()
             raise
-        self.patches = Patches(
-            cases[: len(used)], self.plan.data, batch_size=batch_size, streams=streams, pairs=pairs
+        checkpoint, training = self.folder / runs.CHECKPOINT, self.settings.training
+        self.job = Job(method, validation, training, device, checkpoint, began, self._publish)
+
+    def _fill_cache(self, streams: Streams) -> tuple[Patches, list[Case]]:
+        """Return the training patches, and the validation cases."""
+        plan, data, paired = self.plan, self.plan.data, []
+        cache = Path(data.cache_dir or self.folder / "state/cache").expanduser()
+        if streams.pairs:
+            paired = pair_rows(plan.training, data.source or "", data.target or "")
+        used = [row for row in plan.training if row.label or streams.reads_unlabelled]
+        cases = cache_rows(used + plan.validation, plan, cache)
+        patches = Patches(
+            cases[: len(used)],
+            data,
+            batch_size=self.settings.training.batch_size or 1,
+            streams=streams,
+            pairs=cache_pairs(paired, plan, cache),
         )
-        checkpoint = self.folder / runs.CHECKPOINT
-        self.job = Job(
-            method, cases[len(used) :], training, device, checkpoint, began, self._publish
-        )
+        return patches, cases[len(used) :]
 
     def _stored(self, bundle: str, *, resume: bool, overwrite: bool) -> dict[str, Any]:
         """Return the state of the run to resume, and refuse a folder that is not free to use."""

@@ -77,19 +77,21 @@ def pair_on_grid(moving: Volume, fixed: Volume, data: DataSettings) -> tuple[Net
     """Return the fixed scan's grid, and both scans on it as their headers place them."""
     grid, shape = NetworkGrid.of(fixed, data.spacing_mm or ()), fixed.array.shape
     values = normalise(moving.array, data)
-    placed = values
+    placed, beyond = values, np.zeros(shape, bool)
     if values.shape != shape or not np.allclose(moving.affine, fixed.affine):
         placed = resample(Volume(values, moving.affine), shape, fixed.affine, outside=np.nan)
         volumes = [v.array.size * abs(np.linalg.det(v.affine)) for v in (moving, fixed)]
-        if (share := np.isfinite(placed).mean() * volumes[1] / min(volumes)) < OVERLAP:
+        beyond = np.isnan(placed)
+        if (share := (1 - beyond.mean()) * volumes[1] / min(volumes)) < OVERLAP:
             raise ImageError(
                 f"By their headers, only {share:.0%} of the moving scan "
                 f"({describe_grid(values.shape, moving.affine)}) and the fixed one "
                 f"({describe_grid(shape, fixed.affine)}) overlap. Align them rigidly first."
             )
-        placed = np.nan_to_num(placed, nan=float(values.min()))
-    first = resize(torch.from_numpy(grid.orientation.apply(placed).copy()), grid.shape)
-    return grid, torch.cat([first[None], grid.image([fixed], data)])
+    # Both end where the moving scan does, or its edge would be matched to some tissue's.
+    both = (np.where(beyond, np.nanmin(own), own) for own in (placed, normalise(fixed.array, data)))
+    oriented = (torch.from_numpy(grid.orientation.apply(own).copy()) for own in both)
+    return grid, torch.stack([resize(own, grid.shape) for own in oriented])
 
 
 def _largest(maps: Iterable[Tensor], shape: Sequence[int]) -> Tensor:

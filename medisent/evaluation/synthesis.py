@@ -66,7 +66,7 @@ class _Scan(NamedTuple):
 
     @property
     def sick(self) -> np.ndarray:
-        return self.lesion.any((0, 1))
+        return self.lesion.sum((0, 1)) > 0
 
     @property
     def well(self) -> np.ndarray:

@@ -73,6 +73,11 @@ class PseudoHealthyMethod(Segmentation):
         super().__init__(model, data)
         if self.in_channels > 1:
             raise SettingsError("pseudo_healthy draws one image. Give one name in data.channels.")
+        if data.normalisation == "zscore":
+            raise SettingsError(
+                "pseudo_healthy draws values from 0 to 1. Set data.normalisation to percentile, "
+                "or to window for CT."
+            )
         dims, classes = model.spatial_dims, len(self.classes)
 
         def painter(inputs: int, outputs: int, widths: list[int]) -> UNet:
@@ -167,6 +172,8 @@ class PseudoHealthyMethod(Segmentation):
         """Return the mask's terms, and its probabilities in the diseased patches and in `kept`."""
         given, count = batch.lesions, len(kept)
         assert given is not None
+        if not self.model.paired:
+            given = given._replace(masks=given.masks * _plain_tissue(given.healthy[:, :1]))
         taught = (
             [batch.restyled, batch.image] if self.model.paired else [self._painted(given, progress)]
         )
@@ -227,6 +234,14 @@ class PseudoHealthyMethod(Segmentation):
             return own.flatten(1).sum(1) / weights.flatten(1).sum(1).clamp(min=1)
 
         return weighted_mean(fake - real, weights) + 10 * gradient_penalty(score, *both.chunk(2))
+
+
+def _plain_tissue(image: Tensor) -> Tensor:
+    """Return `(B, *spatial)`: where a lesion may be painted. Air and bone would pass for it."""
+    axes = tuple(range(1, image.ndim))
+    body = image > 0.5 * image.mean(axes, True)
+    typical = (image * body).sum(axes, True) / body.sum(axes, True).clamp(min=1)
+    return smooth(((image - typical).abs() < 0.5 * typical).float(), 2)[:, 0] > 0.65
 
 
 def _filling(filled: Tensor, truth: Tensor, gate: Tensor) -> dict[str, Tensor]:

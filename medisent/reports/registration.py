@@ -72,7 +72,7 @@ def write_registration_report(path: Path, found: Alignment, figures: Mapping[str
             show(axes, checkerboard(own(fixed[..., z]), other(moving[..., z])), text, **style)
         show(maps[0, column], other(after[..., z]), title, **style)
         _draw_grid(maps[0, column], np.stack([shift[..., z] for shift in shifts]))
-        show(maps[1, column], jacobian[..., z], **style | {"cmap": "RdBu", "vmax": 2})
+        show(maps[1, column], jacobian[..., z], "", cmap="RdBu", vmin=0, vmax=2, aspect=aspect)
         if (folds := np.argwhere(jacobian[..., z] <= 0)).size:
             maps[1, column].scatter(*folds.T, s=4, color="black")
     field.colorbar(maps[1, -1].images[0], ax=maps[1], label="ratio of volumes", shrink=0.8)

@@ -40,7 +40,7 @@ def synthesis_view(
     """Cut out two slices: that with the most lesion, and one nearer to its end."""
     orientation = Orientation.of(scan)
     arrays = list(map(orientation.apply, (scan.array, healthy, mask, *scored)))
-    areas = sum((own > 0).sum((0, 1)) for own in arrays[2:4])
+    areas = (np.array(arrays[2:4]) > 0).sum((0, 1, 2))
     ranked = np.argsort(-areas)[: np.count_nonzero(areas)]
     chosen = np.unique(ranked[[0, 2 * len(ranked) // 3]] if len(ranked) else [len(areas) // 2])
     numbers = (len(areas) - chosen if 2 in orientation.flips else chosen + 1).tolist()

@@ -68,8 +68,8 @@ class Registration:
                 f"{path}: fields are saved as NIfTI. End the name in .nii.gz or .nii."
             )
         refuse_existing(path, overwrite=overwrite)
-        if is_sheared(self.fixed.affine):
-            message = f"{path}: the fixed scan's grid is sheared, so ITK cannot use this field."
+        if is_sheared(self.fixed.affine) or self.fixed.array.shape[2] == 1:
+            message = f"{path}: ITK cannot use a field on a sheared grid, or on a single slice."
             warnings.warn(message, MedisentWarning, stacklevel=2)
         write_displacement(path, self.displacement_mm, self.fixed.affine)
         return path

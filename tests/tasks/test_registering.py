@@ -82,6 +82,15 @@ def test_a_scan_does_not_move_against_itself(registrar):
     np.testing.assert_allclose(result.warped.array[1:-1, 1:-1], moving.array[1:-1, 1:-1], atol=0.1)
 
 
+def test_a_moving_scan_may_cover_only_a_part_of_the_fixed_one(registrar):
+    moving, fixed, truth = inverted_pair(55, **SLICES)
+    field = registrar.register(
+        replace(moving, array=moving.array[:28, :, :2]), fixed
+    ).displacement_mm
+    assert error_mm(field[:22, :, :2], truth[:22, :, :2]) < 0.4 * error_mm(0, truth)
+    assert np.abs(field[:, :, 2]).max() < 0.01
+
+
 def test_the_order_of_axes_in_either_file_does_not_matter(registrar):
     moving, fixed, _ = inverted_pair(53, **SLICES)
     plain, turn = registrar.register(moving, fixed).displacement_mm, ((2, 0, 1), (-1, 1, -1))

@@ -30,6 +30,7 @@ def find_reflection(image: np.ndarray) -> Reflection:
     # Without the broad shape, an oval head's short axis cannot pass for its midline.
     near, far = (ndimage.gaussian_filter(slices, (s * step, s * step, 0)) for s in (0.6, 4))
     small = (near - far)[::step, ::step]
+    small = np.tanh(small / (np.abs(small).mean() + 1e-9))  # or the scalp would outvote the brain
     centre, size = (np.array(small.shape[:2]) - 1) / 2, [2 * n for n in small.shape[:2]]
     spectrum = fft.rfft2(small, size, (0, 1))
 
@@ -37,6 +38,8 @@ def find_reflection(image: np.ndarray) -> Reflection:
         along = np.array([np.cos(np.radians(degrees)), np.sin(np.radians(degrees))])
         matrix = 2 * np.outer(along, along) - np.eye(2)
         mirrored = Reflection(matrix, centre - matrix @ centre).apply(small)
+        # Interpolation weakens it at oblique angles, which would favour the grid's own axes.
+        mirrored /= np.linalg.norm(mirrored) + 1e-9
         overlap = fft.irfft2((spectrum * fft.rfft2(mirrored, size, (0, 1)).conj()).sum(2), size)
         shifts = np.outer([-along[1], along[0]], np.arange(-min(size) / 4, min(size) / 4, 0.25))
         scores = ndimage.map_coordinates(overlap, shifts, order=2, mode="grid-wrap")

@@ -53,7 +53,7 @@ class RegistrationSettings(TranslatorSettings):
     refine_steps: int = Field(
         0, ge=0, le=1000, description="Steps of improving the field of each pair at inference"
     )
-    refine_smoothness: NonNegative = Field(1.0, description="The Huber penalty's weight in those")
+    refine_smoothness: NonNegative = Field(3.0, description="The Huber penalty's weight in those")
 
     def inferer(self) -> Inferer:
         """Return the inferer that these settings describe."""

@@ -14,7 +14,11 @@ from tests.modalities import MUNIT, REGISTRATION, shaded_blob, write_two_modalit
 
 #: With no change of appearance, only the translator can bridge the modalities.
 PLAIN = {"data.gin": 0, "data.gain": 1, "data.gamma": 1, "data.target": "b", "training.steps": 400}
-LEARNT = PLAIN | {"model.pseudo_labels": 0, "training.weights.structure": 0}
+LEARNT = PLAIN | {
+    "model.pseudo_labels": 0,
+    "training.weights.structure": 0,
+    "training.weights.realism": 3,
+}
 
 
 @pytest.fixture(scope="module")
@@ -155,7 +159,12 @@ def test_explain_measures_both_directions(munit, manifest, tmp_path):
 
 
 def test_separate_networks_are_chosen_by_modality(manifest, scan, cli, tmp_path):
-    settings = MUNIT | {"data.target": "b", "model.shared": False, "model.decoder": "spade"}
+    settings = MUNIT | {
+        "data.target": "b",
+        "model.shared": False,
+        "model.decoder": "spade",
+        "model.strategy": "content",
+    }
     model = medisent.load(medisent.train("munit", manifest, tmp_path / "run", overrides=settings))
     image = torch.rand(2, 1, 24, 24)
     source, target = (model.network.of_side(side)(image) for side in (0, 1))

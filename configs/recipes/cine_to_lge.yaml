@@ -11,5 +11,5 @@ data:
   gin: 0.35
   stains: 0.5
 training:
-  minutes: 18
+  minutes: 28
   batch_size: 6

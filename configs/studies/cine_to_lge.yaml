@@ -4,6 +4,8 @@ by: modality
 recipe: cine_to_lge
 jobs: 2
 baseline: unet_gin
+training:
+  minutes: 18
 methods:
   munit_content: {bundle: munit, model: {strategy: content}}
   munit_translation: {bundle: munit, model: {strategy: translation}}

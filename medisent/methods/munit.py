@@ -23,7 +23,7 @@ class MUNITSettings(TranslatorSettings, SegmentationSettings):
     """The `model` section of the `munit` bundle."""
 
     strategy: Literal["content", "translation"] = Field(
-        "translation",
+        "content",
         description="Segment the shared `content`, or the image, as taught by `translation`",
     )
 

@@ -47,7 +47,7 @@ VARIANTS = [(name, {}) for name in bundle_names()] + [
     ("sdnet", {"adversary": True, "binarisation": "round", "tied": False, "cross_style": False}),
     ("sdnet", {"consistency": 3, "domain_adversary": True, "mixstyle": 1, "factors": 1}),
     ("unet", {"consistency": 1, "domain_adversary": True, "local_contrast": 4}),
-    ("munit", {"strategy": "content", "decoder": "spade", "consistency": 1}),
+    ("munit", {"strategy": "translation", "decoder": "spade", "consistency": 1}),
     ("registration", {"diffeomorphic": True}),
     ("pseudo_healthy", {"paired": False, "gated": False, "adversary": "wgan_gp"}),
 ]

@@ -17,7 +17,7 @@ PLAIN = {"data.gin": 0, "data.gain": 1, "data.gamma": 1, "data.target": "b", "tr
 LEARNT = PLAIN | {
     "model.pseudo_labels": 0,
     "training.weights.structure": 0,
-    "training.weights.realism": 3,
+    "training.weights.realism": 3, "model.strategy": "translation",
 }
 
 

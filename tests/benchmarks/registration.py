@@ -1,6 +1,6 @@
 """Recover known warps of T1 volumes against FLAIR, beside SimpleITK's B-spline registration.
 
-    python -m tests.benchmarks.registration RUN MANIFEST [--split test] [--slices 3] [--refine 30]
+    python -m tests.benchmarks.registration RUN MANIFEST [--split test] [--slices 1] [--refine 15]
 
 Each subject's aligned T1 is warped in plane by one field: 5 by 5 control points of 3 px deviation,
 bicubic. The error is the mean distance from that warp's inverse, inside the head.
@@ -100,7 +100,7 @@ def main():
     parser.add_argument("run")
     parser.add_argument("manifest")
     parser.add_argument("--split", default="test")
-    parser.add_argument("--slices", type=int, default=3, help="of each volume, for SimpleITK")
+    parser.add_argument("--slices", type=int, default=1, help="of each volume, for SimpleITK")
     parser.add_argument("--refine", type=int, default=0, help="also try so many steps of it")
     given = parser.parse_args()
     sitk.ProcessObject.SetGlobalDefaultNumberOfThreads(torch.get_num_threads())

@@ -6,6 +6,7 @@ import torch
 from scipy import fft, ndimage
 
 from medisent.data import appearance, augmentation
+from medisent.data.augmentation import stain
 from medisent.data.settings import DataSettings
 
 PLAIN = {"gamma": 1, "gain": 1, "noise": 0, "zoom": 1, "rotation_degrees": 0}
@@ -133,3 +134,16 @@ def test_cutmix_moves_labels_with_their_voxels_and_only_between_like_rows():
     assert image[:, 0].equal(label.float())
     assert (label == 0).sum((1, 2)).tolist() == [256] + [0] * 7
     assert sum(len(own.unique()) == 2 for own in label) >= 4
+
+
+def test_stains_move_blobs_of_a_class_towards_another_and_leave_the_background():
+    torch.manual_seed(0)
+    label = torch.zeros(64, 48, 48, dtype=torch.long)
+    label[:, 8:24], label[:, 24:40] = 1, 2
+    image = torch.tensor([0.5, 0.2, 0.8])[label][:, None]
+    change = (stain(image, label, 3, 1.0) - image)[:, 0]
+    assert change[:, :3].abs().max() < 1e-4
+    assert change[:, 12:20].min() > -1e-4
+    assert 0.5 < change[:, 12:20].max() < 0.8
+    assert change[:, 28:36].max() < 1e-4
+    assert torch.equal(stain(image, label, 3, 0), image)

@@ -91,6 +91,15 @@ def test_the_published_recipe_has_the_published_terms():
     assert critic.group == "critic"
 
 
+@pytest.mark.parametrize("bundle", ["munit", "pseudo_healthy"])
+def test_the_other_published_recipes_take_a_step(bundle):
+    once = {"critic_steps": 1} if bundle == "pseudo_healthy" else {}
+    settings, method = build(bundle, read_recipe(f"{bundle}_published"), **once)
+    network, critics = method.step(batch_for(method), 0.0)
+    assert set(network.terms | critics.terms) <= set(settings.training.weights)
+    assert sum((network.terms | critics.terms).values()).isfinite()
+
+
 @pytest.mark.parametrize(
     ("term", "reached"),
     [

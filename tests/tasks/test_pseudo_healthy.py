@@ -244,3 +244,21 @@ def test_a_thin_plate_continues_a_cubic():
 def test_the_gradient_penalty_of_a_linear_critic():
     real, fake = torch.rand(2, 3, 1, 4, 4)
     assert gradient_penalty(lambda x: 0.75 * x.sum((1, 2, 3)), real, fake) == pytest.approx(4)
+
+
+@pytest.mark.parametrize("paired", [True, False])
+def test_3d_networks_train_and_heal_in_mixed_precision(manifest, tmp_path, paired):
+    settings = SMALL | {
+        "model.spatial_dims": 3,
+        "model.paired": paired,
+        "data.patch_size": [16, 16, 8],
+        "training.precision": "bfloat16",
+        "training.steps": 2,
+    }
+    well = {"subject": "h", "image": Volume(head(9)[1], AFFINE).save(tmp_path / "h.nii")}
+    rows = write_rows(tmp_path / "m.csv", [*read_rows(manifest), well | {"healthy": "1"}])
+    model = medisent.load(medisent.train("pseudo_healthy", rows, tmp_path / "r", None, settings))
+    image = head(24)[0]
+    result = model.pseudo_healthy(Volume(image, AFFINE))
+    assert np.array_equal(result.image.array[~result.region], image[~result.region])
+    assert np.isfinite(model.paint(result.image, result.lesion).array).all()

@@ -144,6 +144,12 @@ def test_the_bundle_registers_and_scores_a_manifests_pairs(
     assert (1 - scores["dice"] < 0.7 * (1 - scores["dice_before"])).all()
 
 
+def test_its_translator_can_be_explained(registrar, manifest, tmp_path):
+    found = medisent.explain(registrar, manifest, tmp_path).scores["translation"]
+    assert (found["a"]["dice"], found["b"]["brightness"]) == (None, {})
+    assert found["a"]["reconstruction_error"] < 0.2
+
+
 def test_pairs_that_cannot_be_registered_are_refused(registrar, monkeypatch):
     moving, fixed, _ = inverted_pair(54, **SLICES)
     far = moving.affine.copy()

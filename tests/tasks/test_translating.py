@@ -17,7 +17,8 @@ PLAIN = {"data.gin": 0, "data.gain": 1, "data.gamma": 1, "data.target": "b", "tr
 LEARNT = PLAIN | {
     "model.pseudo_labels": 0,
     "training.weights.structure": 0,
-    "training.weights.realism": 3, "model.strategy": "translation",
+    "training.weights.realism": 3,
+    "model.strategy": "translation",
 }
 
 
@@ -219,3 +220,16 @@ def test_a_study_counts_it_as_adaptation(manifest, tmp_path):
     assert not result.failures
     assert set(result.scores["modality"]) == {"a", "b"}
     assert "munit_content (adaptation)" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize("bundle", ["munit", "registration"])
+def test_a_run_in_mixed_precision_resumes(manifest, tmp_path, bundle):
+    own = {"data.target": "b", "training.precision": "bfloat16", "data.stains": 1}
+    settings = (MUNIT if bundle == "munit" else REGISTRATION) | own
+    medisent.train(bundle, manifest, tmp_path, overrides=settings)
+    medisent.train(bundle, manifest, tmp_path, overrides={"training.steps": 6}, resume=True)
+    assert provenance(tmp_path)["steps"] == 6
+    swapped = [r | {"modality": "a"} if r["subject"] == "s1" else r for r in read_rows(manifest)]
+    swapped[1]["label"] = ""
+    with pytest.raises(MedisentError, match="other scans"):
+        medisent.train(bundle, write_rows(tmp_path / "m.csv", swapped), tmp_path, resume=True)

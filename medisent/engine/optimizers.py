@@ -24,7 +24,8 @@ def orthogonalise(matrix: Tensor) -> Tensor:
 class Muon(torch.optim.Optimizer):
     """Nesterov momentum, orthogonalised for each layer (Jordan et al. 2024).
 
-    torch's own takes no convolutions, and computes in bfloat16, which most CPUs only emulate.
+    torch's own takes no convolutions, and always computes in bfloat16, which most CPUs only
+    emulate. This one does so under autocast.
     """
 
     def __init__(

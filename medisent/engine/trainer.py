@@ -148,7 +148,8 @@ class Trainer(SupervisedTrainer):
         for optimizer in self.optimizers[update.group]:
             for group in optimizer.param_groups:
                 group["lr"] = group["peak"] * settings.rate(progress)
-            optimizer.step()
+            with torch.autocast(self.job.device.type, torch.bfloat16, enabled=self.mixed):
+                optimizer.step()
             optimizer.zero_grad()
         return values
 

@@ -1,0 +1,15 @@
+# How the trained `cardiac_cine` bundle was made from `sdnet`, on ACDC's short-axis cine MR.
+model:
+  widths: [32, 64, 128, 128]
+  decoded: 1
+  consistency: 1
+  pseudo_labels: 0
+data: {spacing_mm: [1.4], patch_size: [128], elastic: 0.3, bigaug: 0.05}
+training:
+  minutes: 112
+  batch_size: 10
+  muon_rate: 0.015
+  averaging: 0.998
+  precision: bfloat16
+  validations: 16
+  keep: last

@@ -12,6 +12,7 @@ from medisent.errors import MedisentError, MedisentWarning
 if TYPE_CHECKING:
     from medisent import metrics
     from medisent.bundle.launch import train
+    from medisent.cardiac.measures import measure
     from medisent.evaluation.evaluate import evaluate
     from medisent.evaluation.explain import explain
     from medisent.io.dicom.seg_write import write_seg
@@ -28,6 +29,7 @@ __all__ = [
     "evaluate",
     "explain",
     "load",
+    "measure",
     "metrics",
     "read_label",
     "read_volume",
@@ -41,6 +43,7 @@ _HOMES = {
     "evaluate": "evaluation.evaluate",
     "explain": "evaluation.explain",
     "load": "tasks.loading",
+    "measure": "cardiac.measures",
     "read_label": "io.read",
     "read_volume": "io.read",
     "study": "studies.study",

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 from monai.data import Dataset
-from monai.inferers import Inferer
+from monai.inferers import Inferer as MonaiInferer
 from pydantic import TypeAdapter, ValidationError
 from torch import nn
 
@@ -26,6 +26,7 @@ from medisent.data.settings import DataSettings
 from medisent.engine.trainer import Trainer
 from medisent.errors import MedisentError, SettingsError
 from medisent.evaluation.evaluate import evaluate_rows
+from medisent.networks.inference import Inferer
 from medisent.tasks.batch import segment_all
 from medisent.tasks.inputs import Input, find_inputs, inputs_of_pairs, inputs_of_rows, of_modality
 from medisent.tasks.loading import assemble, load, settings_for_inference
@@ -37,6 +38,8 @@ from medisent.tasks.segmenter import Segmenter
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+MonaiInferer.register(Inferer)
 
 
 def _refusing(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -236,6 +239,8 @@ class MaskWriter(Evaluator):
             output_dir,
             dicom_seg=dicom_seg,
             phases=phases,
+            measures=True,
+            reports=_typed(bool, "report", self.options.get("report", True)),
             overwrite=overwrite,
         ).failures
 

@@ -4,6 +4,10 @@ model:
   decoded: 1
   consistency: 1
   pseudo_labels: 0
+  read_tied: true
+  flips: false
+  each_class: true
+  fast: true
 data: {spacing_mm: [1.4], patch_size: [128], elastic: 0.3, bigaug: 0.05}
 training:
   minutes: 112

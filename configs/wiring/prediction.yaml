@@ -13,6 +13,7 @@ inferer:
 postprocessing:
   _target_: medisent.tasks.transforms.ToMaskd
   largest_component: $@model.get("largest_component")
+  each_class: $@model.get("each_class")
 segmenter:
   _target_: medisent.wiring.segmenter
   bundle: "@bundle"

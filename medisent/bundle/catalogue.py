@@ -1,5 +1,6 @@
 """The bundles and recipes that ship with medisent. Importing this does not load torch."""
 
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +11,20 @@ from medisent.io.tables import decode, read_small_file
 from medisent.resources import BUNDLES, CONFIGS
 
 SECTIONS = ("model", "data", "training")
+#: The bundles that ship with weights, and their own metadata. Each has a recipe of its name.
+TRAINED: dict[str, dict[str, Any]] = {
+    "cardiac_cine": {
+        "description": "Trained: the ventricles and the myocardium in short-axis cine MR",
+        "copyright": "The medisent developers. The weights are under CC BY-NC-SA 4.0: see LICENSE",
+        "data_source": "ACDC, the Automated Cardiac Diagnosis Challenge",
+        "references": [
+            "Bernard et al., Deep learning techniques for automatic MRI cardiac multi-structures "
+            "segmentation and diagnosis: is the problem solved? IEEE Transactions on Medical "
+            "Imaging 37(11), 2018"
+        ],
+    }
+}
+DEFAULT_MODEL = BUNDLES / "cardiac_cine"
 #: Values for some of the settings, by section.
 Layer = dict[str, dict[str, Any]]
 
@@ -66,19 +81,25 @@ def named_or_file(given: str | Path, kind: str, folder: Path) -> Path:
 
 
 def bundle_names() -> list[str]:
-    """Return the names of all bundles."""
+    """Return the names of the bundles that are methods to train."""
     return sorted(path.stem for path in (CONFIGS / "methods").glob("*.yaml"))
 
 
 def find_bundle(name: str) -> Bundle:
     """Return a bundle by its name."""
     if name not in (names := bundle_names()):
-        raise SettingsError(f"There is no bundle {name!r}. {suggest(name, names)}")
+        raise SettingsError(f"There is no bundle {name!r}. {suggest(name, [*names, *TRAINED])}")
     path = CONFIGS / "methods" / f"{name}.yaml"
     entry = parse_yaml(path.read_text("utf-8"), path)
     shared = parse_yaml((CONFIGS / "defaults.yaml").read_text("utf-8"), "defaults.yaml")
     values = {section: shared.get(section, {}) | entry.get(section, {}) for section in SECTIONS}
     return Bundle(name, entry["method"], entry["description"], entry["references"], values)
+
+
+def find_run(run: str | os.PathLike[str]) -> Path:
+    """Return a run's folder. A trained bundle's name stands for it, unless a run here has it."""
+    path = Path(run).expanduser()
+    return BUNDLES / path if str(path) in TRAINED and not (path / "configs").is_dir() else path
 
 
 def recipe_names() -> list[str]:

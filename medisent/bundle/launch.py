@@ -6,7 +6,8 @@ from typing import Any
 
 from monai.bundle import ConfigParser
 
-from medisent.bundle.catalogue import SECTIONS, find_bundle
+from medisent.bundle.catalogue import SECTIONS, bundle_names, find_bundle, find_run
+from medisent.bundle.runs import trained_values
 from medisent.bundle.session import Session
 from medisent.bundle.settings import nest
 from medisent.data.manifest import Manifests
@@ -15,7 +16,7 @@ from medisent.io.volume import PathLike
 
 
 def train(
-    bundle: str,
+    bundle: PathLike,
     manifest: Manifests,
     output_dir: PathLike,
     recipe: PathLike | None = None,
@@ -29,7 +30,8 @@ def train(
     """Train a bundle, and return the run's folder.
 
     Args:
-        bundle: One that `medisent bundles` lists, such as `sdnet`.
+        bundle: One that `medisent bundles` lists, such as `sdnet`. A trained one, or a run's
+            folder, is fine-tuned.
         manifest: One manifest, or a list of them.
         output_dir: The run's folder.
         recipe: A recipe's name, or a YAML file with `model`, `data` and `training` sections.
@@ -39,6 +41,10 @@ def train(
         resume: Go on from the folder's last checkpoint, if it has one.
         overwrite: Start afresh in a folder that holds a run.
     """
+    bundle = str(bundle)
+    if bundle not in bundle_names() and (donor := find_run(bundle)).is_dir():
+        overrides = {**(overrides or {}), "training.start_from": bundle}
+        bundle = trained_values(donor)[0]
     config = ConfigParser.load_config_file(find_bundle(bundle).folder / "configs/train.json")
     # Built here, because paths would not survive in a config, where `#`, `@` and `$` are syntax.
     session = Session(

@@ -10,10 +10,11 @@ from typing import Any
 import yaml
 
 import medisent
-from medisent.bundle.catalogue import bundle_names, find_bundle
+from medisent.bundle.catalogue import TRAINED, bundle_names, find_bundle
 from medisent.bundle.settings import Settings, check_settings
+from medisent.bundle.tuning import Donor
 from medisent.io.atomic import write_text
-from medisent.resources import CONFIGS
+from medisent.resources import BUNDLES, CONFIGS
 
 WIRING = {
     "train": ("common", "train"),
@@ -37,6 +38,8 @@ def render(settings: Settings) -> dict[str, str]:
     """Return the text of each file of `configs/`, by its path in the bundle."""
     values, configs = settings.values(), {"metadata": _metadata(settings)}
     values["data"]["cache_dir"] = None  # a run holds no paths
+    if values["training"]["start_from"] not in TRAINED:
+        values["training"]["start_from"] = None
     if "translator" in values["model"]:
         values["model"]["translator"] = None
     for name, parts in (FOR_PAIRS if settings.model.TASK == "registration" else WIRING).items():
@@ -96,6 +99,19 @@ def _metadata(settings: Settings) -> dict[str, Any]:
     }
 
 
+def render_trained(name: str) -> dict[str, str]:
+    """Return the same for a bundle that ships with weights. Its `train.json` fine-tunes them."""
+    donor = Donor.read(str(BUNDLES / name))
+    bundle, about = donor.settings.bundle, TRAINED[name]
+    tuning = check_settings(bundle, donor.layers({})[0], {"training": {"start_from": name}})
+    metadata = _metadata(donor.settings) | about | {"name": name}
+    metadata["references"] = [*about["references"], *bundle.references]
+    return render(donor.settings) | {
+        "configs/train.json": render(tuning)["configs/train.json"],
+        "configs/metadata.json": json.dumps(metadata, indent=2) + "\n",
+    }
+
+
 def write_configs(settings: Settings, folder: Path) -> None:
     """Write `configs/` into a bundle or a run."""
     for name, text in render(settings).items():
@@ -105,3 +121,6 @@ def write_configs(settings: Settings, folder: Path) -> None:
 if __name__ == "__main__":
     for entry in map(find_bundle, bundle_names()):
         write_configs(check_settings(entry), entry.folder)
+    for trained in TRAINED:
+        for file, content in render_trained(trained).items():
+            write_text(BUNDLES / trained / file, content)

@@ -19,6 +19,7 @@ from medisent.reports.page import fill
 #: Raise it, and migrate older runs, whenever a run's files change their meaning.
 FORMAT_VERSION = 1
 WEIGHTS = "models/model.pt"
+STYLES = "models/styles.json"
 CHECKPOINT = "state/checkpoint.pt"
 #: The settings and data that the checkpoint belongs to.
 STATE = "state/run.json"

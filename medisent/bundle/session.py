@@ -15,6 +15,8 @@ from medisent.bundle.catalogue import Layer, find_bundle, read_recipe
 from medisent.bundle.inherit import inherited_layer, load_translator
 from medisent.bundle.render import write_configs
 from medisent.bundle.settings import Settings, as_stored, check_settings, differences
+from medisent.bundle.styles import write_style_range
+from medisent.bundle.tuning import Donor
 from medisent.data.artefacts import Artefacts
 from medisent.data.batch import Streams
 from medisent.data.cache import Case, cache_pairs, cache_rows
@@ -33,9 +35,22 @@ from medisent.reports.training import write_training_report
 logger = logging.getLogger(__name__)
 
 BATCH_SIZE = {2: 8, 3: 2}
-MAY_CHANGE = ("training.minutes", "training.steps", "training.checkpoint_seconds", "data.cache_dir")
+MAY_CHANGE = (
+    "training.minutes",
+    "training.steps",
+    "training.checkpoint_seconds",
+    "training.start_from",
+    "data.cache_dir",
+)
 #: What starting afresh in a run's folder removes. The state comes first, so that it is never stale.
-RESULTS = (runs.CHECKPOINT, runs.WEIGHTS, "provenance.json", "history.csv", "report.html")
+RESULTS = (
+    runs.CHECKPOINT,
+    runs.WEIGHTS,
+    runs.STYLES,
+    "provenance.json",
+    "history.csv",
+    "report.html",
+)
 
 
 def _planned(rows: list[Row], given: Settings) -> tuple[Plan, Settings]:
@@ -84,27 +99,37 @@ class Session:
         found = find_bundle(bundle)
         given = check_settings(found, stored.get("settings") or as_stored(found, base), *layers)
         resuming = bool(stored) and (self.folder / runs.CHECKPOINT).exists()
-        if donor := None if resuming else getattr(given.model, "translator", None):
-            given = check_settings(found, given.values(), inherited_layer(donor, given))
+        donor = None
+        if given.training.start_from and not resuming:
+            donor = Donor.read(given.training.start_from)
+            donor.check(bundle, self.folder)
+            if not stored:
+                given = check_settings(found, *donor.layers(as_stored(found, base)), *layers)
+        if lender := None if resuming else getattr(given.model, "translator", None):
+            given = check_settings(found, given.values(), inherited_layer(lender, given))
         Artefacts(given.data.artefacts or {}, [1.0] * given.model.spatial_dims)
         device = choose_device(device)
         self.plan, self.settings = _planned(read_manifest(manifest, dataset_dir), given)
+        self.settings = donor.fitted(self.settings) if donor else self.settings
         method = self.settings.build()
         if resuming:
             self._check_unchanged(stored)
         if donor:
-            load_translator(donor, method.network, self.settings)
+            donor.give(method, self.settings.data.classes or [])
+        if lender:
+            load_translator(lender, method.network, self.settings)
 
         paths = manifest_paths(manifest)
         self.facts = {
             "recipe": Path(recipe).name if recipe else stored.get("recipe"),
             "manifest_sha256": hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest(),
             "device": device.type,
+            "started_from": donor.facts() if donor else stored.get("started_from"),
         }
         self.unlock = self._lock()
         try:
             self.patches, validation = self._fill_cache(method.streams)
-            self._prepare_folder(fresh=not resuming)
+            self._prepare_folder(donor, fresh=not resuming)
         except BaseException:
             self.unlock()
             raise
@@ -178,7 +203,7 @@ class Session:
             ) from error
         return weakref.finalize(self, lock.release)
 
-    def _prepare_folder(self, *, fresh: bool) -> None:
+    def _prepare_folder(self, donor: Donor | None, *, fresh: bool) -> None:
         for stale in [
             *self.folder.rglob(f".*{PARTIAL}"),
             *map(self.folder.joinpath, RESULTS * fresh),
@@ -188,6 +213,7 @@ class Session:
             "format_version": runs.FORMAT_VERSION,
             "bundle": self.settings.bundle.name,
             "recipe": self.facts["recipe"],
+            "started_from": self.facts["started_from"],
             "data_sha256": self.plan.digest,
             "settings": self.settings.values(),
             "validation_subjects": sorted({row.subject for row in self.plan.validation}),
@@ -195,7 +221,10 @@ class Session:
         }
         write_json(self.folder / runs.STATE, state)
         write_configs(self.settings, self.folder)
-        write_bytes(self.folder / "LICENSE", (self.settings.bundle.folder / "LICENSE").read_bytes())
+        if fresh:  # weights keep the terms of those that they started from
+            homes = [donor.folder] if donor else []
+            terms = [own / "LICENSE" for own in (*homes, self.settings.bundle.folder)]
+            write_bytes(self.folder / "LICENSE", next(filter(Path.exists, terms)).read_bytes())
 
     def _publish(self, record: Record) -> None:
         self.provenance = runs.describe(self.settings, self.plan, record, **self.facts)
@@ -213,6 +242,9 @@ class Session:
         )  # fmt: skip
         try:
             trainer.run()
+            write_style_range(
+                self.folder, self.settings, trainer.record.kept, self.patches.labelled
+            )
             report = self.folder / "report.html"
             write_training_report(report, trainer.record.history, self.provenance)
         except KeyboardInterrupt:

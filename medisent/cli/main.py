@@ -19,7 +19,6 @@ from medisent.cli.options import (
     Modality,
     Output,
     Overwrite,
-    Run,
     Series,
     Set,
     Split,
@@ -67,11 +66,14 @@ def demo(
 @app.command()
 def bundles(name: Annotated[str | None, Argument(metavar="[NAME]")] = None) -> None:
     """List the bundles and recipes, or print one bundle's folder."""
-    from medisent.bundle.catalogue import bundle_names, find_bundle, recipe_names
+    from medisent.bundle.catalogue import TRAINED, bundle_names, find_bundle, recipe_names
+    from medisent.resources import BUNDLES
 
     if name is not None:
-        typer.echo(find_bundle(name).folder)
+        typer.echo(BUNDLES / name if name in TRAINED else find_bundle(name).folder)
         return
+    for own, about in TRAINED.items():
+        typer.echo(f"{own:16}{about['description']}")
     for bundle in map(find_bundle, bundle_names()):
         typer.echo(f"{bundle.name:16}{bundle.description}")
     typer.echo(f"\nRecipes: {', '.join(recipe_names())}")
@@ -120,7 +122,9 @@ def check(
 
 @app.command()
 def train(
-    bundle: Annotated[str, Argument(help="One that `medisent bundles` lists.")],
+    bundle: Annotated[
+        str, Argument(help="One that `medisent bundles` lists, or a run to fine-tune.")
+    ],
     manifests: Manifests,
     output: Output,
     recipe: Annotated[str | None, Option(metavar="NAME_OR_FILE", help="Settings.")] = None,
@@ -148,7 +152,10 @@ def train(
 def segment(
     inputs: Inputs,
     output: Output,
-    model: Run,
+    model: Annotated[
+        Path | None, Option(metavar="RUN", help="A run's folder. Default: cardiac_cine.")
+    ] = None,
+    report: Annotated[bool, Option(help="Write a page for each cardiac scan.")] = True,
     dicom_seg: Annotated[bool, Option("--dicom-seg", help="Also write DICOM-SEG.")] = False,
     phases: Annotated[
         str | None,
@@ -162,15 +169,15 @@ def segment(
     device: Device = "auto",
     overwrite: Overwrite = False,
 ) -> None:
-    """Write a mask for each scan. A rerun skips finished ones."""
+    """Write masks, and for hearts measures and reports. A rerun skips finished scans."""
+    from medisent.bundle.catalogue import DEFAULT_MODEL
     from medisent.tasks.batch import segment_all
     from medisent.tasks.inputs import find_inputs, of_modality
     from medisent.tasks.outcome import exit_code
     from medisent.tasks.segmenter import Segmenter
 
-    segmenter = medisent.load(model, device, overrides=parse_overrides(assignments)).needs(
-        Segmenter
-    )
+    overrides = parse_overrides(assignments)
+    segmenter = medisent.load(model or DEFAULT_MODEL, device, overrides=overrides).needs(Segmenter)
     if modality and segmenter.modalities:
         segmenter.side(modality)
     found = find_inputs(
@@ -187,6 +194,8 @@ def segment(
         output,
         dicom_seg=dicom_seg,
         phases=phases,
+        measures=True,
+        reports=report,
         overwrite=overwrite,
     )
     raise typer.Exit(exit_code(outcome.failures))
@@ -196,7 +205,9 @@ def segment(
 def evaluate(
     manifests: Manifests,
     output: Output,
-    model: Annotated[Path | None, Option(metavar="RUN", help="A run to score.")] = None,
+    model: Annotated[
+        Path | None, Option(metavar="RUN", help="A run to score, or cardiac_cine.")
+    ] = None,
     masks: Annotated[Path | None, Option(metavar="DIR", help="Or a folder of masks.")] = None,
     classes: Annotated[
         str | None, Option(help="What the masks' values mean, if not what the labels' do.")
@@ -311,13 +322,14 @@ def adapt(
     overwrite: Overwrite = False,
 ) -> None:
     """Re-estimate a run's batch norms on a new site's unlabelled scans."""
+    from medisent.bundle.catalogue import find_run
     from medisent.tasks.adapt import adapt_run
     from medisent.tasks.inputs import find_inputs
     from medisent.tasks.segmenter import Segmenter
 
     model = medisent.load(run, device).needs(Segmenter)
     found = find_inputs(inputs, model.channels, series=series, split=split, dataset_dir=dataset_dir)
-    adapt_run(run.expanduser(), model, found, output.expanduser(), overwrite=overwrite)
+    adapt_run(find_run(run), model, found, output.expanduser(), overwrite=overwrite)
 
 
 app.command()(modalities.translate)

@@ -3,9 +3,50 @@
 import numpy as np
 from scipy import ndimage
 
+#: A part beyond a gap is kept if it has this share of the largest, and half lies in line with it.
+BRIDGED_SHARE = 0.1
 
-def largest_component(mask: np.ndarray) -> np.ndarray:
-    """Keep the largest connected part of a 3D mask's foreground, whatever classes it is made of."""
-    foreground = mask > 0
+
+def bounding_box(marked: np.ndarray) -> tuple[slice, ...]:
+    """Return the box around all true voxels of a 3D array, which must have some."""
+    plane = marked.any(2)
+    ends = map(np.flatnonzero, (plane.any(1), plane.any(0), marked.any((0, 1))))
+    return tuple(slice(int(own[0]), int(own[-1]) + 1) for own in ends)
+
+
+def largest_of_each(mask: np.ndarray, across: int) -> np.ndarray:
+    """Clean up the foreground and then each class, with `across` as the slice axis."""
+    cleaned = np.zeros_like(mask)
+    if mask.any():
+        around = bounding_box(mask > 0)
+        part = largest_component(np.ascontiguousarray(mask[around]), across=across)
+        for value, box in enumerate(ndimage.find_objects(part), 1):
+            if box is not None:
+                cleaned[around][box][largest_component(part[box] == value, across=across)] = value
+    return cleaned
+
+
+def largest_component(mask: np.ndarray, *, across: int | None = None) -> np.ndarray:
+    """Keep the largest connected part of a 3D mask's foreground, whatever classes it is made of.
+
+    Args:
+        mask: Class indices.
+        across: A slice axis. If given, large parts in line with the largest along it stay too, so
+            that one failed slice does not take all beyond it along.
+    """
+    if not mask.any():
+        return mask
+    box = bounding_box(mask > 0)
+    foreground = mask[box] > 0
     parts, count = ndimage.label(foreground, np.ones((3, 3, 3)))
-    return mask * (parts == np.bincount(parts[foreground]).argmax()) if count > 1 else mask
+    if count == 1:
+        return mask
+    sizes = np.bincount(parts[foreground])
+    kept = np.arange(count + 1) == sizes.argmax()
+    if across is not None:
+        shadow = kept[parts].any(across, keepdims=True)
+        in_line = np.bincount(parts[foreground & shadow], minlength=count + 1)
+        kept |= (sizes >= BRIDGED_SHARE * sizes.max()) & (2 * in_line >= sizes)
+    cleaned = np.zeros_like(mask)
+    cleaned[box] = mask[box] * kept[parts]
+    return cleaned

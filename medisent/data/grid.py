@@ -1,6 +1,6 @@
 """Onto the network's grid and back. Training and inference both come through here."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -50,16 +50,26 @@ class NetworkGrid(NamedTuple):
         """Resample class indices, each class linearly, so that edges do not turn to steps."""
         oriented = torch.from_numpy(self.orientation.apply(indices).copy())
         values = torch.from_numpy(np.unique(indices))
-        winners = _largest(
-            (resize((oriented == v).float(), self.shape) for v in values), self.shape
-        )
+        winners = _largest(resize((oriented == v).float(), self.shape) for v in values)
         return values[winners.long()].numpy()
 
     def mask(self, probabilities: Tensor) -> np.ndarray:
         """Turn `(K, x, y, z)` on this grid into class indices on the scan's own."""
         shape = self.orientation.shape
-        winners = _largest((resize(plane, shape) for plane in probabilities), shape)
-        return self.orientation.undo(winners.numpy().astype(np.uint8))
+        mask = np.zeros(shape, np.uint8, order="F")
+        # Where the background has over half of the probability, it wins: only the rest is done.
+        if (contested := probabilities[0].amin(2) <= 0.5).any():
+            (x, from_x, rows), (y, from_y, columns) = (
+                _reach(contested.any(1 - axis), shape[axis]) for axis in (0, 1)
+            )
+            size = len(rows), len(columns), shape[2]
+            # The floor keeps out denormal numbers, on which CPUs are slow.
+            planes = (
+                own[from_x, from_y].permute(2, 0, 1).clamp(min=1e-12) for own in probabilities
+            )
+            maps = (resize((rows @ own @ columns.T).permute(1, 2, 0), size) for own in planes)
+            mask[x, y] = _largest(maps).numpy()
+        return self.orientation.undo(mask)
 
     def values(self, array: Tensor) -> np.ndarray:
         """Resample `(x, y, z)` from this grid to the scan's own."""
@@ -94,12 +104,25 @@ def pair_on_grid(moving: Volume, fixed: Volume, data: DataSettings) -> tuple[Net
     return grid, torch.stack([resize(own, grid.shape) for own in oriented])
 
 
-def _largest(maps: Iterable[Tensor], shape: Sequence[int]) -> Tensor:
+def _reach(marked: Tensor, size: int) -> tuple[slice, slice, Tensor]:
+    """Along an axis resized to `size`: what the marked voxels reach, its sources, their weights."""
+    weights = resize(torch.eye(len(marked))[..., None], (size, len(marked), 1))[..., 0]
+
+    def span(used: Tensor) -> slice:
+        return slice(int(used.nonzero().min()), int(used.nonzero().max()) + 1)
+
+    reached = span(weights[:, marked].any(1))
+    sources = span(weights[reached].any(0))
+    return reached, sources, weights[reached, sources]
+
+
+def _largest(maps: Iterator[Tensor]) -> Tensor:
     """An argmax that holds one map at a time, so that memory does not grow with the classes."""
-    best, winners = torch.full((*shape,), -1.0), torch.zeros(*shape, dtype=torch.int16)
-    for index, values in enumerate(maps):
+    best = next(maps)
+    winners = torch.zeros_like(best, dtype=torch.int16)
+    for index, values in enumerate(maps, 1):
         winners.masked_fill_(values > best, index)
-        torch.maximum(best, values, out=best)
+        best = torch.maximum(values, best)
     return winners
 
 
@@ -116,10 +139,11 @@ def resize(array: Tensor, shape: Sequence[int]) -> Tensor:
 
 def normalise(array: np.ndarray, data: DataSettings) -> np.ndarray:
     """Scale one channel of one frame: to the range 0 to 1, or to zero mean and unit variance."""
-    array = np.array(array, dtype=np.float32, order="C")
+    array = np.array(array, dtype=np.float32, order="K")
     zero, unit = intensity_scale(array, data)
-    array = (array - zero) / unit
-    return array if data.normalisation == "zscore" else np.clip(array, 0, 1)
+    array -= zero
+    array /= unit
+    return array if data.normalisation == "zscore" else array.clip(0, 1, out=array)
 
 
 def intensity_scale(array: np.ndarray, data: DataSettings) -> tuple[float, float]:
@@ -128,7 +152,7 @@ def intensity_scale(array: np.ndarray, data: DataSettings) -> tuple[float, float
         return float(array.mean(dtype=float)), float(array.std(dtype=float)) or 1.0
     low, high = data.window
     if data.normalisation == "percentile":
-        low, high = np.percentile(array, data.percentiles).tolist()
+        low, high = np.percentile(array.ravel("K"), data.percentiles).tolist()
         if low == high:  # nearly all background
             low, high = float(array.min()), float(array.max())
     return low, high - low or 1.0

@@ -16,6 +16,9 @@ class TrainingSettings(Section):
         20.0, description="Wall time, caching and validation included. Giving `steps` unsets it"
     )
     steps: Count | None = Field(None, description="With both given, whichever ends first")
+    start_from: str | None = Field(
+        None, description="A run, or `cardiac_cine`, whose settings and weights to fine-tune"
+    )
     seed: int = Field(0, ge=0, lt=2**32, description="For weights, patches and drawn subjects")
     batch_size: Annotated[int, Field(ge=1, le=1024)] | None = Field(
         None, description="Labelled patches in each step. Default: 8 in 2D, 2 in 3D"

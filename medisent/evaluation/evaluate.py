@@ -15,6 +15,7 @@ import pandas as pd
 from medisent.data.loading import RowReader
 from medisent.data.manifest import Manifests, Row, read_manifest
 from medisent.errors import ManifestError, MedisentError, MedisentWarning
+from medisent.evaluation.agreement import Hearts
 from medisent.evaluation.masks import MaskFolder
 from medisent.evaluation.predictions import predict
 from medisent.evaluation.summary import ALL, summarise
@@ -23,6 +24,7 @@ from medisent.io.tables import write_csv
 from medisent.io.volume import PathLike
 from medisent.metrics.segmentation import check_tolerance, segmentation_scores
 from medisent.progress import track
+from medisent.reports.agreement import cardiac_blocks
 from medisent.reports.cases import CaseView, case_view
 from medisent.reports.evaluation import write_evaluation_report
 from medisent.reports.synthesis import synthesis_blocks
@@ -38,6 +40,7 @@ logger = logging.getLogger(__name__)
 IDENTITY = ("case", "subject", "domain", "modality", "phase")
 OUTPUTS = ("scores.csv", "summary.csv", "report.html")
 SYNTHESIS_OUTPUTS = ("synthesis.csv", "leakage.csv")
+CARDIAC_OUTPUTS = ("agreement_subjects.csv", "agreement.csv", "flags.csv")
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,9 @@ class Evaluation:
         failures: Why each case that could not be scored was left out.
         synthesis: For a `pseudo_healthy` run, its measures as in `synthesis.csv`.
         leakage: Likewise: the share of the lesion that is rebuilt, with its mask and without.
+        measures: For subjects whose `lv` is labelled at ED and ES, as in `agreement_subjects.csv`.
+        agreement: Their bias and limits of agreement, as in `agreement.csv`.
+        flags: For masks that were checked, a row for each case, as in `flags.csv`.
         views: Internal: slices of the best, median and worst case, if a report was written.
     """
 
@@ -59,6 +65,9 @@ class Evaluation:
     views: list[CaseView] = field(default_factory=list, repr=False)
     synthesis: pd.DataFrame | None = None
     leakage: dict[str, float] = field(default_factory=dict)
+    measures: pd.DataFrame | None = None
+    agreement: pd.DataFrame | None = None
+    flags: pd.DataFrame | None = None
 
 
 def evaluate(
@@ -142,10 +151,10 @@ def evaluate_rows(
             "column, or choose another --split."
         )
     if output_dir is not None:
-        names = OUTPUTS + SYNTHESIS_OUTPUTS * bool(score_synthesis)
+        names = OUTPUTS + CARDIAC_OUTPUTS + SYNTHESIS_OUTPUTS * bool(score_synthesis)
         refuse_existing(*map(output_dir.joinpath, names), overwrite=overwrite)
         make_folder(output_dir)
-    reader, records = RowReader(), []
+    reader, records, hearts = RowReader(), [], Hearts()
     failures: Failures = {}
     for case, own in track(labelled.items(), "Scoring"):
         with noting_failure(case, failures):
@@ -160,16 +169,20 @@ def evaluate_rows(
                 )
                 extras = {key: values[index - 1] for key, values in pair.extras.items()}
                 records.append(identity | {"class": name} | score._asdict() | extras)
+            if not own.moving:
+                hearts.add(own.row, pair)
     refuse_if_all_failed(failures, len(labelled))
     scores = pd.DataFrame(records)
-    result = Evaluation(scores, summarise(scores), failures)
-    shown, tables, blocks = _best_to_worst(scores), {}, []
+    cardiac = hearts.tables(scores)
+    result = Evaluation(scores, summarise(scores), failures, **cardiac._asdict())
+    shown, blocks = _best_to_worst(scores), []
+    tables = {n: own for n, own in zip(CARDIAC_OUTPUTS, cardiac, strict=True) if own is not None}
     if score_synthesis:
         made = score_synthesis(
             [own for case, own in labelled.items() if case not in failures], shown=shown
         )
         result = replace(result, synthesis=made.table, leakage=made.leakage)
-        tables = dict(
+        tables |= dict(
             zip(SYNTHESIS_OUTPUTS, (made.table, pd.DataFrame([made.leakage])), strict=True)
         )
         blocks = synthesis_blocks(*made) if output_dir else []
@@ -179,11 +192,20 @@ def evaluate_rows(
     result.views.extend(
         view_case(title, labelled[case], source, reader) for case, title in shown.items()
     )
+    for name in set(CARDIAC_OUTPUTS) - set(tables):
+        (output_dir / name).unlink(missing_ok=True)  # another evaluation's
     for name, table in ({"scores.csv": scores, "summary.csv": result.summary} | tables).items():
         write_csv(output_dir / name, table.columns, table.itertuples(index=False))
     report = output_dir / "report.html"
     write_evaluation_report(
-        report, scores, result.summary, result.views, failures, tolerance_mm, blocks
+        report,
+        scores,
+        result.summary,
+        result.views,
+        failures,
+        tolerance_mm,
+        blocks,
+        cardiac_blocks(*cardiac),
     )
     overall = result.summary.set_index(["domain", "class"]).sort_index().loc[ALL, "dice"]
     means = ", ".join(f"{name} {value:.3f}" for name, value in overall.items())
@@ -195,10 +217,11 @@ def _best_to_worst(scores: pd.DataFrame) -> dict[str, str]:
     """Return a title for the best, the median and the worst case."""
     ranked = scores.groupby("case", sort=False)["dice"].mean().dropna().sort_values()
     ranks = {"Best": len(ranked) - 1, "Median": len(ranked) // 2, "Worst": 0} if len(ranked) else {}
-    return {
-        ranked.index[place]: f"{rank}: {ranked.index[place]}, Dice {ranked.iloc[place]:.3f}"
-        for rank, place in ranks.items()
-    }
+    titles: dict[str, str] = {}
+    for rank, place in ranks.items():
+        case = ranked.index[place]
+        titles.setdefault(case, f"{rank}: {case}, Dice {ranked.iloc[place]:.3f}")
+    return titles
 
 
 def _synthesis_scorer(

@@ -32,6 +32,7 @@ class Pair(NamedTuple):
 
     Attributes:
         extras: Further columns of `scores.csv`, with a value for each class.
+        mask: The prediction as it was given, with its flags.
     """
 
     image: Volume
@@ -39,6 +40,7 @@ class Pair(NamedTuple):
     prediction: np.ndarray
     names: list[str]
     extras: dict[str, list[float]]
+    mask: Volume
 
 
 def predict(own: Input, source: MaskFolder | Model, reader: RowReader) -> Pair:
@@ -69,7 +71,7 @@ def predict(own: Input, source: MaskFolder | Model, reader: RowReader) -> Pair:
             "dice_before": [dice(before == n, reference == n) for n in range(1, len(names) + 1)],
             "folded_share": [registration.folded_share] * len(names),
         }
-    return Pair(channels[0], reference, indices(mask), names, extras)
+    return Pair(channels[0], reference, indices(mask), names, extras, mask)
 
 
 def _shared_classes(

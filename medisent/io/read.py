@@ -53,9 +53,16 @@ def _read(path: Path, series: str | int | None) -> Volume:
         return read_dicom(path, series)
     if kind == "nifti":
         nifti = read_nifti(path)
-        classes = read_note(path).get("classes", {})
+        note = read_note(path)
         synthetic = nifti.header["descrip"].item() == SYNTHETIC
-        return Volume(*nifti[:2], classes=classes, synthetic=synthetic, header=nifti.header)
+        return Volume(
+            *nifti[:2],
+            classes=note.get("classes", {}),
+            flags=tuple(note.get("flags", ())),
+            checks=note.get("checks", {}),
+            synthetic=synthetic,
+            header=nifti.header,
+        )
     if kind is not None:
         from medisent.io.itk import read_itk
 
@@ -96,7 +103,9 @@ def read_label(path: PathLike, *, like: Volume) -> Volume:
             "Check that they belong together, and save one label value for each voxel."
         )
     array = onto_grid(label.array, label.affine, like.array.shape, like.affine, source=path)
-    return Volume(_whole(array, path), like.affine, classes=label.classes, header=like.header)
+    return replace(
+        label, array=_whole(array, path), affine=like.affine, synthetic=False, header=like.header
+    )
 
 
 def _whole(array: np.ndarray, path: Path) -> np.ndarray:

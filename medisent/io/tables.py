@@ -156,10 +156,15 @@ def _table(columns: list[str], lines: Iterator[tuple[int, list[str]]], path: Pat
     return Table(named, rows)
 
 
+def inert(cell: Any) -> Any:
+    """Put a quote before text that a spreadsheet would run as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell
+
+
 def write_csv(path: Path, columns: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:
-    """Write a CSV file. Text that a spreadsheet would run as a formula gets a leading quote."""
+    """Write a CSV file, with every cell `inert`."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     for row in (columns, *rows):
-        writer.writerow(f"'{c}" if isinstance(c, str) and FORMULA.match(c) else c for c in row)
+        writer.writerow(map(inert, row))
     write_text(path, text.getvalue())

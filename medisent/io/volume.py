@@ -25,6 +25,7 @@ class Volume:
         affine: 4 x 4, from voxel indices to RAS coordinates in mm.
         classes: For a mask, each class's name and value.
         flags: For a predicted mask, what to check, in plain words.
+        checks: The numbers behind some flags: `style_distance` and `restyled_dice`.
         frame: The frame of a 4D scan, from 0, that this 3D volume belongs to, if that is known.
         synthetic: Whether a network drew it, or the scan that it comes from. `save` marks it so.
         header: Internal: what writers need from the source (a NIfTI header or a DICOM scan).
@@ -34,6 +35,7 @@ class Volume:
     affine: np.ndarray
     classes: dict[str, int] = field(default_factory=dict, kw_only=True)
     flags: tuple[str, ...] = field(default=(), kw_only=True)
+    checks: dict[str, float] = field(default_factory=dict, kw_only=True)
     frame: int | None = field(default=None, kw_only=True)
     synthetic: bool = field(default=False, kw_only=True)
     header: Any = field(default=None, kw_only=True, repr=False)
@@ -51,6 +53,20 @@ class Volume:
             )
         object.__setattr__(self, "array", array.view(np.uint8) if array.dtype == bool else array)
         object.__setattr__(self, "affine", affine)
+
+    @classmethod
+    def from_sitk(cls, image: Any) -> "Volume":
+        """Return a copy of a SimpleITK image of two to four axes."""
+        from medisent.io.itk import from_image
+
+        array, affine = from_image(image, "The SimpleITK image")
+        return cls(array[..., 0] if array.shape[3:] == (1,) else array, affine)
+
+    def to_sitk(self) -> Any:
+        """Return a copy as a SimpleITK image of three axes, or four with time as the last."""
+        from medisent.io.itk import to_image
+
+        return to_image(self.array, self.affine)
 
     @property
     def spacing_mm(self) -> tuple[float, float, float]:
@@ -78,18 +94,19 @@ class Volume:
         return save_volume(self, Path(path), overwrite=overwrite)
 
 
-def save_volume(volume: Volume, path: Path, *, overwrite: bool, **note: str) -> Path:
-    """Write a volume as NIfTI, with its classes and `note` in the header."""
+def save_volume(volume: Volume, path: Path, *, overwrite: bool, **note: Any) -> Path:
+    """Write a volume as NIfTI, with its classes, flags and `note` in the header."""
     if not path.name.lower().endswith((".nii", ".nii.gz")):
         raise OutputError(f"{path}: volumes are saved as NIfTI. End the name in .nii.gz or .nii.")
     refuse_existing(path, overwrite=overwrite)
     array = volume.array.astype(np.float32) if volume.array.dtype == np.float16 else volume.array
+    own = {"classes": volume.classes, "flags": volume.flags, "checks": volume.checks}
     write_nifti(
         path,
         array,
         volume.affine,
         like=volume.header if hasattr(volume.header, "get_sform") else None,
-        note={"classes": volume.classes, **note} if volume.classes else note,
+        note={key: value for key, value in own.items() if value} | note,
         synthetic=volume.synthetic,
     )
     return path

@@ -24,6 +24,14 @@ class Update(NamedTuple):
     progress: float | None = None
 
 
+class ClassAxis(NamedTuple):
+    """Along `axis` of a weight, from `first` on, each class has `width` places."""
+
+    axis: int
+    first: int
+    width: int = 1
+
+
 class Method(nn.Module, ABC):
     """A way of training `network`, which is all that ships.
 
@@ -51,6 +59,10 @@ class Method(nn.Module, ABC):
     @abstractmethod
     def validate(self, cases: Iterable[Case]) -> dict[str, float]:
         """Return named scores. The first picks the checkpoint, and higher is better."""
+
+    def class_axes(self) -> dict[str, ClassAxis]:
+        """Return the network's weights that have places for each class, by their names."""
+        return {}
 
     def guess(self, image: np.ndarray) -> np.ndarray:
         """Return pseudo-labels for a cached scan `(C, x, y, z)`, if `streams` asks for them."""

@@ -58,6 +58,7 @@ class DGNetMethod(Segmentation):
     """Learns steps on some domains that also help on another."""
 
     Settings = DGNetSettings
+    OUTPUT = "task"
     model: DGNetSettings
     network: DGNet
 

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from typing import Annotated, Literal
 
 import torch
-from monai.inferers import Inferer
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import l1_loss
@@ -18,6 +17,7 @@ from medisent.losses.alignment import huber_penalty, structure_distance, warped_
 from medisent.methods.base import Method, Update
 from medisent.methods.settings import Width, level_strides
 from medisent.methods.translation import Critics, TranslatorSettings
+from medisent.networks.inference import Inferer
 from medisent.networks.matcher import Matcher, RegistrationNetwork
 from medisent.networks.munit import SOURCE, TARGET
 from medisent.networks.refinement import FieldInferer

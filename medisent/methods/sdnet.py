@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Literal, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.nn.functional import l1_loss
 
@@ -17,7 +17,7 @@ from medisent.losses.adversarial import least_squares
 from medisent.losses.disentanglement import disagreement, edge_share, gaussian_kl
 from medisent.losses.segmentation import dice_cross_entropy
 from medisent.methods.anatomy import Movement, StyleBank, temporal_error
-from medisent.methods.base import Update
+from medisent.methods.base import ClassAxis, Update
 from medisent.methods.segmentation import Segmentation
 from medisent.methods.settings import RebuildingSettings, Width, Widths
 from medisent.networks.blocks import Binarisation, conv, every_other
@@ -37,11 +37,16 @@ FACTORS_START = 0.15
 class SDNetSettings(RebuildingSettings):
     """The `model` section of the `sdnet` bundle."""
 
+    AT_INFERENCE = (*RebuildingSettings.AT_INFERENCE, "read_tied")
+
     anatomy_channels: Width | None = Field(None, description="Default: the classes and five more")
     binarisation: Binarisation = Field("argmax", description="`argmax`, `round` or `gumbel`")
     tied: bool = Field(True, description="Supervise one anatomy channel as each class")
     protected: bool = Field(
         False, description="Keep the free channels and their losses from moving the tied ones"
+    )
+    read_tied: bool = Field(
+        False, description="Read the mask from the tied channels, and leave the segmentor out"
     )
     segmentor_widths: Widths | None = Field(
         None, description="The segmentor's hidden layers. Default: one, 8 or more wide"
@@ -61,6 +66,12 @@ class SDNetSettings(RebuildingSettings):
     )
     equivariance: bool = Field(False, description="Make the anatomy move as the image is moved")
     temporal: int = Field(0, ge=0, le=1024, description="Pairs of cine frames in a batch")
+
+    @model_validator(mode="after")
+    def _has_tied_channels(self) -> Self:
+        if self.read_tied and not (self.tied and self.protected):
+            raise ValueError("read_tied needs tied and protected")
+        return self
 
     def resolved(self, plan: Plan) -> Self:
         """Fill in the defaults that depend on the data."""
@@ -105,6 +116,7 @@ class SDNetMethod(Segmentation):
             anatomy_channels=channels,
             binarisation=model.binarisation,
             tied=classes * (model.tied and model.protected),
+            read_tied=model.read_tied,
         ).to(memory_format=encoder.layout)  # type: ignore[call-overload]
         self.critic = patch_critic(dims, classes, model.critic_widths) if model.adversary else None
         self.bank = StyleBank(model.style_dims) if model.factors else None
@@ -123,6 +135,22 @@ class SDNetMethod(Segmentation):
         """The critic has an optimizer of its own."""
         network = [*super().groups()["network"], *filter(None, [self.temporal])]
         return {"network": network} | ({"critic": [self.critic]} if self.critic else {})
+
+    def class_axes(self) -> dict[str, ClassAxis]:
+        """Beside the logits, each layer that gives or reads the anatomy channels."""
+        network, style = self.network, self.network.style_encoder
+        decoders = (
+            network.decoder.blocks
+            if isinstance(network.decoder, SpadeDecoder)
+            else [network.decoder]
+        )
+        readers = (self.convolutions(own)[0] for own in (network.segmentor, style, *decoders))
+        return {
+            **super().class_axes(),
+            **self.output_axes(network.anatomy_encoder.head, first=0),
+            **{f"{name}.weight": ClassAxis(1, 0) for name in readers},
+            "style_encoder.hidden.0.weight": ClassAxis(1, style.POOLED, self.in_channels),
+        }
 
     def step(self, batch: Batch, progress: float) -> Iterator[Update]:
         """Fit the decomposition and the labels; then teach the critic, if there is one."""

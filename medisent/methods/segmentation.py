@@ -13,10 +13,10 @@ from torch.nn.functional import cross_entropy
 from medisent.data.batch import Batch, Streams
 from medisent.data.cache import Case
 from medisent.data.classes import IGNORED
-from medisent.data.cleanup import largest_component
+from medisent.data.cleanup import largest_component, largest_of_each
 from medisent.data.settings import DataSettings
 from medisent.losses.segmentation import soft_dice_distance
-from medisent.methods.base import Method
+from medisent.methods.base import ClassAxis, Method
 from medisent.methods.settings import SegmentationSettings, level_strides
 from medisent.metrics.segmentation import dice
 from medisent.networks.blocks import reverse_gradient
@@ -31,6 +31,8 @@ class Segmentation(Method):
     """
 
     Settings: ClassVar[type[SegmentationSettings]] = SegmentationSettings
+    #: The part of the network that ends in the class logits.
+    OUTPUT: ClassVar[str] = "segmentor"
 
     def __init__(self, model: SegmentationSettings, data: DataSettings) -> None:
         super().__init__()
@@ -49,6 +51,23 @@ class Segmentation(Method):
     def groups(self) -> dict[str, list[nn.Module]]:
         """With its gradient reversed, the domain's critic learns in the network's own step."""
         return {"network": [self.network, *filter(None, [self.domain_critic])]}
+
+    def class_axes(self) -> dict[str, ClassAxis]:
+        """Those of the layer that `OUTPUT` names, which give the background first."""
+        return self.output_axes(self.network.get_submodule(self.OUTPUT), first=1)
+
+    def output_axes(self, module: nn.Module, *, first: int) -> dict[str, ClassAxis]:
+        """Return the axes of the outputs of a module's last convolution."""
+        return {
+            f"{self.convolutions(module)[-1]}.{own}": ClassAxis(0, first)
+            for own in ("weight", "bias")
+        }
+
+    def convolutions(self, module: nn.Module) -> list[str]:
+        """Return the names, in the network, of a module's convolutions."""
+        inside = set(module.modules())
+        named = self.network.named_modules()
+        return [n for n, own in named if own in inside and isinstance(own, nn.Conv2d | nn.Conv3d)]
 
     def shared_terms(
         self, batch: Batch, masks: Tensor, deep: Tensor, progress: float
@@ -130,7 +149,9 @@ class Segmentation(Method):
         return confidence.cpu().numpy(), mask.cpu().numpy()
 
     def _cleaned(self, mask: np.ndarray) -> np.ndarray:
-        return largest_component(mask) if self.model.largest_component else mask
+        if not self.model.largest_component:
+            return mask
+        return largest_of_each(mask, 2) if self.model.each_class else largest_component(mask)
 
     def validate(self, cases: Iterable[Case]) -> dict[str, float]:
         """Score whole volumes on the network's grid, cleaned up as at inference, without flips."""

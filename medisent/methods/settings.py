@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from monai.inferers import Inferer
 from pydantic import Field, model_validator
 
 from medisent.data.manifest import Row
@@ -12,7 +11,8 @@ from medisent.data.settings import DataSettings
 from medisent.errors import SettingsError
 from medisent.networks.adaptation import AdaptingInferer
 from medisent.networks.blocks import NormKind
-from medisent.networks.inference import WindowInferer
+from medisent.networks.fast import FastInferer
+from medisent.networks.inference import Inferer, WindowInferer
 from medisent.networks.unet import plan_strides
 from medisent.settings import Count, Listed, NonNegative, Positive, Section, Share, per_axis
 
@@ -54,7 +54,9 @@ class ModelSettings(Section):
 class SegmentationSettings(ModelSettings):
     """The `model` section of a segmenting bundle."""
 
-    AT_INFERENCE: ClassVar[tuple[str, ...]] = ("window", "overlap", "flips", "largest_component")
+    AT_INFERENCE: ClassVar[tuple[str, ...]] = (
+        "window", "overlap", "flips", "largest_component", "each_class", "fast", "margin", "flags",
+    )  # fmt: skip
 
     widths: Widths = Field([16, 32, 64, 128], description="The encoder's channels at each level")
     stem_stride: int = Field(2, ge=1, le=2, description="1 for full resolution, at thrice the cost")
@@ -95,12 +97,28 @@ class SegmentationSettings(ModelSettings):
         description="Keep only the largest connected foreground. Default: if nine in ten "
         "training labels are one piece",
     )
+    each_class: bool = Field(
+        False,
+        description="With that, clean each class too; but keep large parts beyond a skipped slice",
+    )
+    fast: bool = Field(
+        False, description="Fold batch norms, and segment a cine only near what its first frame has"
+    )
+    margin: Count = Field(16, description="How near, in the network's voxels")
+    flags: bool = Field(True, description="Check each mask, and say in its flags what looks wrong")
 
     @model_validator(mode="after")
     def _window_fits(self) -> Self:
         if self.window is not None and len(self.window) not in (1, self.spatial_dims):
             raise ValueError(f"window needs {self.spatial_dims} sizes, or one for all axes")
+        if self.fast and not (self.is_local and self.spatial_dims == 2):
+            raise ValueError("fast needs 2D, the norm `batch`, no local_contrast and no translator")
         return self
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the network treats a part of a slice as it does the whole."""
+        return self.norm == "batch" and not self.local_contrast and not self.TWO_MODALITIES
 
     def resolved(self, plan: Plan) -> Self:
         """Fill in the defaults that depend on the data."""
@@ -130,7 +148,11 @@ class SegmentationSettings(ModelSettings):
 
     def inferer(self) -> Inferer:
         """Return the inferer that these settings describe."""
-        return self.windows()
+        if not self.fast:
+            return self.windows()
+        stride = self.stem_stride * 2 ** (len(self.widths) - 1)
+        one_piece = bool(self.largest_component)
+        return FastInferer(self.windows(), margin=self.margin, multiple=stride, one_piece=one_piece)
 
     def windows(self, *, flips: bool = True) -> WindowInferer:
         """Return the sliding windows."""
@@ -155,5 +177,5 @@ class RebuildingSettings(SegmentationSettings):
     def inferer(self) -> Inferer:
         """Return the inferer that these settings describe."""
         if not self.adapt_steps:
-            return self.windows()
+            return super().inferer()
         return AdaptingInferer(self.windows(), steps=self.adapt_steps, rate=self.adapt_rate)

@@ -16,6 +16,7 @@ from medisent.networks.unet import UNet
 class UNetMethod(Segmentation):
     """Segments the image directly. By default it learns from the labels alone."""
 
+    OUTPUT = "head"
     network: UNet
 
     def __init__(self, model: SegmentationSettings, data: DataSettings) -> None:

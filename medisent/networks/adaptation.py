@@ -5,12 +5,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from monai.inferers import Inferer
 from torch import Tensor, nn
 from torch.nn.functional import l1_loss
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from medisent.networks.inference import VOXELS_AT_ONCE, WindowInferer
+from medisent.networks.inference import VOXELS_AT_ONCE, Inferer, WindowInferer
 
 
 def batch_norms(network: nn.Module) -> list[_BatchNorm]:

@@ -1,15 +1,19 @@
 """Layers that several networks share."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import torch
-from monai.networks.layers import Conv, Norm
 from torch import Tensor, nn
 from torch.nn import functional
 
 NormKind = Literal["batch", "instance", "group"]
 Binarisation = Literal["argmax", "round", "gumbel"]
+
+#: By the number of spatial axes. MONAI has such tables too, but takes seconds to import.
+CONVOLUTION: dict[int, Any] = {2: nn.Conv2d, 3: nn.Conv3d}
+TRANSPOSED: dict[int, Any] = {2: nn.ConvTranspose2d, 3: nn.ConvTranspose3d}
+BATCH_NORM: dict[int, Any] = {2: nn.BatchNorm2d, 3: nn.BatchNorm3d}
 
 
 def conv(
@@ -24,7 +28,7 @@ def conv(
     """A convolution that divides the size by its stride."""
     sizes = [kernel] * dims if isinstance(kernel, int) else kernel
     padding = [(size - 1) // 2 for size in sizes]
-    return Conv[Conv.CONV, dims](inputs, outputs, sizes, stride, padding, bias=bias)
+    return CONVOLUTION[dims](inputs, outputs, sizes, stride, padding, bias=bias)
 
 
 def conv_norm(
@@ -39,7 +43,7 @@ def conv_norm(
     """Convolution, normalisation and ReLU."""
     layer: nn.Module = nn.Identity()
     if norm == "batch":
-        layer = Norm[Norm.BATCH, dims](outputs)
+        layer = BATCH_NORM[dims](outputs)
     elif norm:
         groups = outputs if norm == "instance" else max(g for g in (1, 2, 4) if outputs % g == 0)
         layer = nn.GroupNorm(groups, outputs)

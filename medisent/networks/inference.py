@@ -1,15 +1,26 @@
-"""Running a network over a whole scan with MONAI's sliding windows."""
+"""Running a network over a whole scan, with MONAI's sliding windows where it is too large."""
 
 import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from monai.inferers import Inferer, SliceInferer, SlidingWindowInferer
 from torch import Tensor
 
 #: How many voxels go through the network at once, unless one window alone has more.
 VOXELS_AT_ONCE = 2**18
+
+
+class Inferer(ABC):
+    """As MONAI's, which takes seconds to import. `medisent.wiring` registers it as one."""
+
+    @abstractmethod
+    def __call__(self, inputs: Tensor, network: Any, *_: Any) -> Tensor:
+        """Apply the network to scans `(B, C, x, y, z)`, on their device."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({vars(self)})"
 
 
 class WindowInferer(Inferer):
@@ -33,17 +44,28 @@ class WindowInferer(Inferer):
         """Run on the device of `inputs`."""
 
         def probabilities(windows: Tensor) -> Tensor:
-            views = (network(windows.flip(v)).float().softmax(1).flip(v) for v in self.views)
-            return sum(views, windows.new_zeros(())) / len(self.views)
+            total = network(windows).float().softmax(1)
+            for view in self.views[1:]:
+                total = total + network(windows.flip(view)).float().softmax(1).flip(view)
+            return total / len(self.views) if self.views[1:] else total
 
         return self.blend(inputs, probabilities)
 
     def blend(self, inputs: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
         """Apply any function of a batch of windows, with no mirrored views."""
         size = torch.Size(min(pair) for pair in zip(self.window, inputs.shape[2:], strict=False))
+        at_once = max(VOXELS_AT_ONCE // size.numel(), 1)
+        if size == inputs.shape[2:]:
+            return torch.cat([function(part) for part in inputs.split(at_once)])
+        if size == inputs.shape[2:4]:
+            slices = inputs.movedim(4, 1).flatten(0, 1)
+            outputs = torch.cat([function(part) for part in slices.split(at_once)])
+            return outputs.unflatten(0, (len(inputs), -1)).movedim(1, 4)
+        from monai.inferers import SliceInferer, SlidingWindowInferer
+
         options = {
             "roi_size": tuple(size),
-            "sw_batch_size": max(VOXELS_AT_ONCE // size.numel(), 1),
+            "sw_batch_size": at_once,
             "overlap": self.overlap,
             "mode": "gaussian",
         }

@@ -9,11 +9,10 @@ from collections.abc import Callable, Sequence
 from typing import Literal
 
 import torch
-from monai.networks.layers import Conv
 from torch import Tensor, nn
 from torch.nn import functional
 
-from medisent.networks.blocks import conv, stretch
+from medisent.networks.blocks import CONVOLUTION, TRANSPOSED, conv, stretch
 from medisent.networks.decoders import film
 from medisent.networks.unet import UNet
 
@@ -73,7 +72,7 @@ class ContentEncoder(nn.Module):
     def __init__(self, stride: Sequence[int], channels: int, blocks: int) -> None:
         super().__init__()
         dims = len(stride)
-        self.stem = Conv[Conv.CONV, dims](1, channels, [n + 2 for n in stride], stride, bias=False)
+        self.stem = CONVOLUTION[dims](1, channels, [n + 2 for n in stride], stride, bias=False)
         self.blocks = nn.ModuleList(
             conv(dims, channels, channels, bias=False) for _ in range(blocks)
         )
@@ -152,7 +151,7 @@ class Decoder(nn.Module):
         self.norms = nn.ModuleList(Modulated(dims, own, content, kind) for own in widths)
         self.coarse = conv(dims, content, 1, 1)
         # It starts at zero, since a random one would draw a checkerboard.
-        self.detail = Conv[Conv.CONVTRANS, dims](content, 1, strides[0], strides[0], bias=False)
+        self.detail = TRANSPOSED[dims](content, 1, strides[0], strides[0], bias=False)
         self.brightness = nn.Linear(HIDDEN, 2)
         nn.init.zeros_(self.detail.weight)
 

@@ -3,12 +3,11 @@
 from typing import Any
 
 import torch
-from monai.inferers import Inferer
 from torch import Tensor
 
 from medisent.fields import along_axes, gaussian_weights, in_view, regrid, warp
 from medisent.losses.alignment import huber_penalty
-from medisent.networks.inference import VOXELS_AT_ONCE
+from medisent.networks.inference import VOXELS_AT_ONCE, Inferer
 from medisent.networks.matcher import RegistrationNetwork
 
 #: Adam's rate, in cells of the field's grid, and the deviation in them of each change's smoothing.

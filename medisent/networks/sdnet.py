@@ -24,12 +24,16 @@ class StyleEncoder(nn.Module):
     of what a style is. It has no normalisation layer, since that would erase what it must read.
     """
 
+    #: The channels of its convolutions.
+    POOLED = 16
+
     def __init__(self, dims: int, anatomy: int, channels: int, style: int) -> None:
         super().__init__()
         self.trunk = nn.Sequential()
-        for inputs in (anatomy + channels, 16, 16):
-            self.trunk.extend([conv(dims, inputs, 16, 3, 2), nn.LeakyReLU(0.2)])
-        self.hidden = nn.Sequential(nn.Linear(16 + anatomy * channels, 32), nn.LeakyReLU(0.2))
+        width = self.POOLED
+        for inputs in (anatomy + channels, width, width):
+            self.trunk.extend([conv(dims, inputs, width, 3, 2), nn.LeakyReLU(0.2)])
+        self.hidden = nn.Sequential(nn.Linear(width + anatomy * channels, 32), nn.LeakyReLU(0.2))
         self.mean, self.log_var = nn.Linear(32, style), nn.Linear(32, style)
         # At unit variance the noise would teach the decoder to ignore the style from the start.
         nn.init.constant_(self.log_var.bias, -4.0)
@@ -44,7 +48,11 @@ class StyleEncoder(nn.Module):
 
 
 class SDNet(nn.Module):
-    """Splits an image into binary anatomy channels and a style, and segments the anatomy alone."""
+    """Splits an image into binary anatomy channels and a style, and segments the anatomy alone.
+
+    The first `tied` channels are the classes. With `read_tied`, `forward` gives their own logits in
+    place of the segmentor's, so edges fall between voxels, and it costs less.
+    """
 
     def __init__(
         self,
@@ -56,9 +64,10 @@ class SDNet(nn.Module):
         anatomy_channels: int,
         binarisation: Binarisation,
         tied: int = 0,
+        read_tied: bool = False,
     ) -> None:
         super().__init__()
-        self.tied = tied
+        self.tied, self.read_tied = tied, read_tied
         self.anatomy_encoder, self.segmentor = anatomy_encoder, segmentor
         self.style_encoder, self.decoder = style_encoder, decoder
         self.anatomy_channels, self.binarisation = anatomy_channels, binarisation
@@ -77,7 +86,12 @@ class SDNet(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         """Return the class logits. The style encoder and the decoder do not run."""
-        return self.segment(self.anatomy(image))
+        if not self.read_tied:
+            return self.segment(self.anatomy(image))
+        encoder = self.anatomy_encoder
+        logits = encoder.decode(encoder.encode(image)).float().contiguous()
+        own, free = logits.tensor_split([self.tied], 1)
+        return encoder.enlarge(torch.cat([free.logsumexp(1, True), own], 1), image.shape[2:])
 
     def decompose(self, image: Tensor) -> Parts:
         """Take an image apart and rebuild it, with the mean of its style."""

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
-from scipy import ndimage
 
+from medisent.data.cleanup import bounding_box
 from medisent.data.orientation import Orientation
 from medisent.io.volume import Volume
 from medisent.reports.drawing import legend, outline, panels, show
@@ -33,7 +33,7 @@ def case_view(
     orientation = Orientation.of(image)
     voxels, reference, prediction = map(orientation.apply, (image.array, reference, prediction))
     marked = (reference > 0) | (prediction > 0)
-    (box,) = ndimage.find_objects((marked if marked.any() else ~marked).astype(np.uint8))
+    box = bounding_box(marked if marked.any() else ~marked)
     half = round(0.65 * max(part.stop - part.start for part in box[:2])) + 4
     middles = [(part.start + part.stop) // 2 for part in box[:2]]
     chosen = np.linspace(box[2].start, box[2].stop - 1, SLICES).round().astype(int)

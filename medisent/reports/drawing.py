@@ -56,8 +56,8 @@ def tidy(axes: Axes, title: str, xlabel: str = "") -> None:
     axes.grid(alpha=0.25)
 
 
-def legend(figure: Figure, names: Sequence[str]) -> None:
+def legend(figure: Figure, names: Sequence[str], *, place: Any = "outside lower center") -> None:
     """Name the colours below a figure."""
     handles = [figure.axes[0].plot([], color=colour(index))[0] for index in range(len(names))]
     labels = list(map(literal, names))
-    figure.legend(handles, labels, loc="outside lower center", ncols=6, frameon=False)
+    figure.legend(handles, labels, loc=place, ncols=6, frameon=False)

@@ -69,6 +69,7 @@ def write_evaluation_report(
     failures: Mapping[str, str],
     tolerance_mm: float,
     first: Sequence[Block] = (),
+    last: Sequence[Block] = (),
 ) -> None:
     """Write the page. Cases that could not be scored stand at its top."""
     headline = evaluation_headline(summary)
@@ -78,7 +79,7 @@ def write_evaluation_report(
     write_page(
         path,
         "Evaluation",
-        [*first, *evaluation_blocks(scores, summary, views, tolerance_mm)],
+        [*first, *evaluation_blocks(scores, summary, views, tolerance_mm), *last],
         headline=headline,
         notices=[f"{case} is in no score: {cause}" for case, cause in failures.items()],
     )

@@ -50,6 +50,11 @@ def fill(template: str, **values: Any) -> str:
     return environment.get_template(template).render(values)
 
 
+def is_page(path: Path) -> bool:
+    """Return whether there is a file that `write_page` wrote."""
+    return path.is_file() and b"<footer>Made with medisent." in path.read_bytes()
+
+
 def write_page(
     path: Path,
     title: str,

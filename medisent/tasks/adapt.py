@@ -44,6 +44,7 @@ def with_reestimated_norms(model: Segmenter, inputs: Sequence[Input]) -> Segment
     shuffled = patches[random.permutation(len(patches))]
     batches = shuffled.tensor_split(max(len(patches) // BATCH[patches.ndim - 2], 1))
     adapted = copy.copy(model)
+    adapted.styles = None
     adapted.network = reestimate_norms(model.network, (b.to(model.device) for b in batches))
     adapted.fingerprint = model.fingerprint + weights_sha256(copy_weights(adapted.network))
     return adapted

@@ -6,13 +6,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from medisent.cardiac.measures import LV, volume_curves
 from medisent.data.loading import RowReader
 from medisent.errors import OutputError, SettingsError
-from medisent.io.atomic import make_folder
+from medisent.io.atomic import make_folder, refuse_existing
 from medisent.io.nifti import read_note
+from medisent.io.read import read_label
 from medisent.io.volume import Volume, save_volume, voxel_digest
 from medisent.networks.munit import TARGET
 from medisent.progress import track
+from medisent.reports.page import is_page
+from medisent.tasks import measuring
 from medisent.tasks.inputs import Input
 from medisent.tasks.outcome import Failures, noting_failure, refuse_if_all_failed
 from medisent.tasks.segmenter import Segmenter
@@ -36,19 +40,25 @@ def segment_all(
     *,
     dicom_seg: bool = False,
     phases: str | None = None,
+    measures: bool = False,
+    reports: bool = False,
     overwrite: bool = False,
 ) -> Outcome:
     """Write `<case>.nii.gz` for each scan, and DICOM-SEG files beside it if asked.
 
+    For a model with the class `lv`, `measures` adds `measures.csv` and `reports` `<case>.html`.
     A mask counts as finished only if this model made it from this scan, which its header records.
     """
-    has_lv = "lv" in segmenter.classes
+    has_lv = LV in segmenter.classes
     if (phases := phases or ("ed-es" if has_lv else "all")) not in ("ed-es", "all"):
         raise SettingsError(f"--phases must be ed-es or all, not {phases!r}.")
     if phases == "ed-es" and not has_lv:
         raise SettingsError(
             "ED and ES come from the class `lv`, which this model lacks. Use `all`."
         )
+    table, measured = output_dir / measuring.FILE, list[measuring.Measured]()
+    if measures and has_lv:
+        measuring.earlier_rows(table, overwrite=overwrite)
     make_folder(output_dir)
     outcome, reader = Outcome([], [], {}), RowReader()
     sources = {p.resolve() for own in inputs for p in (own.row.image, own.row.label) if p}
@@ -66,19 +76,46 @@ def segment_all(
                     f"{path} exists, but was not made from this scan by this model. "
                     "Choose another output folder, or add --overwrite."
                 )
+            page = path.with_name(f"{own.row.case}.html")
             if not finished:
+                if reports and has_lv and not is_page(page):
+                    refuse_existing(page, overwrite=overwrite)
                 mask = model.segment(volumes)
                 if overwrite:
                     remove_segs(path, mask.frames)
+                if has_lv and (reports or is_page(page)):
+                    page.unlink(missing_ok=True)  # it shows another mask
                 save_volume(mask, path, overwrite=overwrite, origin=origin)
             (outcome.skipped if finished else outcome.written).append(path)
+            if has_lv and (measures or reports):
+                mask = read_label(path, like=volumes[0]) if finished else mask
+                measured.append(
+                    measuring.Measured(own.row, volume_curves(mask), mask.flags, mask.checks)
+                )
+                if reports and not page.exists():
+                    from medisent.reports.scan import write_scan_report  # matplotlib is slow
+
+                    write_scan_report(page, own.row.case, volumes[0], mask)
             if dicom_seg:
                 write_segs(path, volumes[0], phases)
     if not (outcome.written or outcome.skipped):
         refuse_if_all_failed(outcome.failures, len(inputs))
     skipped = f"; {len(outcome.skipped)} were there already" * bool(outcome.skipped)
     logger.info("Wrote %d masks to %s%s.", len(outcome.written), output_dir, skipped)
+    if measures and measured:
+        _summarise(
+            table, measuring.with_pair_flags(measured) if segmenter.options.flags else measured
+        )
     return outcome
+
+
+def _summarise(table: Path, measured: Sequence[measuring.Measured]) -> None:
+    measuring.write_measures(table, measured)
+    for own in measured:
+        for flag in own.flags:
+            logger.warning("%s: %s", own.row.case, flag)
+    flagged = sum(bool(own.flags) for own in measured)
+    logger.info("Flagged %d of %d. Measures and flags: %s", flagged, len(measured), table)
 
 
 def _origin(segmenter: Segmenter, volumes: Sequence[Volume]) -> str:

@@ -1,13 +1,12 @@
 """Loading a run as the kind of model that its bundle is."""
 
 from collections.abc import Mapping
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from monai.transforms import Compose
-
 from medisent.bundle import runs
-from medisent.bundle.catalogue import Layer, find_bundle
+from medisent.bundle.catalogue import Layer, find_bundle, find_run
 from medisent.bundle.settings import Settings, as_stored, check_settings, differences, nest
 from medisent.errors import RunError
 from medisent.io.volume import PathLike
@@ -58,23 +57,23 @@ def load(
     """Load a run's folder. Only its settings and tensors are read; none of it is executed.
 
     Args:
-        run: The folder that training wrote.
+        run: The folder that training wrote, or `cardiac_cine`.
         device: `auto`, `cpu`, `cuda` or `cuda:N`.
         overrides: Inference settings to change, such as `{"model.flips": False}`.
     """
-    folder = Path(run).expanduser()
+    folder = find_run(run)
     settings = settings_for_inference(folder, nest(overrides or {}))
     model, data = settings.model, settings.values()["data"]
     before: list[Any] = [transforms.ToPairGridd(data)]
     after: Any = transforms.ToDisplacementd()
     if isinstance(model, SegmentationSettings):
         before = [transforms.LoadImaged(), transforms.ToNetworkGridd(data)]
-        after = transforms.ToMaskd(model.largest_component)
+        after = transforms.ToMaskd(model.largest_component, model.each_class)
     return assemble(
         folder,
         settings,
         network=settings.build().network,
-        preprocessing=Compose(before, map_items=False),
+        preprocessing=lambda item: reduce(lambda own, transform: transform(own), before, item),
         inferer=model.inferer(),
         postprocessing=after,
         device=device,

@@ -27,6 +27,13 @@ Transform = Callable[[dict[str, Any]], dict[str, Any]]
 Kind = TypeVar("Kind", bound="Model")
 
 
+def _mask_settings(settings: Settings) -> list[object]:
+    """Return what else changes a mask. Stored masks are known by it: what is off adds nothing."""
+    values = settings.values()["model"]
+    on = [name for name in ("each_class", "read_tied") if values.get(name)]
+    return [values.get("largest_component"), *on]
+
+
 class Model:
     """A bundle's preprocessing, inferer and postprocessing around its trained network.
 
@@ -62,8 +69,10 @@ class Model:
         self.classes = {name: value for value, name in enumerate(data.classes or (), 1)}
         self.channels = data.channels
         self.modalities = [name for name in (data.source, data.target) if name]
-        cleaned = getattr(settings.model, "largest_component", None)
-        identity = repr((weights_sha256(weights), settings.model.inferer().__dict__, cleaned))
+        self.weights_sha256 = weights_sha256(weights)
+        identity = repr(
+            (self.weights_sha256, settings.model.inferer().__dict__, *_mask_settings(settings))
+        )
         self.fingerprint = hashlib.sha256(identity.encode()).hexdigest()
 
     def segment(

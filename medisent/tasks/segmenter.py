@@ -1,23 +1,43 @@
 """A trained run, ready to segment scans."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from medisent.bundle.settings import Settings
+from medisent.bundle.styles import read_style_range
+from medisent.cardiac.appearance import appearance_flags, heart_style, restyled
+from medisent.cardiac.checks import RESTYLED, STYLE, removal_flags, shape_flags
+from medisent.cardiac.measures import LV, find_phases, volume_curves
 from medisent.errors import ImageError
 from medisent.io.volume import Volume
 from medisent.methods.settings import SegmentationSettings
+from medisent.metrics.segmentation import dice
+from medisent.networks.fast import FastInferer, surround
 from medisent.networks.munit import TARGET
+from medisent.networks.sdnet import SDNet
 from medisent.progress import track
 from medisent.tasks.model import Model
 from medisent.tasks.transforms import Scan, load_channels
 
+#: How many voxels around the heart are segmented again in another style.
+CONTEXT = 24
+
 
 class Segmenter(Model):
-    """A model whose network gives class logits."""
+    """A model whose network gives class logits. One with the class `lv` also flags its masks."""
 
     DOES = "segment", "a run of another bundle"
+
+    def __init__(self, folder: Path, settings: Settings, **parts: Any) -> None:
+        super().__init__(folder, settings, **parts)
+        self.styles = read_style_range(folder, self.weights_sha256)
 
     @property
     def options(self) -> SegmentationSettings:
@@ -35,7 +55,8 @@ class Segmenter(Model):
         """Return the mask of a 3D or 4D scan, with the scan's shape, order and grid.
 
         Args:
-            scan: A path or a volume. For a model with several `channels`, a list in their order.
+            scan: A path, a volume or a SimpleITK image. For a model with several `channels`, a
+                list in their order.
             series: Which scan of a DICOM folder, as for `read_volume`.
             modality: The scan's, for a model with an encoder for each. By default the target.
         """
@@ -48,8 +69,50 @@ class Segmenter(Model):
             )
         if source.array.min() == source.array.max():
             raise ImageError("The scan is blank: all of its voxels are equal. Export it again.")
-        mask = np.empty((*source.array.shape[:3], source.frames), np.uint8, order="F")
-        for frame in track(range(source.frames), "Segmenting frames"):
-            mask[..., frame] = model.predict([volume.at(frame) for volume in volumes]).array
-        array = mask if source.array.ndim == 4 else mask[..., 0]
-        return replace(source, array=array, classes=dict(self.classes), flags=())
+        array = np.empty((*source.array.shape[:3], source.frames), np.uint8, order="F")
+        removed = []
+        for frame, item in enumerate(model._segmented(volumes)):
+            array[..., frame] = item["pred"].array
+            removed.append(item.get("removed", 0.0))
+        array = array if source.array.ndim == 4 else array[..., 0]
+        mask = replace(source, array=array, classes=dict(self.classes), flags=(), checks={})
+        if LV not in self.classes or not self.options.flags:
+            return mask
+        checks = model._checks(volumes, mask)
+        flags = *shape_flags(mask), *removal_flags(removed), *appearance_flags(checks)
+        return replace(mask, flags=flags, checks=checks)
+
+    @torch.inference_mode()
+    def _segmented(self, volumes: Sequence[Volume]) -> Iterator[dict[str, Any]]:
+        """Yield each frame's item, after the postprocessing."""
+        frames = track(range(volumes[0].frames), "Segmenting frames")
+        items, ahead = itertools.tee(self.prepare([v.at(n) for v in volumes]) for n in frames)
+        images = (item["image"].to(self.device) for item in ahead)
+        outputs = (self.inferer(image[None], self.network)[0] for image in images)
+        fast = isinstance(self.inferer, FastInferer) and self.inferer.frames(images, self.network)
+        for item, probabilities in zip(items, fast or outputs, strict=True):
+            yield self.postprocessing(item | {"pred": probabilities.cpu()})
+
+    @torch.inference_mode()
+    def _checks(self, volumes: Sequence[Volume], mask: Volume) -> dict[str, float]:
+        """Look again near the heart; in a cine at end systole, where most masks fail."""
+        frame = (find_phases(volume_curves(mask)) or (0, 0))[1]
+        item, own = self.prepare([volume.at(frame) for volume in volumes]), mask.at(frame).array
+        image, heart = item["image"], item["grid"].label(np.minimum(own, 1)) > 0
+        if (box := surround(heart, CONTEXT)) is None:
+            return {}
+        checks, data = {}, self.settings.data
+        if self.styles and isinstance(self.network, SDNet):
+            style = heart_style(self.network, image.numpy(), heart, data.patch_size or ())
+            checks[STYLE] = self.styles.distance(style)
+
+        def segment(images: Tensor) -> Tensor:
+            return self.options.windows(flips=False)(images.to(self.device), self.network)
+
+        box = box if self.options.is_local else (slice(None), slice(None))
+        part = restyled(image[None, :, *box], segment, mirror=bool(data.mirror))[0].cpu()
+        whole = part.new_zeros(len(part), *heart.shape)
+        whole[0], whole[:, *box] = 1, part
+        other = self.postprocessing(item | {"pred": whole})["pred"].array
+        scores = [dice(own == value, other == value) for value in self.classes.values()]
+        return checks | {RESTYLED: float(np.nanmean(scores))}

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from medisent.cardiac.measures import find_phases, volume_curves
 from medisent.errors import MedisentWarning, OutputError
 from medisent.io.read import read_label
 from medisent.io.volume import Volume
@@ -39,9 +40,8 @@ def _frames(mask: Volume, phases: str, path: Path) -> dict[str, int]:
     if mask.frames == 1:
         return {"": 0}
     if phases == "ed-es":
-        cavity = np.count_nonzero(mask.array == mask.classes["lv"], axis=(0, 1, 2))
-        if 0 < cavity.min() < cavity.max():
-            return {"ED": int(cavity.argmax()), "ES": int(cavity.argmin())}
+        if found := find_phases(volume_curves(mask)):
+            return dict(zip(("ED", "ES"), found, strict=True))
         warnings.warn(
             f"{path}: the left ventricle is missing from a frame or does not beat, so ED and ES "
             "are unknown, and every phase is written. Look at the mask.",

@@ -1,4 +1,4 @@
-"""A bundle's `preprocessing` and `postprocessing`, as MONAI dictionary transforms.
+"""A bundle's `preprocessing` and `postprocessing`, as dictionary transforms for MONAI's `Compose`.
 
 Stored runs name these classes, so they must keep working.
 """
@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from monai.transforms import Transform
+import numpy as np
 from pydantic import TypeAdapter
 
 from medisent import limits
-from medisent.data.cleanup import largest_component
+from medisent.data.cleanup import largest_component, largest_of_each
 from medisent.data.grid import NetworkGrid, pair_on_grid
 from medisent.data.loading import align_channels
 from medisent.data.settings import DataSettings
@@ -26,10 +26,14 @@ Scan = PathLike | Volume
 
 def load_channels(scan: Scan | Sequence[Scan], series: str | int | None = None) -> list[Volume]:
     """Return a scan, or a list of its channels, as volumes on one grid."""
-    given: Sequence[Any] = scan if isinstance(scan, list | tuple) else [scan]
+    listed: Sequence[Any] = scan if isinstance(scan, list | tuple) else [scan]
+    given = [Volume.from_sitk(own) if hasattr(own, "GetDirection") else own for own in listed]
     names = [f"Channel {n}" if isinstance(own, Volume) else own for n, own in enumerate(given, 1)]
     if not given or not all(isinstance(name, str) or hasattr(name, "__fspath__") for name in names):
-        raise ImageError("A scan is a path or a Volume. Wrap an array as Volume(array, affine).")
+        raise ImageError(
+            "A scan is a path, a Volume or a SimpleITK image. An array has no voxel size: wrap it "
+            "as Volume(array, affine), where the affine may be numpy.diag([*spacing_mm, 1])."
+        )
     volumes = [
         finite(own, name) if isinstance(own, Volume) else read_volume(own, series=series)
         for own, name in zip(given, names, strict=True)
@@ -56,7 +60,7 @@ def load_label(label: Scan, like: Volume) -> Volume:
     return replace(label, array=array, affine=like.affine)
 
 
-class LoadImaged(Transform):
+class LoadImaged:
     """Replaces `image`, a path or volume or a list of them, by a list of volumes."""
 
     def __call__(self, item: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,7 +68,7 @@ class LoadImaged(Transform):
         return {**item, "image": load_channels(item["image"], item.get("series"))}
 
 
-class ToNetworkGridd(Transform):
+class ToNetworkGridd:
     """Replaces `image`, a list of 3D volumes, by a tensor `(C, x, y, z)` on the network's grid."""
 
     def __init__(self, data: Mapping[str, Any]) -> None:
@@ -84,20 +88,29 @@ class ToNetworkGridd(Transform):
         }
 
 
-class ToMaskd(Transform):
+class ToMaskd:
     """Replaces `pred`, probabilities `(K, x, y, z)`, by a mask volume on the scan's own grid."""
 
-    def __init__(self, largest_component: Any = False) -> None:
-        self.largest_component = TypeAdapter(bool).validate_python(largest_component or False)
+    def __init__(self, largest_component: Any = False, each_class: Any = False) -> None:
+        self.largest_component, self.each_class = (
+            TypeAdapter(bool).validate_python(own or False)
+            for own in (largest_component, each_class)
+        )
 
     def __call__(self, item: Mapping[str, Any]) -> dict[str, Any]:
-        """Resample the probabilities, and only then choose each voxel's class."""
-        mask = item["grid"].mask(item["pred"])
-        mask = largest_component(mask) if self.largest_component else mask
-        return {**item, "pred": replace(item["source"], array=mask)}
+        """Resample the probabilities, and only then choose each voxel's class.
+
+        Also add `removed`, the share of the foreground that the clean-up took out.
+        """
+        mask = raw = item["grid"].mask(item["pred"])
+        if self.largest_component:
+            across = item["grid"].orientation.order[2]
+            mask = largest_of_each(raw, across) if self.each_class else largest_component(raw)
+        removed = 1 - (np.count_nonzero(mask) or 1) / (np.count_nonzero(raw) or 1)
+        return {**item, "pred": replace(item["source"], array=mask), "removed": removed}
 
 
-class ToPairGridd(Transform):
+class ToPairGridd:
     """Replaces `image`, a moving and a fixed volume, by `(2, x, y, z)` on the network's grid."""
 
     def __init__(self, data: Mapping[str, Any]) -> None:
@@ -127,7 +140,7 @@ class ToPairGridd(Transform):
         return {**item, "image": image, "source": fixed, "grid": grid}
 
 
-class ToDisplacementd(Transform):
+class ToDisplacementd:
     """Replaces `pred`, a field in the network's voxels, by one in mm on the fixed scan's grid."""
 
     def __call__(self, item: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,10 +11,13 @@ import torch
 
 import medisent
 from medisent import MedisentError
-from medisent.bundle.catalogue import bundle_names, find_bundle, read_recipe, recipe_names
+from medisent.bundle.catalogue import TRAINED, bundle_names, find_bundle, read_recipe, recipe_names
 from medisent.bundle.render import render
 from medisent.bundle.settings import check_settings, nest
 from medisent.errors import unwrapped
+from medisent.metrics.segmentation import dice
+from medisent.resources import BUNDLES
+from tests.hearts import phantom_cine
 from tests.helpers import TINY, provenance, read_rows, write_rows
 
 SDNET = str(find_bundle("sdnet").folder / "configs/train.json")
@@ -51,9 +54,9 @@ def test_bundles_are_rendered_from_the_configs(name):
     assert (bundle.folder / "LICENSE").is_file()
 
 
-@pytest.mark.parametrize("name", [*bundle_names(), "a run"])
+@pytest.mark.parametrize("name", [*bundle_names(), *TRAINED, "a run"])
 def test_bundles_pass_monais_own_checks(name, run):
-    configs = (run if name == "a run" else find_bundle(name).folder) / "configs"
+    configs = (run if name == "a run" else BUNDLES / name) / "configs"
     for file, kind in (("train", "train"), ("inference", "infer"), ("evaluate", "infer")):
         workflow = monai.bundle.ConfigWorkflow(str(configs / f"{file}.json"), workflow_type=kind)
         workflow.initialize()
@@ -78,6 +81,22 @@ def test_recipes_are_valid(name):
     assert check_settings(bundle, read_recipe(name)) != check_settings(bundle)
 
 
+def test_the_trained_bundle_segments_and_fine_tunes_through_its_configs(tmp_path):
+    folder, (scan, label) = BUNDLES / "cardiac_cine", (own.at(1) for own in phantom_cine())
+    row = {"subject": "a", "classes": "lv=3 myo=2 rv=1"}
+    row |= {"image": scan.save(tmp_path / "a.nii"), "label": label.save(tmp_path / "a_gt.nii")}
+    given = {"manifest": str(write_rows(tmp_path / "m.csv", [row]))}
+    config, out = folder / "configs/inference.json", tmp_path / "masks"
+    bundle_run(config, **given, output_dir=str(out), bundle_root=str(folder))
+    written, mask = medisent.read_volume(out / "a.nii.gz"), medisent.load(folder).segment(scan)
+    assert (dice(written.array > 0, mask.array > 0) > 0.999, written.flags) == (True, mask.flags)
+    assert sorted(path.name for path in out.iterdir()) == ["a.html", "a.nii.gz", "measures.csv"]
+    short = {"training::steps": 2, "training::batch_size": 2, "data::validation": 0}
+    bundle_run(folder / "configs/train.json", **given, **short, output_dir=str(tmp_path / "run"))
+    assert dice(medisent.load(tmp_path / "run").segment(scan).array == 1, mask.array == 3) > 0.85
+    assert "CC BY-NC-SA" in (tmp_path / "run/LICENSE").read_text()
+
+
 def test_the_two_commands_of_the_readme(blobs, tmp_path):
     options = [word for key, value in TYPED.items() for word in (f"--{key}", value)]
     done = command(SDNET, "--manifest", blobs, "--output_dir", "run", *options, cwd=tmp_path)
@@ -87,7 +106,7 @@ def test_the_two_commands_of_the_readme(blobs, tmp_path):
     options = "--bundle_root", "run", "--manifest", "m.csv", "--output_dir", "masks"
     done = command("run/configs/inference.json", *options, cwd=tmp_path)
     assert (done.returncode, "absent.nii: no such file" in done.stderr) == (1, True)
-    assert sorted(path.name for path in (tmp_path / "masks").iterdir()) == [
+    assert sorted(path.name for path in (tmp_path / "masks").glob("*.gz")) == [
         "s5.nii.gz",
         "s6.nii.gz",
     ]
@@ -208,7 +227,7 @@ def test_a_moved_run_holds_no_paths_and_gives_the_apis_masks(moved, model, blobs
         assert str(blobs.parent.parent).encode() not in file.read_bytes(), file
     options = {"bundle_root": str(moved), "output_dir": str(tmp_path / "out")}
     bundle_run(moved / "configs/inference.json", dataset_dir=str(blobs.parent), **options)
-    assert len(list((tmp_path / "out").iterdir())) == 8
+    assert len(list((tmp_path / "out").glob("*.gz"))) == 8
     mask = medisent.read_volume(tmp_path / "out/s6.nii.gz")
     np.testing.assert_array_equal(mask.array, model.segment(blobs.with_name("s6.nii.gz")).array)
     bundle_run(moved / "configs/evaluate.json", manifest=str(blobs), **options)

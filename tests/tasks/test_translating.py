@@ -177,7 +177,7 @@ def test_separate_networks_are_chosen_by_modality(manifest, scan, cli, tmp_path)
         model.segment(scan, modality="c")
     options = "--model", tmp_path / "run", "-o", tmp_path / "masks", "--modality", "A"
     assert cli("segment", manifest, *options)[0] == 0
-    assert sorted(p.name for p in (tmp_path / "masks").iterdir()) == ["s10.nii.gz", "s8.nii.gz"]
+    assert sorted(p.name for p in (tmp_path / "masks").glob("*.gz")) == ["s10.nii.gz", "s8.nii.gz"]
 
 
 @pytest.mark.parametrize("source", ["a", "b"])

@@ -1,0 +1,112 @@
+"""Fine-tuning: starting a run from another's settings and weights."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from medisent.bundle import runs
+from medisent.bundle.catalogue import Layer, find_bundle, find_run
+from medisent.bundle.settings import Settings, as_stored, check_settings, differences
+from medisent.engine.weights import load_tensors, load_weights, weights_sha256
+from medisent.errors import OutputError, RunError
+from medisent.methods.base import Method
+
+#: Gentler than from scratch, so that a few cases do not undo what was learnt.
+TRAINING = {"minutes": 5, "learning_rate": 0.001, "muon_rate": 0.005}
+#: The settings that describe the new manifest, and not the network.
+OWN = {
+    "model": ("anatomy_channels", "domains", "translator"),
+    "data": ("classes", "labelled", "validation", "cache_dir"),
+}
+#: Values that suit only some anatomy, so the new manifest has to imply them again.
+IMPLIED = {"mirror": True, "flips": True, "largest_component": True, "rotation_degrees": 180}
+
+
+class Donor(NamedTuple):
+    """The run that another starts from."""
+
+    folder: Path
+    settings: Settings
+    weights: dict[str, Tensor]
+
+    @classmethod
+    def read(cls, run: str) -> "Donor":
+        """Read a run's folder, or a trained bundle."""
+        name, values = runs.trained_values(folder := find_run(run))
+        settings = check_settings(find_bundle(name), as_stored(find_bundle(name), values))
+        return cls(folder, settings, load_tensors(folder / runs.WEIGHTS))
+
+    def check(self, bundle: str, output: Path) -> None:
+        """Refuse a new run of another bundle, or in the same folder."""
+        if (name := self.settings.bundle.name) != bundle:
+            raise RunError(f"{self.folder} is a {name} run. Fine-tune it as that, not as {bundle}.")
+        if self.folder.resolve() == output.resolve():
+            raise OutputError(f"{output} is the run to start from. Train into another folder.")
+
+    def layers(self, base: Layer) -> tuple[Layer, Layer]:
+        """Return what it brings along; and what a config's own values have changed, to beat it."""
+        bundle, values = self.settings.bundle, self.settings.values()
+        own, edited = check_settings(bundle, base).values(), dict[str, dict[str, Any]]()
+        for dotted in differences(own, check_settings(bundle).values()):
+            section, key = dotted.split(".")
+            edited.setdefault(section, {})[key] = own[section][key]
+        brought = {
+            name: {
+                k: v
+                for k, v in values[name].items()
+                if k not in keys and (k, v) not in IMPLIED.items()
+            }
+            for name, keys in OWN.items()
+        }
+        return brought | {"training": dict(TRAINING)}, edited
+
+    def fitted(self, settings: Settings) -> Settings:
+        """Give an SDNet a channel for each new class. Those of dropped classes become free."""
+        if not (channels := getattr(self.settings.model, "anatomy_channels", None)):
+            return settings
+        added = set(settings.data.classes or ()) - set(self.settings.data.classes or ())
+        model = settings.model.model_copy(update={"anatomy_channels": channels + len(added)})
+        return settings._replace(model=model)
+
+    def facts(self) -> dict[str, str]:
+        """Return what the new run's provenance says of it."""
+        return {"name": self.folder.resolve().name, "weights_sha256": weights_sha256(self.weights)}
+
+    def give(self, method: Method, classes: Sequence[str]) -> None:
+        """Load the weights. A class keeps its own wherever it moves; a new one starts afresh."""
+        weights, fresh = dict(self.weights), method.network.state_dict()
+        if (before := self.settings.data.classes or []) != list(classes):
+            for name, (axis, first, width) in method.class_axes().items():
+                if name in weights:
+                    sources = _sources(before, classes, weights[name].shape[axis], first, width)
+                    weights[name] = _rearranged(weights[name], fresh[name], axis, sources)
+        shapes = {name: own.shape for name, own in weights.items()}
+        if shapes != {name: own.shape for name, own in fresh.items()}:
+            raise RunError(
+                f"The weights in {self.folder} do not fit the network of these settings. "
+                "Leave its sizes (such as model.widths and data.channels) as that run has them."
+            )
+        load_weights(method.network, weights, self.folder / runs.WEIGHTS)
+
+
+def _sources(
+    before: Sequence[str], classes: Sequence[str], size: int, first: int, width: int
+) -> list[int | None]:
+    """Return the old index of each place on an axis: the classes', and then all that is left."""
+    kept = [
+        first + before.index(name) * width + n if name in before else None
+        for name in classes
+        for n in range(width)
+    ]
+    return [*range(first), *kept, *(n for n in range(first, size) if n not in kept)]
+
+
+def _rearranged(old: Tensor, fresh: Tensor, axis: int, sources: Sequence[int | None]) -> Tensor:
+    olds, freshes = old.unbind(axis), fresh.unbind(axis)
+    if olds[0].shape != freshes[0].shape:
+        return old
+    parts = [own if n is None else olds[n] for own, n in zip(freshes, sources, strict=False)]
+    return torch.stack(parts, axis)

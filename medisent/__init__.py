@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from medisent.io.read import read_label, read_volume
     from medisent.io.volume import Volume
     from medisent.studies.study import study
+    from medisent.tasks.export import export
     from medisent.tasks.loading import load
 
 __version__ = "0.1.0"
@@ -28,6 +29,7 @@ __all__ = [
     "Volume",
     "evaluate",
     "explain",
+    "export",
     "load",
     "measure",
     "metrics",
@@ -42,6 +44,7 @@ _HOMES = {
     "Volume": "io.volume",
     "evaluate": "evaluation.evaluate",
     "explain": "evaluation.explain",
+    "export": "tasks.export",
     "load": "tasks.loading",
     "measure": "cardiac.measures",
     "read_label": "io.read",

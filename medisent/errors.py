@@ -32,6 +32,14 @@ class MedisentWarning(UserWarning):
     """Something was repaired or assumed, and the user should know."""
 
 
+def needs_extra(what: str, extra: str) -> SettingsError:
+    """Return the error for an optional package that is not installed."""
+    return SettingsError(
+        f"{what} needs packages that are not installed. In medisent's folder, run: "
+        f"pip install -c constraints.txt '.[{extra}]'"
+    )
+
+
 def unwrapped(error: BaseException) -> BaseException:
     """Return our own error from within MONAI's wrapping of it, or else the error as it is."""
     cause: BaseException | None = error

@@ -1,6 +1,7 @@
 """Smooth maps, and displacement fields `(B, D, *spatial)` in voxels along each axis.
 
-The fixed point p matches the moving point p + u(p).
+The fixed point p matches the moving point p + u(p). So that a network can be exported with free
+sizes, no size goes into a constant here, and no axis is moved by a negative number.
 """
 
 from collections.abc import Sequence
@@ -17,7 +18,10 @@ KNOTS = (3, 7)
 
 def per_component(values: Sequence[float], like: Tensor) -> Tensor:
     """Return a number for each axis, shaped to multiply a field."""
-    return like.new_tensor(values).view(-1, *[1] * len(values))
+    one = like.new_ones(())  # a traced size stays free this way
+    return (
+        torch.stack([one * value for value in values]).to(like.dtype).view(-1, *[1] * len(values))
+    )
 
 
 def places(field: Tensor) -> Tensor:
@@ -30,7 +34,7 @@ def places(field: Tensor) -> Tensor:
 
 def warp(image: Tensor, field: Tensor) -> Tensor:
     """Sample `(B, C, *spatial)` linearly at p + u(p). Beyond the grid, its edge goes on."""
-    grid = places(field).flip(1).movedim(1, -1)
+    grid = places(field).flip(1).movedim(1, field.ndim - 1)
     return functional.grid_sample(image.float(), grid, padding_mode="border", align_corners=False)
 
 
@@ -59,13 +63,13 @@ def regrid(field: Tensor, size: Sequence[int]) -> Tensor:
 def along_axes(maps: Tensor, matrices: Sequence[Tensor]) -> Tensor:
     """Multiply each spatial axis of `(B, C, *spatial)` by its own matrix `(old, new)`."""
     for matrix in matrices:
-        maps = maps.movedim(2, -1) @ matrix
+        maps = maps.movedim(2, maps.ndim - 1) @ matrix
     return maps
 
 
 def gaussian_weights(old: int, new: int, sigma: Tensor) -> Tensor:
     """Weights `(old, new)` between two grids over one view. `sigma` is a share of the view."""
-    a, b = ((torch.arange(n, device=sigma.device) + 0.5) / n for n in (old, new))
+    a, b = ((torch.arange(n, device=sigma.device).float() + 0.5) / n for n in (old, new))
     return (-0.5 * ((a[:, None] - b) / sigma) ** 2).softmax(0).clamp(min=1e-12)
 
 

@@ -1,6 +1,7 @@
 """Progress of long work: a bar on a terminal, and an occasional log line anywhere else."""
 
 import logging
+import os
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -32,7 +33,7 @@ class Progress:
             delay=1.0,
             leave=False,
             dynamic_ncols=True,
-            disable=not (sys.stderr and sys.stderr.isatty()),
+            disable=not (sys.stderr and sys.stderr.isatty()) or os.environ.get("RANK", "0") != "0",
         )
 
     def update(self, done: float, note: str = "") -> None:

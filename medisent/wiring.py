@@ -17,13 +17,17 @@ from pydantic import TypeAdapter, ValidationError
 from torch import nn
 
 from medisent.bundle import guard
-from medisent.bundle.catalogue import Layer, find_bundle
+from medisent.bundle.catalogue import Layer, find_bundle, read_recipe
+from medisent.bundle.preparation import Request
 from medisent.bundle.session import Session
 from medisent.bundle.settings import Settings, as_stored, check_section, check_settings
 from medisent.data.manifest import read_manifest
 from medisent.data.patches import Patches
 from medisent.data.settings import DataSettings
+from medisent.engine.devices import choose_device
+from medisent.engine.ranks import join
 from medisent.engine.trainer import Trainer
+from medisent.engine.validator import Validator
 from medisent.errors import MedisentError, SettingsError
 from medisent.evaluation.evaluate import evaluate_rows
 from medisent.networks.inference import Inferer
@@ -85,8 +89,8 @@ def check_config() -> None:
 
 @_refusing
 def network(bundle: str, model: dict[str, Any], data: dict[str, Any]) -> nn.Module:
-    """Return the network, untrained."""
-    return _settings(bundle, model=model, data=data).build().network
+    """Return the network, untrained, and in evaluation mode for those who load its weights."""
+    return _settings(bundle, model=model, data=data).build().network.eval()
 
 
 @_refusing
@@ -125,6 +129,28 @@ def training_session(
 def trainer(session: Session | None, dataset: Patches, **options: Any) -> Trainer | None:
     """Return the session's trainer, at the run's last checkpoint."""
     return Trainer(session.job, dataset, **options) if session else None
+
+
+@_refusing
+def validator(
+    bundle: str,
+    sections: Layer,
+    recipe: Any,
+    manifest: Any,
+    dataset_dir: Any,
+    output_dir: Any,
+    device: Any,
+    **_: Any,
+) -> Validator | None:
+    """Return what scores any weights on the validation rows. Training itself has no use for it."""
+    if manifest is None or output_dir is None:
+        return None
+    base, overrides = guard.split_sections(bundle, sections)
+    layers = read_recipe(str(recipe)) if recipe else {}, overrides
+    request = Request.of(find_bundle(bundle), base, layers)
+    prepared = request.prepare(read_manifest(manifest, dataset_dir))
+    cases = prepared.validation(Path(output_dir).expanduser())
+    return Validator(prepared.method, cases, choose_device(device))
 
 
 @_refusing
@@ -242,6 +268,7 @@ class MaskWriter(Evaluator):
             measures=True,
             reports=_typed(bool, "report", self.options.get("report", True)),
             overwrite=overwrite,
+            ranks=join(),
         ).failures
 
 
@@ -252,7 +279,8 @@ class FieldWriter(Evaluator):
         self, model: Model, inputs: Sequence[Input], output_dir: Path, overwrite: bool
     ) -> Failures:
         """Write a folder for each pair."""
-        return register_all(model.needs(Registrar), inputs, output_dir, overwrite=overwrite)
+        registrar = model.needs(Registrar)
+        return register_all(registrar, inputs, output_dir, overwrite=overwrite, ranks=join())
 
 
 class Scorer(Evaluator):
@@ -272,4 +300,5 @@ class Scorer(Evaluator):
             overwrite=overwrite,
             judge=judge and load(judge, str(model.device)),
             others=read_manifest(manifest, root) if manifest else (),
+            ranks=join(),
         ).failures

@@ -5,15 +5,18 @@ preprocessing:
   map_items: false
   transforms:
     - _target_: medisent.tasks.transforms.LoadImaged
-    - {_target_: medisent.tasks.transforms.ToNetworkGridd, data: "@data"}
+    - {_target_: medisent.tasks.hosted.ToNetworkGridd, data: "@data"}
 inferer:
   _target_: medisent.wiring.inferer
   bundle: "@bundle"
   model: "@model"
 postprocessing:
-  _target_: medisent.tasks.transforms.ToMaskd
-  largest_component: $@model.get("largest_component")
-  each_class: $@model.get("each_class")
+  _target_: Compose
+  map_items: false
+  transforms:
+    - _target_: medisent.tasks.hosted.ToMaskd
+      largest_component: $@model.get("largest_component")
+      each_class: $@model.get("each_class")
 segmenter:
   _target_: medisent.wiring.segmenter
   bundle: "@bundle"

@@ -106,8 +106,11 @@ def render_trained(name: str) -> dict[str, str]:
     tuning = check_settings(bundle, donor.layers({})[0], {"training": {"start_from": name}})
     metadata = _metadata(donor.settings) | about | {"name": name}
     metadata["references"] = [*about["references"], *bundle.references]
+    train, trained = json.loads(render(tuning)["configs/train.json"]), donor.settings.values()
+    # `monai.bundle.load` puts the weights into this network, and skips any that do not fit.
+    train["network_def"] |= {key: trained[key] for key in ("model", "data")}
     return render(donor.settings) | {
-        "configs/train.json": render(tuning)["configs/train.json"],
+        "configs/train.json": json.dumps(train, indent=2) + "\n",
         "configs/metadata.json": json.dumps(metadata, indent=2) + "\n",
     }
 

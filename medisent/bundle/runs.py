@@ -10,7 +10,7 @@ from medisent.bundle.catalogue import Layer, bundle_names
 from medisent.bundle.settings import Settings
 from medisent.data.plan import Plan
 from medisent.engine.record import Record
-from medisent.engine.weights import save_tensors, weights_sha256
+from medisent.engine.weights import save_tensors
 from medisent.errors import RunError
 from medisent.io.atomic import write_json, write_text
 from medisent.io.tables import write_csv
@@ -75,7 +75,6 @@ def describe(settings: Settings, plan: Plan, record: Record, **facts: Any) -> di
         "data_share_of_step": round(record.data_seconds / (record.step_seconds or 1), 4),
         "kept_step": record.kept_step,
         "validation": record.kept_scores,
-        "weights_sha256": [weights_sha256(record.kept)] if record.kept else [],
     }
 
 

@@ -2,9 +2,10 @@
 
 import hashlib
 import logging
+import shutil
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,21 +13,16 @@ from filelock import FileLock, Timeout
 
 from medisent.bundle import runs
 from medisent.bundle.catalogue import Layer, find_bundle, read_recipe
-from medisent.bundle.inherit import inherited_layer, load_translator
+from medisent.bundle.preparation import Preparation, Request
 from medisent.bundle.render import write_configs
 from medisent.bundle.settings import Settings, as_stored, check_settings, differences
 from medisent.bundle.styles import write_style_range
 from medisent.bundle.tuning import Donor
-from medisent.data.artefacts import Artefacts
-from medisent.data.batch import Streams
-from medisent.data.cache import Case, cache_pairs, cache_rows
-from medisent.data.manifest import Manifests, Row, manifest_paths, read_manifest
-from medisent.data.modalities import choose_modalities, pair_rows
-from medisent.data.patches import Patches
-from medisent.data.plan import Plan, make_plan
+from medisent.data.manifest import Manifests, manifest_paths, read_manifest
 from medisent.engine.devices import choose_device
+from medisent.engine.ranks import join
 from medisent.engine.record import Record
-from medisent.engine.trainer import Job, Trainer
+from medisent.engine.trainer import TRACKING, Job, Trainer
 from medisent.errors import OutputError, RunError
 from medisent.io.atomic import PARTIAL, make_folder, write_bytes, write_json
 from medisent.io.volume import PathLike
@@ -34,12 +30,14 @@ from medisent.reports.training import write_training_report
 
 logger = logging.getLogger(__name__)
 
-BATCH_SIZE = {2: 8, 3: 2}
 MAY_CHANGE = (
     "training.minutes",
     "training.steps",
     "training.checkpoint_seconds",
     "training.start_from",
+    "training.tracking",
+    "training.compile",
+    "training.precision",
     "data.cache_dir",
 )
 #: What starting afresh in a run's folder removes. The state comes first, so that it is never stale.
@@ -53,18 +51,10 @@ RESULTS = (
 )
 
 
-def _planned(rows: list[Row], given: Settings) -> tuple[Plan, Settings]:
-    """Return what to train on, and the settings with nothing left open."""
-    model, training = given.model, given.training
-    rows, data = choose_modalities(rows, given.data, needed=model.TWO_MODALITIES)
-    dims, supervised = model.spatial_dims, model.TASK == "segmentation"
-    plan = make_plan(rows, data, spatial_dims=dims, seed=training.seed, supervised=supervised)
-    training = training.model_copy(update={"batch_size": training.batch_size or BATCH_SIZE[dims]})
-    return plan, Settings(given.bundle, model.resolved(plan), plan.data, training)
-
-
 class Session:
     """Checks the input, builds the method and fills the cache, and only then writes the run.
+
+    Under `torchrun` every rank has one, and rank 0 alone writes the run.
 
     Args:
         bundle: The bundle's name.
@@ -94,64 +84,62 @@ class Session:
         overwrite: bool,
     ) -> None:
         began, self.folder = time.monotonic(), Path(output_dir).expanduser()
-        stored = self._stored(bundle, resume=resume, overwrite=overwrite)
-        layers = read_recipe(str(recipe)) if recipe else {}, overrides
-        found = find_bundle(bundle)
-        given = check_settings(found, stored.get("settings") or as_stored(found, base), *layers)
-        resuming = bool(stored) and (self.folder / runs.CHECKPOINT).exists()
-        donor = None
-        if given.training.start_from and not resuming:
-            donor = Donor.read(given.training.start_from)
-            donor.check(bundle, self.folder)
-            if not stored:
-                given = check_settings(found, *donor.layers(as_stored(found, base)), *layers)
-        if lender := None if resuming else getattr(given.model, "translator", None):
-            given = check_settings(found, given.values(), inherited_layer(lender, given))
-        Artefacts(given.data.artefacts or {}, [1.0] * given.model.spatial_dims)
-        device = choose_device(device)
-        self.plan, self.settings = _planned(read_manifest(manifest, dataset_dir), given)
-        self.settings = donor.fitted(self.settings) if donor else self.settings
-        method = self.settings.build()
+        self.ranks = ranks = join()
+        stored = ranks.first(lambda: self._stored(bundle, resume=resume, overwrite=overwrite))
+        resuming = ranks.first(lambda: bool(stored) and (self.folder / runs.CHECKPOINT).exists())
+        with ranks.agreeing():
+            layers = read_recipe(str(recipe)) if recipe else {}, overrides
+            request = Request.of(
+                find_bundle(bundle), base, layers, stored=stored.get("settings"), resuming=resuming
+            )
+            if (donor := request.donor) and donor.folder.resolve() == self.folder.resolve():
+                raise OutputError(
+                    f"{self.folder} is the run to start from. Train into another folder."
+                )
+            device = choose_device(device)
+            prepared = request.prepare(read_manifest(manifest, dataset_dir))
+        self.settings, self.plan, method = prepared
+        self._check_ranks_alike()
         if resuming:
             self._check_unchanged(stored)
-        if donor:
-            donor.give(method, self.settings.data.classes or [])
-        if lender:
-            load_translator(lender, method.network, self.settings)
-
         paths = manifest_paths(manifest)
-        self.facts = {
+        self.facts: dict[str, Any] = {
             "recipe": Path(recipe).name if recipe else stored.get("recipe"),
             "manifest_sha256": hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest(),
             "device": device.type,
+            "federation": None,
             "started_from": donor.facts() if donor else stored.get("started_from"),
         }
-        self.unlock = self._lock()
+        self.unlock: Callable[[], object] = lambda: None
         try:
-            self.patches, validation = self._fill_cache(method.streams)
-            self._prepare_folder(donor, fresh=not resuming)
+            ranks.first(self._lock)
+            self._fill_cache(prepared)
+            ranks.first(lambda: self._prepare_folder(donor, fresh=not resuming))
         except BaseException:
             self.unlock()
             raise
         checkpoint, training = self.folder / runs.CHECKPOINT, self.settings.training
-        self.job = Job(method, validation, training, device, checkpoint, began, self._publish)
-
-    def _fill_cache(self, streams: Streams) -> tuple[Patches, list[Case]]:
-        """Return the training patches, and the validation cases."""
-        plan, data, paired = self.plan, self.plan.data, []
-        cache = Path(data.cache_dir or self.folder / "state/cache").expanduser()
-        if streams.pairs:
-            paired = pair_rows(plan.training, data.source or "", data.target or "")
-        used = [row for row in plan.training if row.label or streams.reads_unlabelled]
-        cases = cache_rows(used + plan.validation, plan, cache)
-        patches = Patches(
-            cases[: len(used)],
-            data,
-            batch_size=self.settings.training.batch_size or 1,
-            streams=streams,
-            pairs=cache_pairs(paired, plan, cache),
+        self.job = Job(
+            method, self.validation, training, device, checkpoint, began, self._publish, ranks
         )
-        return patches, cases[len(used) :]
+
+    def _fill_cache(self, prepared: Preparation) -> None:
+        """The others come after rank 0, and find its work done if they share its disk."""
+        for turn in (True, False):
+            with self.ranks.agreeing():
+                if turn == (self.ranks.rank == 0):
+                    self.patches = prepared.patches(self.folder)
+                    self.validation = prepared.validation(self.folder)
+
+    def _check_ranks_alike(self) -> None:
+        values = self.settings.values() | {"manifest": {"scans": self.plan.digest}}
+        first, *others = self.ranks.gather(values)
+        for rank, own in enumerate(others, 1):
+            if changed := [name for name in differences(own, first) if name != "data.cache_dir"]:
+                raise RunError(
+                    f"Rank {rank} has another {', '.join(changed)} than rank 0. Give every node "
+                    "the same command and the same files."
+                )
 
     def _stored(self, bundle: str, *, resume: bool, overwrite: bool) -> dict[str, Any]:
         """Return the state of the run to resume, and refuse a folder that is not free to use."""
@@ -192,7 +180,7 @@ class Session:
                 "own manifest, or train into another folder."
             )
 
-    def _lock(self) -> weakref.finalize:
+    def _lock(self) -> None:
         make_folder(self.folder / "state")
         lock = FileLock(self.folder / "state/lock", thread_local=False)
         try:
@@ -201,7 +189,7 @@ class Session:
             raise RunError(
                 f"Another process is training into {self.folder}. Stop it, or use another folder."
             ) from error
-        return weakref.finalize(self, lock.release)
+        self.unlock = weakref.finalize(self, lock.release)
 
     def _prepare_folder(self, donor: Donor | None, *, fresh: bool) -> None:
         for stale in [
@@ -209,6 +197,8 @@ class Session:
             *map(self.folder.joinpath, RESULTS * fresh),
         ]:
             stale.unlink(missing_ok=True)
+        if fresh:
+            shutil.rmtree(self.folder / "state" / TRACKING, ignore_errors=True)
         state = {
             "format_version": runs.FORMAT_VERSION,
             "bundle": self.settings.bundle.name,
@@ -226,33 +216,38 @@ class Session:
             terms = [own / "LICENSE" for own in (*homes, self.settings.bundle.folder)]
             write_bytes(self.folder / "LICENSE", next(filter(Path.exists, terms)).read_bytes())
 
-    def _publish(self, record: Record) -> None:
-        self.provenance = runs.describe(self.settings, self.plan, record, **self.facts)
+    def _publish(self, record: Record, digests: list[str]) -> None:
+        facts = self.facts | {"weights_sha256": digests}
+        self.provenance = runs.describe(self.settings, self.plan, record, **facts)
         runs.publish(self.folder, self.settings, record, self.provenance)
 
     def run(self, trainer: Trainer) -> Path:
         """Train, write the report, and return the run's folder."""
         data, plan = self.plan.data, self.plan
+        several = f", with {self.ranks.size} ranks" * (self.ranks.size > 1)
         logger.info(
             "Training %s on %s: %d scans (%d labelled), and %d to validate; classes %s; patches "
             "of %s at %s mm.",
-            self.settings.bundle.name, self.job.device, len(plan.training),
+            self.settings.bundle.name, f"{self.job.device}{several}", len(plan.training),
             len(self.patches.labelled), len(plan.validation), ", ".join(data.classes or ["none"]),
             data.patch_size, data.spacing_mm,
         )  # fmt: skip
         try:
             trainer.run()
-            write_style_range(
-                self.folder, self.settings, trainer.record.kept, self.patches.labelled
-            )
-            report = self.folder / "report.html"
-            write_training_report(report, trainer.record.history, self.provenance)
+            self.ranks.first(lambda: self.conclude(trainer.record))
         except KeyboardInterrupt:
             logger.info("Interrupted. Add --resume to the same command to go on.")
             raise
         finally:
             self.unlock()
-        scores = list(trainer.record.kept_scores.items())[:1]
-        best = "".join(f", validation {name} {value:.3f}" for name, value in scores)
-        logger.info("Trained for %d steps%s. Curves: %s", trainer.record.step, best, report)
         return self.folder
+
+    def conclude(self, record: Record) -> None:
+        """Write what needs the last weights and the whole history."""
+        write_style_range(self.folder, self.settings, record.kept, self.patches.labelled)
+        write_training_report(
+            report := self.folder / "report.html", record.history, self.provenance
+        )
+        scores = list(record.kept_scores.items())[:1]
+        best = "".join(f", validation {name} {value:.3f}" for name, value in scores)
+        logger.info("Trained for %d steps%s. Curves: %s", record.step, best, report)

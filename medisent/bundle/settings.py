@@ -94,6 +94,8 @@ def check_settings(bundle: Bundle, *layers: Mapping[str, Any]) -> Settings:
     for term in [*training.weights, *training.ramped]:
         if term not in terms:
             raise SettingsError(f"{bundle.name} has no loss term {term!r}. {suggest(term, terms)}")
+    if training.compile and not model.COMPILES:
+        raise SettingsError(f"{bundle.name} cannot be compiled. Leave training.compile off.")
     for name in ("spacing_mm", "patch_size"):
         if (sizes := getattr(data, name)) is not None and len(sizes) not in (1, model.spatial_dims):
             raise SettingsError(

@@ -11,7 +11,7 @@ from medisent.bundle import runs
 from medisent.bundle.catalogue import Layer, find_bundle, find_run
 from medisent.bundle.settings import Settings, as_stored, check_settings, differences
 from medisent.engine.weights import load_tensors, load_weights, weights_sha256
-from medisent.errors import OutputError, RunError
+from medisent.errors import RunError
 from medisent.methods.base import Method
 
 #: Gentler than from scratch, so that a few cases do not undo what was learnt.
@@ -39,12 +39,10 @@ class Donor(NamedTuple):
         settings = check_settings(find_bundle(name), as_stored(find_bundle(name), values))
         return cls(folder, settings, load_tensors(folder / runs.WEIGHTS))
 
-    def check(self, bundle: str, output: Path) -> None:
-        """Refuse a new run of another bundle, or in the same folder."""
+    def check_bundle(self, bundle: str) -> None:
+        """Refuse a new run of another bundle."""
         if (name := self.settings.bundle.name) != bundle:
             raise RunError(f"{self.folder} is a {name} run. Fine-tune it as that, not as {bundle}.")
-        if self.folder.resolve() == output.resolve():
-            raise OutputError(f"{output} is the run to start from. Train into another folder.")
 
     def layers(self, base: Layer) -> tuple[Layer, Layer]:
         """Return what it brings along; and what a config's own values have changed, to beat it."""

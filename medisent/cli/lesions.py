@@ -20,6 +20,7 @@ from medisent.cli.options import (
     Split,
     parse_overrides,
 )
+from medisent.engine.ranks import join
 
 
 def pseudo_healthy(
@@ -50,7 +51,8 @@ def pseudo_healthy(
         output_dir=output,
     )
     chosen = of_modality(found, modality)
-    raise typer.Exit(exit_code(heal_all(healer, chosen, output.expanduser(), overwrite=overwrite)))
+    failures = heal_all(healer, chosen, output.expanduser(), overwrite=overwrite, ranks=join())
+    raise typer.Exit(exit_code(failures))
 
 
 def paint_lesion(

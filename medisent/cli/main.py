@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 import medisent
-from medisent.cli import lesions, modalities
+from medisent.cli import lesions, modalities, sharing
 from medisent.cli.options import (
     DatasetDir,
     Device,
@@ -24,7 +24,11 @@ from medisent.cli.options import (
     Split,
     parse_overrides,
 )
+from medisent.engine.ranks import join, world_size
 from medisent.errors import MedisentError, MedisentWarning, SettingsError
+
+#: The commands that work under `torchrun`.
+SHARED_OUT = ("train", "segment", "evaluate", "translate", "pseudo-healthy")
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -43,11 +47,16 @@ def _version(asked: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[
         bool, Option("--version", callback=_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
     """Medical-image segmentation that separates anatomy from style. For research only."""
+    if world_size() > 1 and context.invoked_subcommand not in SHARED_OUT:
+        raise SettingsError(
+            f"`medisent {context.invoked_subcommand}` is for one process. Run it without torchrun."
+        )
 
 
 @app.command()
@@ -197,6 +206,7 @@ def segment(
         measures=True,
         reports=report,
         overwrite=overwrite,
+        ranks=join(),
     )
     raise typer.Exit(exit_code(outcome.failures))
 
@@ -241,6 +251,7 @@ def evaluate(
         tolerance_mm=tolerance_mm,
         dataset_dir=dataset_dir,
         overwrite=overwrite,
+        distributed=True,
     )
     raise typer.Exit(exit_code(result.failures))
 
@@ -288,6 +299,7 @@ def study(
     nnunet: Annotated[
         bool, Option("--export-nnunet", help="Only write the folds in nnU-Net's layout.")
     ] = False,
+    slurm: Annotated[bool, Option("--slurm", help="Submit the runs as a job array.")] = False,
     dataset_dir: DatasetDir = None,
     device: Device = "auto",
     overwrite: Annotated[
@@ -300,11 +312,13 @@ def study(
 
     given = design, manifests, output.expanduser(), parse_overrides(assignments)
     if dry_run:
-        typer.echo(studies.dry_run(*given, dataset_dir))
+        typer.echo(studies.dry_run(*given, dataset_dir, slurm=slurm))
     elif nnunet:
         studies.export(*given, dataset_dir, overwrite=overwrite)
     else:
-        result = studies.study(*given, dataset_dir=dataset_dir, device=device, overwrite=overwrite)
+        result = studies.study(
+            *given, dataset_dir=dataset_dir, device=device, overwrite=overwrite, slurm=slurm
+        )
         raise typer.Exit(exit_code(result.failures, "runs or their scans"))
 
 
@@ -336,6 +350,8 @@ app.command()(modalities.translate)
 app.command()(modalities.register)
 app.command()(lesions.pseudo_healthy)
 app.command()(lesions.paint_lesion)
+app.command()(sharing.federate)
+app.command()(sharing.export)
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:

@@ -19,6 +19,7 @@ from medisent.cli.options import (
     Split,
     parse_overrides,
 )
+from medisent.engine.ranks import join
 
 
 def translate(
@@ -59,6 +60,7 @@ def translate(
         reference=reference,
         seed=seed,
         overwrite=overwrite,
+        ranks=join(),
     )
     raise typer.Exit(exit_code(failures))
 

@@ -82,8 +82,8 @@ def random_swellings(label: Tensor, chance: float) -> Tensor:
     """
     count, size = len(label), list(label.shape[1:3])
     label = label if label.ndim == 3 else label[..., label.shape[3] // 2]
-    chosen = (torch.rand(count, 1, 1) * label.amax((1, 2), keepdim=True).cpu()).long() + 1
-    mask = (label == chosen.to(label.device)).float()[:, None]
+    chosen = (torch.rand(count, 1, 1, device=label.device) * label.amax((1, 2), True)).long() + 1
+    mask = (label == chosen).float()[:, None]
     mask = functional.adaptive_avg_pool2d(mask, SWELL_GRID)
     sigma = torch.empty(count, 1, 1, 1).uniform_(*SWELL_SIGMA).to(mask)
     offsets = (places := torch.arange(SWELL_GRID).to(mask))[:, None] - places
@@ -167,8 +167,10 @@ def stain(image: Tensor, label: Tensor, classes: int, chance: float) -> Tensor:
 
 
 def _sometimes(image: Tensor, chance: float, change: Callable[[Tensor], Tensor]) -> Tensor:
-    if not chance or not (chosen := torch.rand(len(image), device=image.device) < chance).any():
+    """The choice is made on the CPU, which then need not wait for the device to learn of it."""
+    if not chance or not len(chosen := (torch.rand(len(image)) < chance).nonzero()[:, 0]):
         return image
+    chosen = chosen.to(image.device)
     return image.index_put((chosen,), change(image[chosen]))
 
 

@@ -19,6 +19,12 @@ def choose(pool: Sequence[Item], count: int, random: np.random.Generator) -> lis
     return [pool[index] for index in random.integers(max(len(pool), 1), size=count)]
 
 
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy to a device. A GPU reads from pinned memory, while the CPU goes on."""
+    pinned = tensor.pin_memory() if device.type == "cuda" else tensor
+    return pinned.to(device, non_blocking=device.type == "cuda")
+
+
 def cut(array: np.ndarray, centre: Sequence[int], size: Sequence[int]) -> np.ndarray:
     """Cut a box from `(..., x, y, z)`, with zeros outside. A 2D size gives the centre's slice."""
     if len(size) == 2:
@@ -85,7 +91,7 @@ class Cutter:
         device: torch.device,
     ) -> tuple[Tensor, Tensor]:
         """Return the patches of crops of an image and its label."""
-        images, labels = (torch.stack(part).to(device) for part in zip(*crops, strict=True))
+        images, labels = (send(torch.stack(part), device) for part in zip(*crops, strict=True))
         data, size = self.data, self.patch_size
         bends, matrices = None, torch.from_numpy(warps).float().to(device)
         if data.swell:

@@ -65,7 +65,8 @@ class NetworkGrid(NamedTuple):
             size = len(rows), len(columns), shape[2]
             # The floor keeps out denormal numbers, on which CPUs are slow.
             planes = (
-                own[from_x, from_y].permute(2, 0, 1).clamp(min=1e-12) for own in probabilities
+                own[from_x, from_y].permute(2, 0, 1).float().clamp(min=1e-12)
+                for own in probabilities
             )
             maps = (resize((rows @ own @ columns.T).permute(1, 2, 0), size) for own in planes)
             mask[x, y] = _largest(maps).numpy()

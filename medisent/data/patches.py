@@ -82,7 +82,7 @@ class Patches:
         crops = [self._crop(source, self.cutter.reach(warps), random) for source in sources]
         image, label = self.cutter.warp(crops, warps, device)
         label[:unlabelled] = IGNORED
-        annotated = torch.tensor([case.annotated for case in cases], device=device)
+        annotated = torch.tensor([case.annotated for case in cases])
         if data.cutmix:
             cut_and_mix(image[unlabelled:], label[unlabelled:], annotated[unlabelled:], data.cutmix)
         image = stain(image, label, annotated.shape[1], data.stains)
@@ -91,7 +91,7 @@ class Patches:
         return Batch(
             image=styled[: len(cases)],
             label=label,
-            annotated=annotated,
+            annotated=annotated.to(device),
             restyled=styled[len(cases) :],
             domain=torch.tensor([self.domains.index(c.domain) for c in cases], device=device),
             modality=torch.tensor(

@@ -1,5 +1,7 @@
 """Choosing a device, and seeding its random numbers."""
 
+import os
+
 import numpy as np
 import torch
 
@@ -7,9 +9,14 @@ from medisent.errors import SettingsError
 
 
 def choose_device(name: str | torch.device = "auto") -> torch.device:
-    """Return the named device; for `auto`, a CUDA GPU if there is one, and else the CPU."""
+    """Return the named device; for `auto`, a CUDA GPU if there is one, and else the CPU.
+
+    Under `torchrun`, each rank of a node takes a GPU of its own.
+    """
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda" and "LOCAL_RANK" in os.environ:
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
     try:
         device = torch.device(name)
         torch.zeros(1, device=device).item()
@@ -21,12 +28,12 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
     return device
 
 
-def seed_step(seed: int, step: int, device: torch.device) -> np.random.Generator:
+def seed_step(seed: int, step: int, device: torch.device, *, rank: int = 0) -> np.random.Generator:
     """Seed torch from the step's number, and return a NumPy generator seeded likewise.
 
     A step's randomness then needs no history, so no generator's state goes into a checkpoint.
     """
-    random = np.random.default_rng([seed, step])
+    random = np.random.default_rng([seed, step, *[rank] * bool(rank)])
     value = int(random.integers(2**63))
     if device.type == "cpu":
         torch.default_generator.manual_seed(value)  # torch.manual_seed also queues work for CUDA

@@ -21,7 +21,7 @@ class TrainingSettings(Section):
     )
     seed: int = Field(0, ge=0, lt=2**32, description="For weights, patches and drawn subjects")
     batch_size: Annotated[int, Field(ge=1, le=1024)] | None = Field(
-        None, description="Labelled patches in each step. Default: 8 in 2D, 2 in 3D"
+        None, description="Labelled patches in each step of each rank. Default: 8 in 2D, 2 in 3D"
     )
     optimizer: Literal["muon", "adamw"] = Field(
         "muon", description="`muon` for wide convolutions and AdamW for the rest, or `adamw` alone"
@@ -38,6 +38,7 @@ class TrainingSettings(Section):
     precision: Literal["auto", "float32", "bfloat16"] = Field(
         "auto", description="`auto` is `bfloat16` on a GPU that has it, and else `float32`"
     )
+    compile: bool = Field(False, description="Use `torch.compile`, which pays only on a GPU")
     weights: dict[Text, NonNegative] = Field({}, description="The weight of each loss term")
     ramped: Annotated[list[Text], Listed] = Field(
         [], description="Terms whose weight rises from 0 during `ramp`"
@@ -50,6 +51,9 @@ class TrainingSettings(Section):
         "best", description="Keep the weights that validate `best`, or the `last`"
     )
     checkpoint_seconds: NonNegative = Field(30.0, description="The most work that a kill can lose")
+    tracking: Annotated[list[Literal["tensorboard", "mlflow"]], Listed] = Field(
+        [], description="Also log the history to `tensorboard`, `mlflow` or both"
+    )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

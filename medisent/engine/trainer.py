@@ -1,35 +1,47 @@
 """The trainer of every method."""
 
-import copy
+import io
 import itertools
 import logging
-import math
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from ignite.engine import Events
 from monai.engines import SupervisedTrainer
+from torch import Tensor
 
 from medisent.data.cache import Case
 from medisent.data.patches import Patches
 from medisent.engine.devices import seed_step
-from medisent.engine.optimizers import make_optimizers
+from medisent.engine.feed import Feed
+from medisent.engine.learner import Learner, NotFiniteError
+from medisent.engine.ranks import Ranks
 from medisent.engine.record import Record
 from medisent.engine.settings import TrainingSettings
-from medisent.engine.weights import copy_weights, load_tensors, save_tensors
+from medisent.engine.tracking import tracking_handlers
+from medisent.engine.weights import (
+    copy_weights,
+    load_tensors,
+    save_tensors,
+    serialised,
+    weights_sha256,
+)
 from medisent.errors import MedisentWarning, RunError
-from medisent.methods.base import Method, Update
+from medisent.methods.base import Method
 from medisent.progress import Progress
 
 logger = logging.getLogger(__name__)
 
-#: The budget ends a run. Epochs exist only for the handlers that count them.
+#: The budget ends a run. Epochs exist only for the handlers and federated rounds that count them.
 EPOCH_STEPS = 100
 HISTORY_ROWS = 200
+#: Beside the checkpoint.
+TRACKING = "tracking"
 
 
 class Job(NamedTuple):
@@ -38,7 +50,7 @@ class Job(NamedTuple):
     Attributes:
         checkpoint: Written as training goes; if it exists, training goes on from it.
         began: The `time.monotonic()` from which this sitting counts against `training.minutes`.
-        on_checkpoint: Called after each checkpoint.
+        on_checkpoint: Called on rank 0 after each one, with the hash of each rank's kept weights.
     """
 
     method: Method
@@ -47,32 +59,26 @@ class Job(NamedTuple):
     device: torch.device
     checkpoint: Path
     began: float
-    on_checkpoint: Callable[[Record], None]
+    on_checkpoint: Callable[[Record, list[str]], None]
+    ranks: Ranks
 
 
 class Trainer(SupervisedTrainer):
-    """Applies a method's updates until the budget is spent.
+    """Takes steps until the budget is spent, and validates and saves on the way.
 
-    It alone knows of devices, precision, weight averaging and resuming. It is a
-    `SupervisedTrainer` because MONAI's handlers and federated client expect one.
+    It is a `SupervisedTrainer` because MONAI's handlers and federated client expect one. Of
+    several ranks, the first keeps the time and writes.
     """
 
     def __init__(
         self, job: Job, dataset: Patches, *, max_epochs: int, train_handlers: Sequence[Any] = ()
     ) -> None:
-        self.job, self.dataset, self.settings = job, dataset, job.settings
-        self.method = job.method.to(job.device).train()
-        self.averaged = copy.deepcopy(self.method).eval().requires_grad_(False)
-        self.parameters = {
-            name: [weight for module in modules for weight in module.parameters()]
-            for name, modules in self.method.groups().items()
-        }
-        self.optimizers = {n: make_optimizers(p, job.settings) for n, p in self.parameters.items()}
-        has_bfloat16 = job.device.type == "cuda" and torch.cuda.is_bf16_supported(False)
-        self.mixed = {"auto": has_bfloat16, "bfloat16": True}.get(job.settings.precision, False)
+        self.job, self.dataset, self.settings, self.ranks = job, dataset, job.settings, job.ranks
+        self.learner = Learner(job.method, job.settings, job.device, job.ranks)
+        self.feed = Feed(dataset, seed=job.settings.seed, rank=job.ranks.rank, device=job.device)
         self.record = Record()
-        if job.checkpoint.exists():
-            self._restore()
+        self.ranks.first(lambda: self._restore() if job.checkpoint.exists() else None)
+        self._follow_first()
         self.origin, self.saved = job.began - self.record.seconds, time.monotonic()
         self.validation_seconds = 0.0
         super().__init__(
@@ -80,17 +86,26 @@ class Trainer(SupervisedTrainer):
             max_epochs=max_epochs,
             train_data_loader=itertools.repeat(None),
             epoch_length=EPOCH_STEPS,
-            network=self.method.network,
-            optimizer=next(iter(self.optimizers.values()))[0],
+            network=job.method.network,
+            optimizer=next(iter(self.learner.optimizers.values()))[0],
             loss_function=None,
             train_handlers=list(train_handlers),
             decollate=False,
         )
         self.logger = logging.Logger("ignite", logging.CRITICAL)  # it would log each error again
         self.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
+        self.state.iteration, self.state.epoch = self.record.step, self.record.step // EPOCH_STEPS
+        self.state.max_epochs += self.state.epoch
+        folder, wanted = job.checkpoint.with_name(TRACKING), job.settings.tracking
+        with self.ranks.agreeing():
+            self.trackers = tracking_handlers(
+                wanted * (not job.ranks.rank), folder, self.record, folder.resolve().parents[1].name
+            )
+        for handler in self.trackers:
+            handler.attach(self)
 
     def run(self) -> None:
-        """Train to the end of the budget, and leave torch's generators as they were."""
+        """Train to the end of the budget or `max_epochs`. torch's generators stay as they were."""
         record = self.record
         if record.step == 0:
             record.setup_seconds = time.monotonic() - self.origin
@@ -102,97 +117,90 @@ class Trainer(SupervisedTrainer):
                     stacklevel=2,
                 )
         else:  # the budget may have changed
-            record.progress = self._progress()
+            self._keep_time()
             logger.info("Resuming at step %d.", record.step)
-            if record.progress >= 1:
+        devices = [self.job.device] if self.job.device.type == "cuda" else []
+        with self._naming_divergence(), torch.random.fork_rng(devices):
+            if record.progress < 1:
+                with Progress("Training", done=record.progress) as self.bar:
+                    super().run()
+            else:
                 if not record.kept or record.history[-1]["progress"] < 1:
                     self._validate()
                 self._save()
-                return
-        devices = [self.job.device] if self.job.device.type == "cuda" else []
-        with torch.random.fork_rng(devices), Progress("Training", done=record.progress) as self.bar:
-            super().run()
+        for handler in self.trackers * (record.progress >= 1):
+            handler.close()
+
+    def adopt(self, weights: Mapping[str, Tensor]) -> None:
+        """Put these in place of some or all of the network's weights, and keep the result."""
+        for method in (self.learner.method, self.learner.averaged):
+            method.network.load_state_dict(method.network.state_dict() | dict(weights))
+        with self._naming_divergence():
+            self._validate(keep=True)
+            self._save()
 
     def _iteration(self, engine: Any, batchdata: Any) -> dict[str, float]:
-        record, device, began = self.record, self.job.device, time.monotonic()
-        batch = self.dataset.draw(seed_step(self.settings.seed, record.step, device), device)
+        record, learner, began = self.record, self.learner, time.monotonic()
+        batch = self.feed.take(record.step)
         record.data_seconds += time.monotonic() - began
-        updates = self.method.step(batch, record.progress)
-        output: dict[str, float] = {}
-        while True:
-            with torch.autocast(device.type, torch.bfloat16, enabled=self.mixed):
-                update = next(updates, None)
-            if update is None:
-                break
-            output |= self._apply(update)
+        self._seed_alike()
+        output = learner.step(batch, record.progress, lambda: self.feed.expect(record.step + 1))
         record.step += 1
-        self._average()
-        if self.method.guesses_at(record.progress):
+        learner.average(record.step)
+        if learner.method.guesses_at(record.progress):
+            self._seed_alike()
             with torch.inference_mode():
-                self.dataset.pseudo.renew(self.averaged.guess, batch.label.numel())
+                self.dataset.pseudo.renew(learner.averaged.guess, batch.label.numel())
         record.step_seconds += time.monotonic() - began
         weighted = (self.settings.weight(name, record.progress) * v for name, v in output.items())
         return {"loss": sum(weighted), **output}
 
-    def _apply(self, update: Update) -> dict[str, float]:
-        settings, parameters = self.settings, self.parameters
-        progress = self.record.progress if update.progress is None else update.progress
-        terms = torch.stack([term.float() for term in update.terms.values()])
-        values = dict(zip(update.terms, terms.tolist(), strict=True))
-        if broken := [name for name, value in values.items() if not math.isfinite(value)]:
-            raise self._diverged(f"the loss term {' and '.join(map(repr, broken))}")
-        weights = terms.new_tensor([settings.weight(name, progress) for name in values])
-        (terms * weights).sum().backward(inputs=parameters[update.group])
-        if not torch.nn.utils.clip_grad_norm_(parameters[update.group], settings.clip).isfinite():
-            raise self._diverged(f"the gradient of {', '.join(map(repr, values))}")
-        for optimizer in self.optimizers[update.group]:
-            for group in optimizer.param_groups:
-                group["lr"] = group["peak"] * settings.rate(progress)
-            with torch.autocast(self.job.device.type, torch.bfloat16, enabled=self.mixed):
-                optimizer.step()
-            optimizer.zero_grad()
-        return values
+    def _seed_alike(self) -> None:
+        """Ranks must toss the same coins, by numbers that none of them drew its batch with."""
+        if (size := self.ranks.size) > 1:
+            seed_step(self.settings.seed, self.record.step, torch.device("cpu"), rank=size)
 
-    def _diverged(self, what: str) -> RunError:
-        kept = "No checkpoint had been written yet."
-        if self.job.checkpoint.exists():
-            kept = f"The last good checkpoint is kept, in {self.job.checkpoint}."
-        return RunError(
-            f"Training stopped at step {self.record.step + 1}: {what} became NaN or infinite. "
-            f"{kept} Lower training.learning_rate, training.muon_rate or the term's weight."
-        )
+    @contextmanager
+    def _naming_divergence(self) -> Iterator[None]:
+        try:
+            yield
+        except NotFiniteError as error:
+            kept = "No checkpoint had been written yet."
+            if self.job.checkpoint.exists():
+                kept = f"The last good checkpoint is kept, in {self.job.checkpoint}."
+            raise RunError(
+                f"Training stopped at step {self.record.step + 1}: {error} became NaN or infinite. "
+                f"{kept} Lower training.learning_rate, training.muon_rate or the term's weight."
+            ) from None
 
-    @torch.no_grad()
-    def _average(self) -> None:
-        # Early on the average is short, or it would remember the random first weights.
-        share = max(1 - self.settings.averaging, 10 / (self.record.step + 9))
-        averaged, live = self.averaged.network.state_dict(), self.method.network.state_dict()
-        for old, new in zip(averaged.values(), live.values(), strict=True):
-            old.lerp_(new, share) if old.is_floating_point() else old.copy_(new)
-
-    def _progress(self) -> float:
+    def _keep_time(self) -> bool:
+        """Set the progress by rank 0's clock, and return whether a checkpoint is due."""
         record, settings = self.record, self.settings
         record.seconds = time.monotonic() - self.origin
         done = record.step / settings.steps if settings.steps else 0.0
         if settings.minutes:  # time is set aside for the last validation
             allowed = 60 * settings.minutes - record.setup_seconds - self.validation_seconds
             done = max(done, (record.seconds - record.setup_seconds) / max(allowed, 1e-9))
-        return min(done, 1.0)
+        due = time.monotonic() - self.saved >= settings.checkpoint_seconds
+        both = torch.tensor([min(done, 1.0), due], dtype=torch.float64)
+        self.ranks.copy_first([both])
+        record.progress = both[0].item()
+        return bool(both[1])
 
     def _after_step(self) -> None:
         record, before = self.record, self.record.progress
         record.add(self.state.output)
-        record.progress = self._progress()
-        last = record.progress >= 1 or self.state.iteration == self.state.max_epochs * EPOCH_STEPS
+        due, last = self._keep_time(), record.progress >= 1
 
         def crossed(marks: int) -> bool:
-            return last or int(record.progress * marks) > int(before * marks)
+            return int(record.progress * marks) > int(before * marks)
 
-        if validating := crossed(self.settings.validations):
+        ends_round = self.state.iteration == self.state.max_epochs * self.state.epoch_length
+        if validating := last or ends_round or crossed(self.settings.validations):
             self._validate()
         elif crossed(HISTORY_ROWS):
             record.close_row({})
-        if validating or time.monotonic() - self.saved >= self.settings.checkpoint_seconds:
+        if validating or due:
             self._save()
         best = "".join(f", best {k} {v:.3f}" for k, v in list(record.kept_scores.items())[:1])
         note = f"step {record.step}, loss {self.state.output['loss']:.3f}{best}"
@@ -200,47 +208,55 @@ class Trainer(SupervisedTrainer):
         if last:
             self.terminate()
 
-    def _validate(self) -> None:
-        record, began = self.record, time.monotonic()
-        self._check_weights()
+    def _validate(self, *, keep: bool = False) -> None:
+        record, averaged, began = self.record, self.learner.averaged, time.monotonic()
+        self.learner.check()
         with torch.inference_mode():
-            scores = self.averaged.validate(self.job.validation)
+            scores = averaged.validate(self.job.validation, self.ranks.map)
         record.close_row(scores)
-        if self.settings.keep == "last" or record.is_best(scores):
-            record.kept = copy_weights(self.averaged.network)
+        if keep or self.settings.keep == "last" or record.is_best(scores):
+            record.kept = copy_weights(averaged.network)
             record.kept_step, record.kept_scores = record.step, scores
         self.validation_seconds = time.monotonic() - began
 
-    def _check_weights(self) -> None:
-        for name, tensor in self.method.state_dict().items():
-            if not tensor.isfinite().all():
-                raise self._diverged(f"the weight {name!r}")
-
     def _save(self) -> None:
-        self._check_weights()
-        self.record.seconds = time.monotonic() - self.origin
-        state = {
-            "method": self.method.state_dict(),
-            "averaged": self.averaged.network.state_dict(),
-            "optimizers": {n: [o.state_dict() for o in own] for n, own in self.optimizers.items()},
-            "record": vars(self.record),
-            "pseudo": self.dataset.pseudo.state_dict(),
-        }
-        save_tensors(self.job.checkpoint, state)
-        self.job.on_checkpoint(self.record)
+        record, ranks = self.record, self.ranks
+        self.learner.check()
+        if ranks.size > 1 and len(set(ranks.gather(weights_sha256(self.network.state_dict())))) > 1:
+            message = "The ranks round differently, so each checkpoint gives all rank 0's weights."
+            warnings.warn(message, MedisentWarning, stacklevel=1)
+            self._follow_first()
+        digests = ranks.gather(weights_sha256(record.kept)) if record.kept else []
+
+        def write() -> None:
+            record.seconds = time.monotonic() - self.origin
+            save_tensors(self.job.checkpoint, self._state())
+            self.job.on_checkpoint(record, digests)
+
+        ranks.first(write)
         self.saved = time.monotonic()
+
+    def _state(self) -> dict[str, Any]:
+        own = {"record": vars(self.record), "pseudo": self.dataset.pseudo.state_dict()}
+        return self.learner.state_dict() | own
+
+    def _load(self, state: dict[str, Any]) -> None:
+        self.learner.load_state_dict(state)
+        vars(self.record).update(vars(Record(**state["record"])))
+        if "pseudo" in state:
+            self.dataset.pseudo.load_state_dict(state["pseudo"])
+
+    def _follow_first(self) -> None:
+        """Give all ranks the first one's state, so that they need not see its disk."""
+        if self.ranks.size > 1:
+            content = self.ranks.first(lambda: serialised(self._state()))
+            if self.ranks.rank:
+                self._load(torch.load(io.BytesIO(content), "cpu", weights_only=True))
 
     def _restore(self) -> None:
         state = load_tensors(self.job.checkpoint)
         try:
-            self.method.load_state_dict(state["method"])
-            self.averaged.network.load_state_dict(state["averaged"])
-            for name, optimizers in self.optimizers.items():
-                for optimizer, stored in zip(optimizers, state["optimizers"][name], strict=True):
-                    optimizer.load_state_dict(stored)
-            self.record = Record(**state["record"])
-            if "pseudo" in state:
-                self.dataset.pseudo.load_state_dict(state["pseudo"])
+            self._load(state)
         except (KeyError, RuntimeError, TypeError, ValueError) as error:
             raise RunError(
                 f"{self.job.checkpoint} does not fit this run's network. Put the run's own "

@@ -13,11 +13,16 @@ from medisent.errors import RunError
 from medisent.io.atomic import write_bytes
 
 
-def save_tensors(path: Path, content: Mapping[str, Any]) -> None:
-    """Write a whole file, or nothing."""
+def serialised(content: Mapping[str, Any]) -> bytes:
+    """Return what `torch.save` would write."""
     stream = io.BytesIO()
     torch.save(content, stream)
-    write_bytes(path, stream.getbuffer())
+    return stream.getvalue()
+
+
+def save_tensors(path: Path, content: Mapping[str, Any]) -> None:
+    """Write a whole file, or nothing."""
+    write_bytes(path, serialised(content))
 
 
 def load_tensors(path: Path) -> dict[str, Any]:

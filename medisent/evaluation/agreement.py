@@ -1,5 +1,6 @@
 """How well volumes, ejection fractions and mass agree with the labels' (Bland and Altman 1986)."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,23 +25,31 @@ class Tables(NamedTuple):
     flags: pd.DataFrame | None
 
 
+class Heart(NamedTuple):
+    """What is kept of a case in which the class `lv` is scored."""
+
+    reference: Measured
+    prediction: Measured
+
+    @classmethod
+    def of(cls, row: Row, pair: Pair) -> "Heart | None":
+        """Return None for any other case."""
+        if LV not in pair.names:
+            return None
+        classes = {name: value for value, name in enumerate(pair.names, 1)}
+        truth, found = (
+            volume_curves(Volume(own, pair.image.affine, classes=classes))
+            for own in (pair.reference, pair.prediction)
+        )
+        return cls(Measured(row, truth), Measured(row, found, pair.mask.flags, pair.mask.checks))
+
+
 class Hearts:
-    """Gathers the volumes and flags of the cases in which the class `lv` is scored."""
+    """The volumes and flags of all such cases."""
 
-    def __init__(self) -> None:
-        self.references: list[Measured] = []
-        self.predictions: list[Measured] = []
-
-    def add(self, row: Row, pair: Pair) -> None:
-        """Take one case."""
-        if LV in pair.names:
-            classes = {name: value for value, name in enumerate(pair.names, 1)}
-            truth, found = (
-                volume_curves(Volume(own, pair.image.affine, classes=classes))
-                for own in (pair.reference, pair.prediction)
-            )
-            self.references.append(Measured(row, truth))
-            self.predictions.append(Measured(row, found, pair.mask.flags, pair.mask.checks))
+    def __init__(self, hearts: Sequence[Heart]) -> None:
+        self.references = [own.reference for own in hearts]
+        self.predictions = [own.prediction for own in hearts]
 
     def tables(self, scores: pd.DataFrame) -> Tables:
         """Return those tables that the cases allow."""

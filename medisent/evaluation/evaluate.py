@@ -14,8 +14,9 @@ import pandas as pd
 
 from medisent.data.loading import RowReader
 from medisent.data.manifest import Manifests, Row, read_manifest
+from medisent.engine.ranks import ALONE, Ranks, join
 from medisent.errors import ManifestError, MedisentError, MedisentWarning
-from medisent.evaluation.agreement import Hearts
+from medisent.evaluation.agreement import Heart, Hearts
 from medisent.evaluation.masks import MaskFolder
 from medisent.evaluation.predictions import predict
 from medisent.evaluation.summary import ALL, summarise
@@ -23,13 +24,12 @@ from medisent.io.atomic import make_folder, refuse_existing
 from medisent.io.tables import write_csv
 from medisent.io.volume import PathLike
 from medisent.metrics.segmentation import check_tolerance, segmentation_scores
-from medisent.progress import track
 from medisent.reports.agreement import cardiac_blocks
 from medisent.reports.cases import CaseView, case_view
 from medisent.reports.evaluation import write_evaluation_report
 from medisent.reports.synthesis import synthesis_blocks
 from medisent.tasks.inputs import Input, inputs_of_rows, of_modality
-from medisent.tasks.outcome import Failures, noting_failure, refuse_if_all_failed
+from medisent.tasks.outcome import Failures, for_each, refuse_if_all_failed
 
 if TYPE_CHECKING:
     from medisent.evaluation.synthesis import SynthesisScores
@@ -84,6 +84,7 @@ def evaluate(
     dataset_dir: PathLike | None = None,
     device: str = "auto",
     overwrite: bool = False,
+    distributed: bool = False,
 ) -> Evaluation:
     """Score a model, or a folder of masks, against a manifest's labels. Classes match by name.
 
@@ -100,6 +101,7 @@ def evaluate(
         dataset_dir: Where the manifest's relative paths start, if not at the manifest.
         device: For the model.
         overwrite: Whether existing outputs may be replaced.
+        distributed: Under `torchrun`, share the scans out. Every rank must then call this.
     """
     if (model is None) == (masks is None):
         raise MedisentError("Give either a model (--model) or a folder of masks (--masks).")
@@ -124,6 +126,7 @@ def evaluate(
         overwrite=overwrite,
         judge=judge,
         others=rows,
+        ranks=join() if distributed else ALONE,
     )
     if result.failures:
         message = f"{len(result.failures)} cases could not be scored, and count in no mean."
@@ -140,6 +143,7 @@ def evaluate_rows(
     overwrite: bool,
     judge: Any = None,
     others: Sequence[Row] = (),
+    ranks: Ranks = ALONE,
 ) -> Evaluation:
     """Score the labelled scans among `inputs`, and write the tables and the report."""
     check_tolerance(tolerance_mm)
@@ -150,37 +154,49 @@ def evaluate_rows(
             "None of these scans has a label to score against. Give a manifest with a `label` "
             "column, or choose another --split."
         )
-    if output_dir is not None:
-        names = OUTPUTS + CARDIAC_OUTPUTS + SYNTHESIS_OUTPUTS * bool(score_synthesis)
-        refuse_existing(*map(output_dir.joinpath, names), overwrite=overwrite)
-        make_folder(output_dir)
-    reader, records, hearts = RowReader(), [], Hearts()
-    failures: Failures = {}
-    for case, own in track(labelled.items(), "Scoring"):
-        with noting_failure(case, failures):
-            pair, identity = (
-                predict(own, source, reader),
-                {k: getattr(own.row, k) for k in IDENTITY},
-            )
-            for index, name in enumerate(pair.names, 1):
-                masks = pair.prediction == index, pair.reference == index
-                score = segmentation_scores(
-                    *masks, pair.image.spacing_mm, tolerance_mm=tolerance_mm
-                )
-                extras = {key: values[index - 1] for key, values in pair.extras.items()}
-                records.append(identity | {"class": name} | score._asdict() | extras)
-            if not own.moving:
-                hearts.add(own.row, pair)
+    with ranks.agreeing():
+        if output_dir is not None:
+            names = OUTPUTS + CARDIAC_OUTPUTS + SYNTHESIS_OUTPUTS * bool(score_synthesis)
+            refuse_existing(*map(output_dir.joinpath, names), overwrite=overwrite)
+            make_folder(output_dir)
+    reader = RowReader()
+
+    def score(own: Input) -> tuple[list[dict[str, Any]], Heart | None]:
+        pair, records = predict(own, source, reader), []
+        identity = {key: getattr(own.row, key) for key in IDENTITY}
+        for index, name in enumerate(pair.names, 1):
+            masks = pair.prediction == index, pair.reference == index
+            found = segmentation_scores(*masks, pair.image.spacing_mm, tolerance_mm=tolerance_mm)
+            extras = {key: values[index - 1] for key, values in pair.extras.items()}
+            records.append(identity | {"class": name} | found._asdict() | extras)
+        return records, None if own.moving else Heart.of(own.row, pair)
+
+    scored, failures = for_each(list(labelled.values()), score, "Scoring", ranks)
     refuse_if_all_failed(failures, len(labelled))
-    scores = pd.DataFrame(records)
-    cardiac = hearts.tables(scores)
+    scores = pd.DataFrame([record for records, _ in scored.values() for record in records])
+    cardiac = Hearts([heart for _, heart in scored.values() if heart]).tables(scores)
     result = Evaluation(scores, summarise(scores), failures, **cardiac._asdict())
+    good = {case: labelled[case] for case in scored}
+    return ranks.first(
+        lambda: _completed(result, good, source, score_synthesis, output_dir, tolerance_mm)
+    )
+
+
+def _completed(
+    result: Evaluation,
+    labelled: dict[str, Input],
+    source: MaskFolder | Model,
+    score_synthesis: Callable[..., SynthesisScores] | None,
+    output_dir: Path | None,
+    tolerance_mm: float,
+) -> Evaluation:
+    """Add what needs all cases at once, and write the tables and the report."""
+    scores, failures, reader = result.scores, result.failures, RowReader()
+    cardiac = result.measures, result.agreement, result.flags
     shown, blocks = _best_to_worst(scores), []
     tables = {n: own for n, own in zip(CARDIAC_OUTPUTS, cardiac, strict=True) if own is not None}
     if score_synthesis:
-        made = score_synthesis(
-            [own for case, own in labelled.items() if case not in failures], shown=shown
-        )
+        made = score_synthesis(list(labelled.values()), shown=shown)
         result = replace(result, synthesis=made.table, leakage=made.leakage)
         tables |= dict(
             zip(SYNTHESIS_OUTPUTS, (made.table, pd.DataFrame([made.leakage])), strict=True)

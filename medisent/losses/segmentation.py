@@ -3,12 +3,15 @@
 import torch
 from torch import Tensor
 
+from medisent.losses.pooling import pooled
+
 
 def dice_cross_entropy(probabilities: Tensor, label: Tensor, annotated: Tensor) -> Tensor:
     """Soft Dice loss over the batch, averaged over foreground classes, plus mean cross-entropy.
 
     Where a patch does not label a class, its background may be that class: the two probabilities
-    are added there, and the patch is left out of the class's Dice.
+    are added there, and the patch is left out of the class's Dice. Under `torchrun`, the batch is
+    that of all ranks.
 
     Args:
         probabilities: `(B, 1 + classes, *spatial)`, summing to 1 over the second axis.
@@ -23,13 +26,15 @@ def dice_cross_entropy(probabilities: Tensor, label: Tensor, annotated: Tensor) 
     hits = probabilities * truth
     overlap = (hits[:, 1:].sum(2) * known).sum(0)
     sizes = ((probabilities * counted + truth)[:, 1:].sum(2) * known).sum(0)
-    present = known.amax(0)
-    dice = ((1 - (2 * overlap + 1) / (sizes + 1)) * present).sum() / present.sum().clamp(min=1)
-
     unknown = (probabilities[:, 1:] * (1 - known)[..., None]).sum(1)
     likelihood = hits.sum(1) + truth[:, 0] * unknown
-    entropy = -((likelihood + 1e-7).log() * counted[:, 0]).sum() / counted.sum().clamp(min=1)
-    return dice + entropy
+    surprise = -((likelihood + 1e-7).log() * counted[:, 0]).sum()
+
+    sums = pooled(torch.cat([overlap, sizes, known.sum(0), surprise[None], counted.sum()[None]]))
+    (overlap, sizes, patches), (surprise, voxels) = sums[:-2].chunk(3), sums[-2:]
+    present = patches.clamp(max=1)
+    dice = ((1 - (2 * overlap + 1) / (sizes + 1)) * present).sum() / present.sum().clamp(min=1)
+    return dice + surprise / voxels.clamp(min=1)
 
 
 def soft_dice_distance(a: Tensor, b: Tensor) -> Tensor:

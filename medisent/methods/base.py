@@ -1,8 +1,8 @@
 """What the trainer asks of a method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
@@ -10,6 +10,9 @@ from torch import Tensor, nn
 from medisent.data.batch import Batch, Streams
 from medisent.data.cache import Case
 from medisent.methods.settings import ModelSettings
+
+#: As `map`, but it may share the items out between ranks.
+Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
 
 
 class Update(NamedTuple):
@@ -37,13 +40,16 @@ class Method(nn.Module, ABC):
 
     A method never calls `backward` or steps an optimizer, and knows nothing of devices, precision
     or resuming. It draws random numbers from torch's generator, and keeps any state in buffers.
+    All ranks must yield the same groups; the CPU's generator is alike on all as a step begins.
 
     Attributes:
         Settings: Its `model` section. It is built from that and from the `data` section.
+        STYLE: The parts of `network` that read or render a style, which a site may keep to itself.
         weights: Each term's weight, for a method that takes a trial step of its own.
     """
 
     Settings: ClassVar[type[ModelSettings]]
+    STYLE: ClassVar[tuple[str, ...]] = ()
     network: nn.Module
     streams: Streams = Streams()
     weights: Mapping[str, float]
@@ -57,8 +63,12 @@ class Method(nn.Module, ABC):
         """Yield each update; it is applied before the next is asked for. Progress is 0 to 1."""
 
     @abstractmethod
-    def validate(self, cases: Iterable[Case]) -> dict[str, float]:
+    def validate(self, cases: Sequence[Case], each: Mapper = map) -> dict[str, float]:
         """Return named scores. The first picks the checkpoint, and higher is better."""
+
+    def set_by_data(self) -> list[Tensor]:
+        """Return what a step changes by other means than a gradient. Ranks take rank 0's."""
+        return list(self.buffers())
 
     def class_axes(self) -> dict[str, ClassAxis]:
         """Return the network's weights that have places for each class, by their names."""

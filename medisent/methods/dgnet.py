@@ -26,6 +26,8 @@ from medisent.settings import NonNegative
 class DGNetSettings(SegmentationSettings):
     """The `model` section of the `dgnet` bundle."""
 
+    COMPILES = False  # a compiled graph cannot be differentiated twice, as the trial step needs
+
     content_channels: Width | None = Field(None, description="Default: the classes and five more")
     style_dims: Width = Field(8, description="Length of the shared code, and of the domain's")
     inner_rate: NonNegative = Field(0.01, description="Of the trial step on the meta-train domains")
@@ -59,6 +61,7 @@ class DGNetMethod(Segmentation):
 
     Settings = DGNetSettings
     OUTPUT = "task"
+    STYLE = "style_trunk", "style_head", "classifier", "decoder"
     model: DGNetSettings
     network: DGNet
 

@@ -1,6 +1,6 @@
 """Disentangled registration (Qin et al. 2019): a translator first, and then the matcher."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal
 
 import torch
@@ -14,9 +14,9 @@ from medisent.data.cache import Case
 from medisent.data.settings import DataSettings
 from medisent.fields import cubic_field, in_view, per_component, random_fields, regrid, warp
 from medisent.losses.alignment import huber_penalty, structure_distance, warped_error
-from medisent.methods.base import Method, Update
+from medisent.methods.base import Mapper, Method, Update
 from medisent.methods.settings import Width, level_strides
-from medisent.methods.translation import Critics, TranslatorSettings
+from medisent.methods.translation import TRANSLATOR_STYLE, Critics, TranslatorSettings
 from medisent.networks.inference import Inferer
 from medisent.networks.matcher import Matcher, RegistrationNetwork
 from medisent.networks.munit import SOURCE, TARGET
@@ -64,6 +64,7 @@ class RegistrationMethod(Method):
     """Learns from misaligned pairs, whose field nobody knows, and from warps of its own making."""
 
     Settings = RegistrationSettings
+    STYLE = TRANSLATOR_STYLE
     network: RegistrationNetwork
 
     def __init__(self, model: RegistrationSettings, data: DataSettings) -> None:
@@ -95,7 +96,7 @@ class RegistrationMethod(Method):
             "matcher": [self.network.matcher],
         }
 
-    def validate(self, cases: Iterable[Case]) -> dict[str, float]:
+    def validate(self, cases: Sequence[Case], each: Mapper = map) -> dict[str, float]:
         """No true field is known, so the last weights are kept."""
         return {}
 

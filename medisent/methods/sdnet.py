@@ -90,6 +90,7 @@ class SDNetMethod(Segmentation):
     """Segments from binary anatomy, which together with a style must also rebuild the image."""
 
     Settings = SDNetSettings
+    STYLE = "style_encoder", "decoder"
     model: SDNetSettings
     network: SDNet
 

@@ -1,7 +1,7 @@
 """What all segmenting methods share: the encoder, its options, and validation by 3D Dice."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -16,11 +16,12 @@ from medisent.data.classes import IGNORED
 from medisent.data.cleanup import largest_component, largest_of_each
 from medisent.data.settings import DataSettings
 from medisent.losses.segmentation import soft_dice_distance
-from medisent.methods.base import ClassAxis, Method
+from medisent.methods.base import ClassAxis, Mapper, Method
 from medisent.methods.settings import SegmentationSettings, level_strides
 from medisent.metrics.segmentation import dice
 from medisent.networks.blocks import reverse_gradient
 from medisent.networks.critics import domain_critic
+from medisent.networks.inference import placed
 from medisent.networks.unet import UNet
 
 
@@ -143,9 +144,9 @@ class Segmentation(Method):
 
     def _predict(self, image: np.ndarray, *, labelled: bool) -> tuple[np.ndarray, np.ndarray]:
         """Return each voxel's highest probability, and its class."""
-        batch = torch.from_numpy(image.astype(np.float32))[None].to(next(self.parameters()).device)
-        windows = self.model.windows(flips=False)
-        confidence, mask = windows(batch, self.segmentor(labelled=labelled))[0].max(0)
+        device, network = next(self.parameters()).device, self.segmentor(labelled=labelled)
+        batch = placed(torch.from_numpy(image.astype(np.float32))[None], device)
+        confidence, mask = self.model.windows(flips=False)(batch, network, device)[0].max(0)
         return confidence.cpu().numpy(), mask.cpu().numpy()
 
     def _cleaned(self, mask: np.ndarray) -> np.ndarray:
@@ -153,14 +154,19 @@ class Segmentation(Method):
             return mask
         return largest_of_each(mask, 2) if self.model.each_class else largest_component(mask)
 
-    def validate(self, cases: Iterable[Case]) -> dict[str, float]:
+    def validate(self, cases: Sequence[Case], each: Mapper = map) -> dict[str, float]:
         """Score whole volumes on the network's grid, cleaned up as at inference, without flips."""
-        scores: dict[str, list[float]] = {name: [] for name in self.classes}
-        for case in cases:
-            mask, label = self._cleaned(self._predict(case.image(), labelled=True)[1]), case.label()
-            for index, name in enumerate(self.classes, 1):
-                score = dice((mask == index) & (label != IGNORED), label == index)
-                if case.annotated[index - 1] and not np.isnan(score):
-                    scores[name].append(score)
-        means = {f"dice_{name}": float(np.mean(own)) for name, own in scores.items() if own}
+        scores = np.reshape(list(each(self._score, cases)), (len(cases), len(self.classes)))
+        means = {
+            f"dice_{name}": float(np.nanmean(own))
+            for name, own in zip(self.classes, scores.T, strict=True)
+            if not np.isnan(own).all()
+        }
         return {"dice": float(np.mean(list(means.values()))), **means} if means else {}
+
+    def _score(self, case: Case) -> list[float]:
+        mask, label = self._cleaned(self._predict(case.image(), labelled=True)[1]), case.label()
+        return [
+            dice((mask == index) & (label != IGNORED), label == index) if known else math.nan
+            for index, known in enumerate(case.annotated, 1)
+        ]

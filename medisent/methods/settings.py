@@ -37,6 +37,8 @@ class ModelSettings(Section):
     TASK: ClassVar[Literal["segmentation", "registration"]] = "segmentation"
     #: Whether the method needs `data.source` and `data.target`.
     TWO_MODALITIES: ClassVar[bool] = False
+    #: Whether it can be trained with `training.compile`.
+    COMPILES: ClassVar[bool] = True
     #: The settings that may differ at inference from what the run was trained with.
     AT_INFERENCE: ClassVar[tuple[str, ...]]
 
@@ -56,6 +58,7 @@ class SegmentationSettings(ModelSettings):
 
     AT_INFERENCE: ClassVar[tuple[str, ...]] = (
         "window", "overlap", "flips", "largest_component", "each_class", "fast", "margin", "flags",
+        "precision",
     )  # fmt: skip
 
     widths: Widths = Field([16, 32, 64, 128], description="The encoder's channels at each level")
@@ -106,6 +109,9 @@ class SegmentationSettings(ModelSettings):
     )
     margin: Count = Field(16, description="How near, in the network's voxels")
     flags: bool = Field(True, description="Check each mask, and say in its flags what looks wrong")
+    precision: Literal["float32", "bfloat16"] = Field(
+        "float32", description="Of inference. `bfloat16` is for GPUs, and moves a few edge voxels"
+    )
 
     @model_validator(mode="after")
     def _window_fits(self) -> Self:

@@ -37,6 +37,7 @@ class VMFNetMethod(Segmentation):
     """Clusters features on the unit sphere, and keeps only which cluster each voxel is near."""
 
     Settings = VMFNetSettings
+    STYLE = ("reconstructor",)
     model: VMFNetSettings
     network: VMFNet
     usage: Tensor
@@ -55,6 +56,10 @@ class VMFNetMethod(Segmentation):
         )
         self.register_buffer("usage", torch.zeros(model.kernels))  # all zero until they are fitted
         self.streams = self.streams._replace(unlabelled=model.unlabelled)
+
+    def set_by_data(self) -> list[Tensor]:
+        """The kernels are fitted to features, and moved when they die."""
+        return [*super().set_by_data(), self.network.kernels]
 
     def step(self, batch: Batch, progress: float) -> Iterator[Update]:
         """Rebuild from the features at first; then segment and rebuild from the kernels."""

@@ -40,7 +40,7 @@ class AdaptingInferer(Inferer):
         self.window, self.overlap, self.views = windows.window, windows.overlap, windows.views
         self.steps, self.rate = steps, rate
 
-    def __call__(self, inputs: Tensor, network: Any, *_: Any) -> Tensor:
+    def __call__(self, inputs: Tensor, network: Any) -> Tensor:
         """Map `(B, C, x, y, z)` to class probabilities."""
         windows = WindowInferer(self.window, overlap=self.overlap, flips=len(self.views) > 1)
         return torch.cat([windows(scan[None], self.adapt(network, scan)) for scan in inputs])
@@ -48,7 +48,8 @@ class AdaptingInferer(Inferer):
     def adapt(self, network: Any, scan: Tensor) -> Any:
         """Return the copy for one scan `(C, x, y, z)`."""
         with torch.inference_mode(False), torch.enable_grad():
-            network, images = copy.deepcopy(network).eval(), self._sample(scan).clone()
+            network, images = copy.deepcopy(network).eval(), self._sample(scan)
+            images = images.to(next(network.parameters()).device, copy=True)
             tuned = [w.requires_grad_() for part in network.adaptable() for w in part.parameters()]
             optimizer, lowest, best = torch.optim.Adam(tuned, self.rate), torch.inf, {}
             for step in range(self.steps + 1):

@@ -71,6 +71,12 @@ def stretch(features: Tensor, size: Sequence[int]) -> Tensor:
     return functional.interpolate(features, list(size), mode=mode)
 
 
+def channels_last(features: Tensor) -> Tensor:
+    """Return the features in the layout that convolutions are quickest on. ONNX has no layouts."""
+    layout = torch.channels_last if features.ndim == 4 else torch.channels_last_3d
+    return features if torch.jit.is_tracing() else features.contiguous(memory_format=layout)
+
+
 def every_other(features: Tensor) -> Tensor:
     """Halve `(B, C, *spatial)` along each spatial axis, without mixing values."""
     return features[(slice(None),) * 2 + (slice(None, None, 2),) * (features.ndim - 2)]
@@ -83,15 +89,16 @@ def standardise_locally(image: Tensor, sigma: float) -> Tensor:
     """
 
     def smoothing(size: int) -> Tensor:
-        places = torch.arange(size, device=image.device)
+        places = torch.arange(size, dtype=torch.float32, device=image.device)
         return (-0.5 * ((places[:, None] - places) / sigma) ** 2).clamp(min=-30).softmax(1)
 
+    last = image.ndim - 2, image.ndim - 1
     with torch.autocast("cuda" if image.is_cuda else "cpu", enabled=False):
-        planes = image.float().movedim((2, 3), (-2, -1))
+        planes = image.float().movedim((2, 3), last)
         rows, columns = smoothing(image.shape[2]), smoothing(image.shape[3]).T
         centred = planes - rows @ planes @ columns
         deviation = (rows @ centred.square() @ columns + 0.02**2).sqrt()
-        return (centred / deviation).movedim((-2, -1), (2, 3))
+        return (centred / deviation).movedim(last, (2, 3))
 
 
 def mix_styles(features: Tensor) -> Tensor:

@@ -60,13 +60,15 @@ class FastInferer(Inferer):
         self.windows, self.margin = windows, margin
         self.multiple, self.one_piece = multiple, one_piece
 
-    def __call__(self, inputs: Tensor, network: Any, *_: Any) -> Tensor:
+    def __call__(self, inputs: Tensor, network: Any) -> Tensor:
         """Map separate scans `(B, C, x, y, z)` to class probabilities."""
         return self.windows(inputs, folded(network))
 
     def frames(self, images: Iterable[Tensor], network: Any) -> Iterator[Tensor]:
         """Yield the probabilities `(K, x, y, z)` of each frame `(C, x, y, z)` of one scan."""
         plain, images = folded(network), iter(images)
+        if any(own.device.type != "cpu" for own in plain.parameters()):  # large batches suit it
+            yield from self.windows.frames(images, plain)
         for first in images:
             size, voxels = first.shape[1:3], first[0].numel()
             fits = voxels <= FRAME_VOXELS and np.less_equal(size, self.windows.window).all()

@@ -83,12 +83,25 @@ class Step(nn.Module):
             gaussian_weights(n, m, self.first * window / length)
             for n, m, length in zip(size, grid, extent, strict=True)
         ]
-        sums = along_axes(sums, windows).movedim(1, -1)
-        order = [pairs.index((min(a, b), max(a, b))) for a in axes for b in axes]
-        normal = sums[..., order].unflatten(-1, (len(size), len(size)))
-        normal = normal + 0.02 * damping / min(steps) ** 2 * torch.eye(len(size)).to(normal)
-        change = -gain * torch.linalg.solve_ex(normal, sums[..., len(pairs) :])[0].movedim(-1, 1)
+        sums = along_axes(sums, windows).unbind(1)
+        floor = 0.02 * damping / min(steps) ** 2
+        rows = [
+            [sums[pairs.index((min(a, b), max(a, b)))] + floor * int(a == b) for b in axes]
+            + [sums[len(pairs) + a]]
+            for a in axes
+        ]
+        change = -gain * torch.stack(_solved(rows), 1)
         return change * per_component([n / e for n, e in zip(grid, extent, strict=True)], change)
+
+
+def _solved(rows: list[list[Tensor]]) -> list[Tensor]:
+    """Solve a positive definite system at each point, by elimination: ONNX has no solver."""
+    if not rows:
+        return []
+    (pivot, *first), *rest = rows
+    first = [own / pivot for own in first]
+    later = _solved([[b - row[0] * a for a, b in zip(first, row[1:], strict=True)] for row in rest])
+    return [first[-1] - sum(a * b for a, b in zip(first, later, strict=False)), *later]
 
 
 def _slope(maps: Tensor, axis: int) -> Tensor:
@@ -148,7 +161,7 @@ class Matcher(nn.Module):
     ) -> list[Tensor]:
         """Return the velocity after each level, given two pyramids and their view's size."""
         grid = fixed[min(1, len(fixed) - 1)].shape[2:]
-        velocity, found = fixed[0].new_zeros(len(fixed[0]), len(grid), *grid), []
+        velocity, found = fixed[0].new_zeros(fixed[0].shape[0], len(grid), *grid), []
         with torch.autocast("cuda" if velocity.is_cuda else "cpu", enabled=False):
             for own, other, steps in list(zip(moving, fixed, self.steps, strict=True))[::-1]:
                 for step in steps.children():

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from medisent.networks.blocks import CONVOLUTION, TRANSPOSED, conv, stretch
+from medisent.networks.blocks import CONVOLUTION, TRANSPOSED, channels_last, conv, stretch
 from medisent.networks.decoders import film
 from medisent.networks.unet import UNet
 
@@ -28,7 +28,7 @@ SPREAD = 0.6
 
 def standardise(features: Tensor) -> Tensor:
     """Instance norm, with nothing to learn."""
-    return functional.group_norm(features, features.shape[1])
+    return functional.group_norm(features, int(features.shape[1]))
 
 
 class HeldNorm:
@@ -69,6 +69,8 @@ def _per_image(side: Side, like: Tensor) -> Tensor:
 class ContentEncoder(nn.Module):
     """Gives a map of unit variance, which no gain or offset of the image changes."""
 
+    COMPILED = ("forward",)
+
     def __init__(self, stride: Sequence[int], channels: int, blocks: int) -> None:
         super().__init__()
         dims = len(stride)
@@ -76,13 +78,12 @@ class ContentEncoder(nn.Module):
         self.blocks = nn.ModuleList(
             conv(dims, channels, channels, bias=False) for _ in range(blocks)
         )
-        self.layout = torch.channels_last if dims == 2 else torch.channels_last_3d
 
     def forward(self, image: Tensor, *, norm: Norm) -> Tensor:
         """Return the content."""
         border = [1] * (image.ndim - 2)
         features = self.stem(pad_edges(image, border, border))
-        features = norm(features.contiguous(memory_format=self.layout))
+        features = norm(channels_last(features))
         for block in self.blocks:
             features = norm(features + block(functional.relu(features)))
         return features
@@ -128,6 +129,8 @@ class Modulated(nn.Module):
 
 class Decoder(nn.Module):
     """Renders a content in a style. A coarse branch tells apart tissues that look alike nearby."""
+
+    COMPILED = ("forward",)
 
     def __init__(
         self,

@@ -68,6 +68,7 @@ class PartialNetwork:
         around = next(self.around)[:, *box]
         padded = torch.empty(
             (len(features), *around.shape),
+            dtype=features.dtype,
             device=features.device,
             memory_format=torch.channels_last,
         )

@@ -1,7 +1,5 @@
 """Running a registration network over a whole pair of scans, and improving its field."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -25,7 +23,7 @@ class FieldInferer(Inferer):
     def __init__(self, *, steps: int = 0, smoothness: float = 1.0) -> None:
         self.steps, self.smoothness = steps, smoothness
 
-    def __call__(self, inputs: Tensor, network: RegistrationNetwork, *_: Any) -> Tensor:
+    def __call__(self, inputs: Tensor, network: RegistrationNetwork) -> Tensor:
         """Run on the device of `inputs`."""
         if len(network.steps) == 3:
             return self._field(inputs, network)

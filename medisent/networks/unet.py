@@ -11,6 +11,7 @@ from torch.nn import functional
 from medisent.networks.blocks import (
     NormKind,
     Residual,
+    channels_last,
     conv,
     conv_norm,
     mix_styles,
@@ -56,6 +57,8 @@ class UNet(nn.Module):
         local_contrast: If above 0, the input is standardised within about so many voxels.
     """
 
+    COMPILED = "encode", "decode"
+
     def __init__(
         self,
         spatial_dims: int,
@@ -97,7 +100,7 @@ class UNet(nn.Module):
         size = image.shape[2:]
         pads = zip(size[::-1], self._padded(size)[::-1], strict=True)
         padding = [p for n, m in pads for p in (0, m - n)]
-        features, levels = functional.pad(image, padding).contiguous(memory_format=self.layout), []
+        features, levels = channels_last(functional.pad(image, padding)), []
         for depth, level in enumerate(self.down):
             features = level(features)
             if self.training and self.mixstyle and depth < 2 and torch.rand(()) < self.mixstyle:

@@ -30,7 +30,8 @@ class VMFNet(nn.Module):
 
     def cosines(self, directions: Tensor) -> Tensor:
         """Return each voxel's cosine with each kernel, `(B, J, *spatial)`."""
-        return (directions.movedim(1, -1) @ functional.normalize(self.kernels).T).movedim(-1, 1)
+        last = directions.ndim - 1  # ONNX takes no negative axes here
+        return (directions.movedim(1, last) @ functional.normalize(self.kernels).T).movedim(last, 1)
 
     def likelihoods(self, directions: Tensor) -> Tensor:
         """Return the kernels' shares of each voxel."""

@@ -26,6 +26,7 @@ from medisent.settings import Count, Listed, Positive, Section
 Values = Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Names = Annotated[list[str], Listed, Field(min_length=1)]
+Word = Annotated[str, Field(pattern=r"^[^\r\n]+$")]
 #: The settings that a study varies, so that no method may have its own.
 VARIED = {("data", "labelled"): "labelled", ("training", "seed"): "seeds"}
 
@@ -50,6 +51,22 @@ class _MethodFile(_Layered):
     classes: str | None = None
 
 
+class Slurm(Section):
+    """What each run asks of Slurm, in a study that is started with `--slurm`."""
+
+    minutes: Count = 240
+    cpus: Count = 4
+    gpus: Annotated[int, Field(ge=0, le=1)] = 0
+    memory_gb: Count | None = None
+    partition: Word | None = None
+    account: Word | None = None
+    jobs: Count = 64
+    setup: Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = (
+        Field([])
+    )
+    sbatch: dict[Word, Word] = Field({})
+
+
 class StudyFile(_Layered):
     """The keys of the file."""
 
@@ -63,6 +80,7 @@ class StudyFile(_Layered):
     labelled: Annotated[list[Any], Listed, Field(min_length=1)] | None = None
     seeds: Annotated[list[Seed], Listed] = Field([0], min_length=1)
     jobs: Count = 1
+    slurm: Slurm = Slurm()
     tolerance_mm: Positive = 2.0
     phantom: Annotated[int, Field(ge=2, le=100)] | None = None
 
@@ -133,6 +151,8 @@ def _design(path: Path, content: dict[str, Any], overrides: Mapping[str, Any]) -
     for (section, key), plural in VARIED.items():
         if key in everywhere.get(section, {}):
             content[plural] = [everywhere[section].pop(key)]
+    if isinstance(slurm := content.get("slurm") or {}, dict):
+        content["slurm"] = check_section(Slurm, "slurm", slurm)
     file = check_section(StudyFile, "study", content)
     shared = merge(*file.layers(path.parent))
     levels = file.labelled or [shared["data"].pop("labelled", None)]

@@ -1,6 +1,5 @@
 """Running the workers on this machine, a few at a time."""
 
-import csv
 import logging
 import os
 import subprocess
@@ -10,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from medisent.progress import Progress
-from medisent.studies.schedule import LOG, cores
+from medisent.studies.schedule import LOG, cores, trained_share
 from medisent.tasks.outcome import Failures
 
 logger = logging.getLogger(__name__)
@@ -36,7 +35,7 @@ def run_workers(folders: Mapping[str, Path], jobs: int) -> Failures:
                         failures[name] = _cause(folders[name] / LOG, process.returncode)
                     logger.info("%s: %s", name, failures.get(name, "done"))
                 done = len(folders) - len(waiting) - len(running)
-                if share := done + sum(_trained_share(folders[name]) for name in running):
+                if share := done + sum(trained_share(folders[name]) for name in running):
                     progress.update(share / len(folders), f"{done} of {len(folders)} done")
     finally:
         for process in running.values():
@@ -53,15 +52,6 @@ def _start(folder: Path, environment: Mapping[str, str]) -> "subprocess.Popen[by
             stderr=log,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), **environment},
         )
-
-
-def _trained_share(folder: Path) -> float:
-    """How far a run had come at its last checkpoint."""
-    try:
-        with (folder / "history.csv").open(encoding="utf-8") as stream:
-            return max((float(row["progress"]) for row in csv.DictReader(stream)), default=0.0)
-    except OSError:
-        return 0.0
 
 
 def _cause(log: Path, code: int) -> str:

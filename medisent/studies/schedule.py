@@ -1,5 +1,6 @@
 """The runs of a study: where each goes, what it costs, and whether it is done."""
 
+import csv
 import hashlib
 import itertools
 import json
@@ -24,7 +25,7 @@ from medisent.studies.folds import Fold
 #: In a run's folder: what its process is to do, what it found, and what it said.
 JOB, RESULT, LOG = "job.json", "result.json", "log.txt"
 #: Settings that change no result.
-INCIDENTAL = ("cache_dir", "checkpoint_seconds")
+INCIDENTAL = ("cache_dir", "checkpoint_seconds", "tracking")
 
 
 class Run(NamedTuple):
@@ -162,12 +163,21 @@ def is_done(run: Run, design: Design, folder: Path) -> bool:
     return same and not read_run_file(own / RESULT)["failures"]
 
 
+def trained_share(folder: Path) -> float:
+    """Return how far a run had come at its last checkpoint."""
+    try:
+        with (folder / "history.csv").open(encoding="utf-8") as stream:
+            return max((float(row["progress"]) for row in csv.DictReader(stream)), default=0.0)
+    except OSError:
+        return 0.0
+
+
 def cores() -> int:
     """Return how many cores this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def describe(design: Design, runs: Sequence[Run], folder: Path) -> str:
+def describe(design: Design, runs: Sequence[Run], folder: Path, *, slurm: bool = False) -> str:
     """Return the plan and its cost, as text."""
     lines = [f"Study {design.name}: {design.file.protocol}, by {design.file.by}."]
     for name, fold in {run.fold.name: run.fold for run in runs}.items():
@@ -185,7 +195,7 @@ def describe(design: Design, runs: Sequence[Run], folder: Path) -> str:
             steps += (budget.steps or 0) * (not (done or budget.minutes))
         left += not done
         lines.append(f"  {run!s:{width}}  {what}{'; done' * done}")
-    jobs = min(design.file.jobs, cores())
+    jobs = min(design.file.slurm.jobs, left or 1) if slurm else min(design.file.jobs, cores())
     costs = [f"{minutes / jobs:.0f} minutes ({minutes / jobs / 60:.1f} h)"] * bool(minutes)
     cost = " and ".join(costs + [f"{steps:,} steps"] * bool(steps)) or "nothing"
     total = f"{len(runs)} runs, {left} to do, {jobs} at a time. Training takes {cost}"

@@ -39,6 +39,7 @@ from medisent.studies.schedule import (
     scans_digest,
     settings_digest,
 )
+from medisent.studies.slurm import Cluster
 
 logger = logging.getLogger(__name__)
 
@@ -55,6 +56,7 @@ def study(
     dataset_dir: PathLike | None = None,
     device: str = "auto",
     overwrite: bool = False,
+    slurm: bool = False,
 ) -> Study:
     """Train and test methods by folds by amounts of labels by seeds. A repeat carries on.
 
@@ -67,9 +69,12 @@ def study(
         dataset_dir: Where the manifest's relative paths start, if not at the manifest.
         device: For every run.
         overwrite: Whether runs made with other settings or scans may be replaced.
+        slurm: Whether each run is a task of a Slurm job array, and not a process here.
     """
     folder, plan = Path(output_dir).expanduser(), read_design(str(design), overrides or {})
-    choose_device(device)
+    cluster = Cluster(folder, plan.file.slurm) if slurm else None
+    if not cluster:  # a login node has no GPU
+        choose_device(device)
     if not (folder / MARKER).exists():
         taken = (*OUTPUTS, "runs", "masks", "folds", *(["data"] * (not manifest)))
         refuse_existing(*map(folder.joinpath, taken), overwrite=overwrite)
@@ -91,12 +96,14 @@ def study(
     scans = {fold.name: scans_digest(fold, facts) for fold in folds}
     jobs = {str(run): _job(run, plan, folder, device, scans[run.fold.name]) for run in own}
     with _locked(folder):
+        if cluster:  # an earlier command's jobs may still be at work
+            cluster.wait({str(run): folder / "runs" / run.place() for run in own})
         _clear_changed(own, jobs, folder, overwrite=overwrite)
         _mark(folder)
         for fold in folds:
             write_rows(folder / "folds" / fold.name / "train.csv", fold.sources)
             write_rows(folder / "folds" / fold.name / "test.csv", fold.tests)
-        logger.info(describe(plan, runs, folder).splitlines()[-1])
+        logger.info(describe(plan, runs, folder, slurm=slurm).splitlines()[-1])
         failures: dict[str, str] = {}
         for trains in (True, False):
             left = [run for run in own if run.trains == trains and not is_done(run, plan, folder)]
@@ -104,7 +111,7 @@ def study(
             for name, place in places.items():
                 (place / RESULT).unlink(missing_ok=True)
                 write_json(place / JOB, jobs[name])
-            failures |= run_workers(places, plan.file.jobs)
+            failures |= cluster.run(places) if cluster else run_workers(places, plan.file.jobs)
         return conclude(plan, runs, folder, failures, notices)
 
 
@@ -114,11 +121,14 @@ def dry_run(
     output_dir: Path,
     overrides: Mapping[str, Any],
     dataset_dir: PathLike | None,
+    *,
+    slurm: bool = False,
 ) -> str:
     """Return a study's plan and cost. No scan is opened, and nothing is written to its folder."""
     plan = read_design(str(design), overrides)
     with tempfile.TemporaryDirectory() as scratch:
-        return describe(plan, _runs(plan, manifest, dataset_dir, Path(scratch)), output_dir)
+        runs = _runs(plan, manifest, dataset_dir, Path(scratch))
+        return describe(plan, runs, output_dir, slurm=slurm)
 
 
 def export(

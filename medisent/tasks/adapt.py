@@ -58,7 +58,7 @@ def _patches(
     with at_row(own.row):
         image = model.prepare([volume.at(0) for volume in own.read(reader)])["image"]
     windows, data = model.options.windows(flips=False), model.settings.data
-    mask = windows(image[None].to(model.device), model.network)[0].max(0)[1].cpu().numpy()
+    mask = windows(image[None], model.network)[0].max(0)[1].cpu().numpy()
     points, size, patches = class_points(mask), data.patch_size or (), []
     for _ in range(PER_SCAN[len(size)]):
         on_structure = points and random.random() < data.foreground

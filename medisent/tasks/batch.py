@@ -8,17 +8,17 @@ from typing import NamedTuple
 
 from medisent.cardiac.measures import LV, volume_curves
 from medisent.data.loading import RowReader
+from medisent.engine.ranks import ALONE, Ranks
 from medisent.errors import OutputError, SettingsError
 from medisent.io.atomic import make_folder, refuse_existing
 from medisent.io.nifti import read_note
 from medisent.io.read import read_label
 from medisent.io.volume import Volume, save_volume, voxel_digest
 from medisent.networks.munit import TARGET
-from medisent.progress import track
 from medisent.reports.page import is_page
 from medisent.tasks import measuring
 from medisent.tasks.inputs import Input
-from medisent.tasks.outcome import Failures, noting_failure, refuse_if_all_failed
+from medisent.tasks.outcome import Failures, for_each, noting_failure, refuse_if_all_failed
 from medisent.tasks.segmenter import Segmenter
 from medisent.tasks.segs import remove_segs, write_segs
 
@@ -33,6 +33,13 @@ class Outcome(NamedTuple):
     failures: Failures
 
 
+class _Done(NamedTuple):
+    path: Path
+    is_new: bool
+    measured: measuring.Measured | None
+    problem: Failures
+
+
 def segment_all(
     segmenter: Segmenter,
     inputs: Sequence[Input],
@@ -43,6 +50,7 @@ def segment_all(
     measures: bool = False,
     reports: bool = False,
     overwrite: bool = False,
+    ranks: Ranks = ALONE,
 ) -> Outcome:
     """Write `<case>.nii.gz` for each scan, and DICOM-SEG files beside it if asked.
 
@@ -56,57 +64,73 @@ def segment_all(
         raise SettingsError(
             "ED and ES come from the class `lv`, which this model lacks. Use `all`."
         )
-    table, measured = output_dir / measuring.FILE, list[measuring.Measured]()
-    if measures and has_lv:
-        measuring.earlier_rows(table, overwrite=overwrite)
-    make_folder(output_dir)
-    outcome, reader = Outcome([], [], {}), RowReader()
+    table = output_dir / measuring.FILE
+    with ranks.agreeing():
+        if measures and has_lv:
+            measuring.earlier_rows(table, overwrite=overwrite)
+        make_folder(output_dir)
+    reader = RowReader()
     sources = {p.resolve() for own in inputs for p in (own.row.image, own.row.label) if p}
-    for own in track(inputs, "Segmenting"):
+
+    def work(own: Input) -> _Done:
         path = output_dir / f"{own.row.case}.nii.gz"
-        with noting_failure(own.row.case, outcome.failures):
-            if path.resolve() in sources:
-                raise OutputError(f"{path} is one of the inputs. Choose another output folder.")
-            volumes = own.read(reader)
-            model = segmenter.expecting(own.row.modality, TARGET)
-            origin = _origin(model, volumes)
-            finished = path.exists() and not overwrite
-            if finished and read_note(path).get("origin") != origin:
-                raise OutputError(
-                    f"{path} exists, but was not made from this scan by this model. "
-                    "Choose another output folder, or add --overwrite."
-                )
-            page = path.with_name(f"{own.row.case}.html")
-            if not finished:
-                if reports and has_lv and not is_page(page):
-                    refuse_existing(page, overwrite=overwrite)
-                mask = model.segment(volumes)
-                if overwrite:
-                    remove_segs(path, mask.frames)
-                if has_lv and (reports or is_page(page)):
-                    page.unlink(missing_ok=True)  # it shows another mask
-                save_volume(mask, path, overwrite=overwrite, origin=origin)
-            (outcome.skipped if finished else outcome.written).append(path)
+        if path.resolve() in sources:
+            raise OutputError(f"{path} is one of the inputs. Choose another output folder.")
+        volumes, model = own.read(reader), segmenter.expecting(own.row.modality, TARGET)
+        page, measured, problem = path.with_name(f"{own.row.case}.html"), None, Failures()
+        made = _write_mask(model, volumes, path, page, reports=reports, overwrite=overwrite)
+        with noting_failure(own.row.case, problem):  # the mask stands, whatever else fails
             if has_lv and (measures or reports):
-                mask = read_label(path, like=volumes[0]) if finished else mask
-                measured.append(
-                    measuring.Measured(own.row, volume_curves(mask), mask.flags, mask.checks)
-                )
+                mask = made or read_label(path, like=volumes[0])
+                measured = measuring.Measured(own.row, volume_curves(mask), mask.flags, mask.checks)
                 if reports and not page.exists():
                     from medisent.reports.scan import write_scan_report  # matplotlib is slow
 
                     write_scan_report(page, own.row.case, volumes[0], mask)
             if dicom_seg:
                 write_segs(path, volumes[0], phases)
-    if not (outcome.written or outcome.skipped):
-        refuse_if_all_failed(outcome.failures, len(inputs))
-    skipped = f"; {len(outcome.skipped)} were there already" * bool(outcome.skipped)
-    logger.info("Wrote %d masks to %s%s.", len(outcome.written), output_dir, skipped)
-    if measures and measured:
-        _summarise(
-            table, measuring.with_pair_flags(measured) if segmenter.options.flags else measured
-        )
-    return outcome
+        return _Done(path, made is not None, measured, problem)
+
+    results, failures = for_each(inputs, work, "Segmenting", ranks)
+    if not (done := list(results.values())):
+        refuse_if_all_failed(failures, len(inputs))
+    failures |= {case: cause for own in done for case, cause in own.problem.items()}
+    written, skipped = ([own.path for own in done if own.is_new == new] for new in (True, False))
+    already = f"; {len(skipped)} were there already" * bool(skipped)
+    logger.info("Wrote %d masks to %s%s.", len(written), output_dir, already)
+    if measures and (rows := [own.measured for own in done if own.measured]):
+        rows = measuring.with_pair_flags(rows) if segmenter.options.flags else rows
+        ranks.first(lambda: _summarise(table, rows))
+    return Outcome(written, skipped, failures)
+
+
+def _write_mask(
+    model: Segmenter,
+    volumes: Sequence[Volume],
+    path: Path,
+    page: Path,
+    *,
+    reports: bool,
+    overwrite: bool,
+) -> Volume | None:
+    """Return the new mask, or None if the file holds it already."""
+    origin, has_lv = _origin(model, volumes), LV in model.classes
+    if path.exists() and not overwrite:
+        if read_note(path).get("origin") != origin:
+            raise OutputError(
+                f"{path} exists, but was not made from this scan by this model. "
+                "Choose another output folder, or add --overwrite."
+            )
+        return None
+    if reports and has_lv and not is_page(page):
+        refuse_existing(page, overwrite=overwrite)
+    mask = model.segment(volumes)
+    if overwrite:
+        remove_segs(path, mask.frames)
+    if has_lv and (reports or is_page(page)):
+        page.unlink(missing_ok=True)  # it shows another mask
+    save_volume(mask, path, overwrite=overwrite, origin=origin)
+    return mask
 
 
 def _summarise(table: Path, measured: Sequence[measuring.Measured]) -> None:

@@ -31,6 +31,7 @@ def _mask_settings(settings: Settings) -> list[object]:
     """Return what else changes a mask. Stored masks are known by it: what is off adds nothing."""
     values = settings.values()["model"]
     on = [name for name in ("each_class", "read_tied") if values.get(name)]
+    on += ["bfloat16"] * (values.get("precision") == "bfloat16")
     return [values.get("largest_component"), *on]
 
 
@@ -154,9 +155,16 @@ class Model:
         except RuntimeError as error:  # MONAI wraps whatever a transform raises
             raise unwrapped(error) from None
 
+    def finish(self, item: dict[str, Any], output: Tensor) -> dict[str, Any]:
+        """Run the postprocessing on what the inferer made of an item."""
+        try:
+            return self.postprocessing(item | {"pred": output.cpu()})
+        except RuntimeError as error:
+            raise unwrapped(error) from None
+
     def predict(self, volumes: list[Volume]) -> Any:
         """Run the preprocessing, the inferer and the postprocessing."""
         item = self.prepare(volumes)
         with torch.inference_mode():
-            item["pred"] = self.inferer(item["image"][None].to(self.device), self.network)[0].cpu()
-        return self.postprocessing(item)["pred"]
+            output = self.inferer(item["image"][None].to(self.device), self.network)[0]
+        return self.finish(item, output)["pred"]

@@ -1,15 +1,38 @@
-"""Carrying on past a bad scan, and saying at the end which ones gave nothing."""
+"""Going through a batch: past a bad scan, and saying at the end which ones gave nothing."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
+from medisent.engine.ranks import Ranks
 from medisent.errors import MedisentError
+from medisent.progress import track
+from medisent.tasks.inputs import Input
 
 logger = logging.getLogger(__name__)
 
+Result = TypeVar("Result")
 #: Why each failed case gave no output.
 Failures = dict[str, str]
+
+
+def for_each(
+    inputs: Sequence[Input], work: Callable[[Input], Result], title: str, ranks: Ranks
+) -> tuple[dict[str, Result], Failures]:
+    """Share the scans out, and give all ranks each case's result or failure, in order."""
+    results: dict[str, Result] = {}
+    failures: Failures = {}
+    cases = [own.row.case for own in inputs]
+    if any(own != cases for own in ranks.gather(cases)):
+        raise MedisentError("The ranks found different scans. Give every node the same input.")
+    for own in track(inputs[ranks.rank :: ranks.size], title):
+        with noting_failure(own.row.case, failures):
+            results[own.row.case] = work(own)
+    for their_results, their_failures in ranks.gather((results, failures)):
+        results, failures = results | their_results, failures | their_failures
+    failures = {case: failures[case] for case in cases if case in failures}
+    return {case: results[case] for case in cases if case in results}, failures
 
 
 @contextmanager

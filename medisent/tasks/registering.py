@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 
 from medisent.data.loading import RowReader
+from medisent.engine.ranks import ALONE, Ranks
 from medisent.io import formats
 from medisent.io.atomic import refuse_existing, write_json
 from medisent.io.names import unique_names
 from medisent.io.read import read_label
 from medisent.io.resample import resample
 from medisent.io.volume import Volume
-from medisent.progress import track
 from medisent.reports.registration import Alignment, write_registration_report
 from medisent.tasks.inputs import Input, refuse_replacing
-from medisent.tasks.outcome import Failures, noting_failure, refuse_if_all_failed
+from medisent.tasks.outcome import Failures, for_each, refuse_if_all_failed
 from medisent.tasks.registrar import Registrar, Registration
 from medisent.tasks.transforms import load_scan
 
@@ -46,19 +46,25 @@ def register_files(
 
 
 def register_all(
-    model: Registrar, pairs: Sequence[Input], output_dir: Path, *, overwrite: bool
+    model: Registrar,
+    pairs: Sequence[Input],
+    output_dir: Path,
+    *,
+    overwrite: bool,
+    ranks: Ranks = ALONE,
 ) -> Failures:
     """Write a folder for each pair of a manifest, named after its moving case."""
     reader = RowReader()
-    failures: Failures = {}
-    for own in track(pairs, "Registering"):
+
+    def work(own: Input) -> None:
         assert own.moving is not None
-        with noting_failure(own.row.case, failures):
-            labels = [own.moving.label] if own.moving.label else []
-            sources = [own.moving.image, own.row.image, *labels]
-            paths = _claim(output_dir / own.row.case, labels, sources, overwrite=overwrite)
-            result = model.register(reader.channels(own.moving)[0], own.read(reader)[0])
-            _write(result, [reader.label(own.moving) for _ in labels], paths)
+        labels = [own.moving.label] if own.moving.label else []
+        sources = [own.moving.image, own.row.image, *labels]
+        paths = _claim(output_dir / own.row.case, labels, sources, overwrite=overwrite)
+        result = model.register(reader.channels(own.moving)[0], own.read(reader)[0])
+        _write(result, [reader.label(own.moving) for _ in labels], paths)
+
+    _, failures = for_each(pairs, work, "Registering", ranks)
     refuse_if_all_failed(failures, len(pairs))
     logger.info("Registered %d pairs into %s.", len(pairs) - len(failures), output_dir)
     return failures

@@ -19,7 +19,8 @@ from medisent.errors import ImageError
 from medisent.io.volume import Volume
 from medisent.methods.settings import SegmentationSettings
 from medisent.metrics.segmentation import dice
-from medisent.networks.fast import FastInferer, surround
+from medisent.networks.fast import surround
+from medisent.networks.inference import Inferer, placed
 from medisent.networks.munit import TARGET
 from medisent.networks.sdnet import SDNet
 from medisent.progress import track
@@ -72,7 +73,7 @@ class Segmenter(Model):
         array = np.empty((*source.array.shape[:3], source.frames), np.uint8, order="F")
         removed = []
         for frame, item in enumerate(model._segmented(volumes)):
-            array[..., frame] = item["pred"].array
+            array[..., frame] = item["mask"].array
             removed.append(item.get("removed", 0.0))
         array = array if source.array.ndim == 4 else array[..., 0]
         mask = replace(source, array=array, classes=dict(self.classes), flags=(), checks={})
@@ -87,11 +88,16 @@ class Segmenter(Model):
         """Yield each frame's item, after the postprocessing."""
         frames = track(range(volumes[0].frames), "Segmenting frames")
         items, ahead = itertools.tee(self.prepare([v.at(n) for v in volumes]) for n in frames)
-        images = (item["image"].to(self.device) for item in ahead)
-        outputs = (self.inferer(image[None], self.network)[0] for image in images)
-        fast = isinstance(self.inferer, FastInferer) and self.inferer.frames(images, self.network)
-        for item, probabilities in zip(items, fast or outputs, strict=True):
-            yield self.postprocessing(item | {"pred": probabilities.cpu()})
+        images = (placed(item["image"], self.device) for item in ahead)
+        outputs: Iterator[Tensor] = (self.inferer(own[None], self.network)[0] for own in images)
+        if isinstance(self.inferer, Inferer):  # a config may name another
+            outputs = self.inferer.frames(images, self.network)
+        for item in items:
+            with torch.autocast(
+                self.device.type, torch.bfloat16, enabled=self.options.precision == "bfloat16"
+            ):
+                probabilities = next(outputs)
+            yield self.finish(item, probabilities)
 
     @torch.inference_mode()
     def _checks(self, volumes: Sequence[Volume], mask: Volume) -> dict[str, float]:
@@ -107,12 +113,12 @@ class Segmenter(Model):
             checks[STYLE] = self.styles.distance(style)
 
         def segment(images: Tensor) -> Tensor:
-            return self.options.windows(flips=False)(images.to(self.device), self.network)
+            return self.options.windows(flips=False)(images, self.network)
 
         box = box if self.options.is_local else (slice(None), slice(None))
         part = restyled(image[None, :, *box], segment, mirror=bool(data.mirror))[0].cpu()
         whole = part.new_zeros(len(part), *heart.shape)
         whole[0], whole[:, *box] = 1, part
-        other = self.postprocessing(item | {"pred": whole})["pred"].array
+        other = self.finish(item, whole)["mask"].array
         scores = [dice(own == value, other == value) for value in self.classes.values()]
         return checks | {RESTYLED: float(np.nanmean(scores))}

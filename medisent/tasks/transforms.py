@@ -100,14 +100,15 @@ class ToMaskd:
     def __call__(self, item: Mapping[str, Any]) -> dict[str, Any]:
         """Resample the probabilities, and only then choose each voxel's class.
 
-        Also add `removed`, the share of the foreground that the clean-up took out.
+        Also add `mask`, the same, and `removed`, the share that the clean-up took out.
         """
         mask = raw = item["grid"].mask(item["pred"])
         if self.largest_component:
             across = item["grid"].orientation.order[2]
             mask = largest_of_each(raw, across) if self.each_class else largest_component(raw)
         removed = 1 - (np.count_nonzero(mask) or 1) / (np.count_nonzero(raw) or 1)
-        return {**item, "pred": replace(item["source"], array=mask), "removed": removed}
+        volume = replace(item["source"], array=mask)
+        return {**item, "pred": volume, "mask": volume, "removed": removed}
 
 
 class ToPairGridd:

@@ -153,7 +153,7 @@ def test_a_budget_in_minutes_counts_validation_too(blobs, tmp_path, monkeypatch)
 def test_validation_picks_the_weights(blobs, tmp_path, monkeypatch, keep, step):
     scores, seen = iter([0.9, 0.5]), []
 
-    def validate(self, cases):
+    def validate(self, cases, each):
         seen.append((len(cases), self.network.head.bias.clone()))
         return {"dice": next(scores)}
 

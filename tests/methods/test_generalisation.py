@@ -180,7 +180,7 @@ def test_the_temporal_network_beats_copying_the_earlier_anatomy(cines, blobs, tm
     assert {(0, 3), (1, 2), (5, 4), (4, 3)} < pairs
     assert all(np.diff(np.take((8, 6, 4, 2, 5, 7), pair)) < 0 for pair in pairs)
     trainer.run()
-    method, errors = trainer.method.eval(), []
+    method, errors = trainer.learner.method.eval(), []
     with torch.no_grad():
         for motion in (draw(trainer, step).motion for step in range(8)):
             anatomy = method.network.anatomy(torch.cat(motion[:2]))

@@ -1,0 +1,110 @@
+"""A network as TorchScript and as ONNX, with free batch and image size, checked against torch."""
+
+import io
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from medisent.errors import RunError, needs_extra
+from medisent.fields import cubic_field
+
+INPUT, OUTPUT, OPSET = "image", "pred", 20
+#: How far an exported output may be from torch's, as a share of that one's largest value.
+TOLERANCE = 1e-3
+#: The share of outputs that may be further off. Binary anatomy turns rounding into whole steps.
+TIES = 0.01
+
+
+def sample_images(channels: int, patch_size: list[int]) -> list[Tensor]:
+    """Return smooth random images: one to trace with, and two of other batch and image sizes."""
+    generator = torch.Generator().manual_seed(0)
+    base = [min(size, 128 if len(patch_size) == 2 else 48) for size in patch_size]
+    shapes = (
+        (2, base),
+        (1, [n + 13 - 4 * a for a, n in enumerate(base)]),
+        (3, [n + 2 for n in base]),
+    )
+    return [
+        cubic_field(torch.rand(count, channels, *[7] * len(size), generator=generator), size)
+        for count, size in shapes
+    ]
+
+
+def to_torchscript(
+    network: nn.Module, images: list[Tensor], files: Mapping[str, str]
+) -> tuple[bytes, float]:
+    """Return the archive, which also holds these files, and its largest difference from torch."""
+    with _tracing():
+        stream = io.BytesIO()
+        torch.jit.save(torch.jit.trace(network, images[0], check_trace=False), stream, dict(files))
+        loaded = torch.jit.load(io.BytesIO(stream.getvalue()))
+        with torch.jit.optimized_execution(False):
+            return stream.getvalue(), _checked("TorchScript", loaded, network, images)
+
+
+def require_onnx() -> None:
+    """Refuse, unless an ONNX file can be written and run."""
+    if not (find_spec("onnx") and find_spec("onnxruntime")):
+        raise needs_extra("Export to ONNX", "onnx")
+
+
+def to_onnx(
+    network: nn.Module, images: list[Tensor], properties: Mapping[str, str]
+) -> tuple[bytes, float]:
+    """Return the model, with these metadata, and its largest difference from torch."""
+    import onnx
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    axes = {0: "batch"} | dict(enumerate("xyz"[: images[0].ndim - 2], 2))
+    with _tracing():  # by tracing too, so that one way of keeping sizes free serves both
+        stream = io.BytesIO()
+        torch.onnx.export(
+            network,
+            (images[0],),
+            stream,  # type: ignore[arg-type]
+            input_names=[INPUT],
+            output_names=[OUTPUT],
+            dynamic_axes={INPUT: axes, OUTPUT: axes},
+            opset_version=OPSET,
+            dynamo=False,
+        )
+    model = onnx.load_from_string(stream.getvalue())
+    onnx.helper.set_model_props(model, dict(properties))
+    content, options = model.SerializeToString(), onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+    session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+
+    def exported(image: Tensor) -> Tensor:
+        return torch.from_numpy(session.run(None, {INPUT: np.ascontiguousarray(image)})[0])
+
+    return content, _checked("ONNX", exported, network, images)
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    """The tracer warns of each size that it reads. The check at other sizes is what counts."""
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        yield
+
+
+@torch.no_grad()
+def _checked(
+    kind: str, exported: Callable[[Tensor], Tensor], network: nn.Module, images: list[Tensor]
+) -> float:
+    largest = 0.0
+    for image in images:
+        wanted, found = network(image), exported(image)
+        errors = (found - wanted).abs() if found.shape == wanted.shape else wanted + torch.inf
+        if (errors <= TOLERANCE * wanted.abs().max()).float().mean() < 1 - TIES:
+            raise RunError(
+                f"As {kind}, this network gives another output than in torch for an input of "
+                f"{list(image.shape)}, so nothing was written. Choose another --format."
+            )
+        largest = max(largest, float(errors.max()))
+    return largest

@@ -1,0 +1,105 @@
+"""From what a user gives to what a run trains: its settings, rows, method and cached scans."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from medisent.bundle.catalogue import Bundle, Layer
+from medisent.bundle.inherit import inherited_layer, load_translator
+from medisent.bundle.settings import Settings, as_stored, check_settings
+from medisent.bundle.tuning import Donor
+from medisent.data.artefacts import Artefacts
+from medisent.data.cache import Case, cache_pairs, cache_rows
+from medisent.data.manifest import Row
+from medisent.data.modalities import choose_modalities, pair_rows
+from medisent.data.patches import Patches
+from medisent.data.plan import Plan, make_plan
+from medisent.engine.tracking import check_trackers
+from medisent.methods.base import Method
+
+BATCH_SIZE = {2: 8, 3: 2}
+
+
+class Request(NamedTuple):
+    """Checked settings, before the manifest has filled them in.
+
+    Attributes:
+        donor: The run to fine-tune.
+        lender: The run to take a translator from.
+    """
+
+    settings: Settings
+    donor: Donor | None
+    lender: str | None
+
+    @classmethod
+    def of(
+        cls,
+        bundle: Bundle,
+        base: Layer,
+        layers: Sequence[Layer],
+        *,
+        stored: Layer | None = None,
+        resuming: bool = False,
+    ) -> "Request":
+        """Lay `layers` over a run's `stored` settings, or else over `base` and a donor's."""
+        base = as_stored(bundle, stored or base)
+        given, donor = check_settings(bundle, base, *layers), None
+        if given.training.start_from and not resuming:
+            donor = Donor.read(given.training.start_from)
+            donor.check_bundle(bundle.name)
+            if not stored:
+                given = check_settings(bundle, *donor.layers(base), *layers)
+        if lender := None if resuming else getattr(given.model, "translator", None):
+            given = check_settings(bundle, given.values(), inherited_layer(lender, given))
+        Artefacts(given.data.artefacts or {}, [1.0] * given.model.spatial_dims)
+        check_trackers(given.training.tracking)
+        return cls(given, donor, lender)
+
+    def prepare(self, rows: list[Row]) -> "Preparation":
+        """Check the rows, settle what they imply, and build the method with its first weights."""
+        given = self.settings
+        model, training, dims = given.model, given.training, given.model.spatial_dims
+        rows, data = choose_modalities(rows, given.data, needed=model.TWO_MODALITIES)
+        supervised = model.TASK == "segmentation"
+        plan = make_plan(rows, data, spatial_dims=dims, seed=training.seed, supervised=supervised)
+        batch = {"batch_size": training.batch_size or BATCH_SIZE[dims]}
+        settings = Settings(
+            given.bundle, model.resolved(plan), plan.data, training.model_copy(update=batch)
+        )
+        settings = self.donor.fitted(settings) if self.donor else settings
+        method = settings.build()
+        if self.donor:
+            self.donor.give(method, settings.data.classes or [])
+        if self.lender:
+            load_translator(self.lender, method.network, settings)
+        return Preparation(settings, plan, method)
+
+
+class Preparation(NamedTuple):
+    """A run's settings with nothing left open, its rows, and its method."""
+
+    settings: Settings
+    plan: Plan
+    method: Method
+
+    def validation(self, run: Path) -> list[Case]:
+        """Return the validation cases, from the cache."""
+        return cache_rows(self.plan.validation, self.plan, self._cache(run))
+
+    def patches(self, run: Path) -> Patches:
+        """Return the training patches, from the cache."""
+        plan, data, streams, paired = self.plan, self.plan.data, self.method.streams, []
+        if streams.pairs:
+            paired = pair_rows(plan.training, data.source or "", data.target or "")
+        used = [row for row in plan.training if row.label or streams.reads_unlabelled]
+        return Patches(
+            cache_rows(used, plan, self._cache(run)),
+            data,
+            batch_size=self.settings.training.batch_size or 1,
+            streams=streams,
+            pairs=cache_pairs(paired, plan, self._cache(run)),
+        )
+
+    def _cache(self, run: Path) -> Path:
+        return Path(self.plan.data.cache_dir or run / "state/cache").expanduser()

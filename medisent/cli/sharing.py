@@ -1,0 +1,50 @@
+"""The commands that take training, or a trained run, beyond one site."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import medisent
+from medisent.cli.options import DatasetDir, Device, Output, Overwrite, Set, parse_overrides
+
+
+def federate(
+    bundle: Annotated[str, Argument(help="One that `medisent bundles` lists.")],
+    output: Output,
+    manifests: Annotated[list[Path] | None, Argument(metavar="[MANIFEST...]")] = None,
+    sites: Annotated[
+        str | None, Option(metavar="A,B,...", help="Only write the job, for these real sites.")
+    ] = None,
+    recipe: Annotated[str | None, Option(metavar="NAME_OR_FILE", help="Settings.")] = None,
+    assignments: Set = None,
+    dataset_dir: DatasetDir = None,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+) -> None:
+    """Train across sites with NVIDIA FLARE. It simulates one for each domain of the manifest."""
+    from medisent.federation.launch import federate
+
+    federate(
+        bundle,
+        manifests,
+        output.expanduser(),
+        recipe,
+        parse_overrides(assignments),
+        sites=None if sites is None else [name.strip() for name in sites.split(",")],
+        dataset_dir=dataset_dir,
+        device=device,
+        overwrite=overwrite,
+    )
+
+
+def export(
+    run: Annotated[Path, Argument(help="The folder that training wrote, or cardiac_cine.")],
+    output: Output,
+    formats: Annotated[
+        list[str] | None, Option("--format", help="onnx, torchscript or bundle. Default: all.")
+    ] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write a run's network as ONNX and TorchScript, and the run as a zipped bundle."""
+    medisent.export(run, output, *filter(None, [formats]), overwrite=overwrite)

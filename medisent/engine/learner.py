@@ -1,0 +1,132 @@
+"""What changes in training: a method's weights, their moving average, and the optimizers."""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from medisent.data.batch import Batch
+from medisent.engine.optimizers import make_optimizers
+from medisent.engine.ranks import Ranks
+from medisent.engine.settings import TrainingSettings
+from medisent.losses.pooling import pooling
+from medisent.methods.base import Method, Update
+
+
+class NotFiniteError(ArithmeticError):
+    """Its message names what became NaN or infinite. All ranks raise it in the same step."""
+
+
+class Learner:
+    """Applies a method's updates, with the mean of all ranks' gradients."""
+
+    def __init__(
+        self, method: Method, settings: TrainingSettings, device: torch.device, ranks: Ranks
+    ) -> None:
+        self.settings, self.device, self.ranks = settings, device, ranks
+        self.method = method.to(device).train()
+        self.averaged = copy.deepcopy(self.method).eval().requires_grad_(False)
+        self.parameters = {
+            name: [weight for module in modules for weight in module.parameters()]
+            for name, modules in self.method.groups().items()
+        }
+        self.optimizers = {n: make_optimizers(p, settings) for n, p in self.parameters.items()}
+        has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(False)
+        self.mixed = {"auto": has_bfloat16, "bfloat16": True}.get(settings.precision, False)
+        if settings.compile:
+            _compile(self.method.network)
+
+    def step(
+        self, batch: Batch, progress: float, meanwhile: Callable[[], None]
+    ) -> dict[str, float]:
+        """Learn from a batch, and return the terms. `meanwhile` is called as a GPU works."""
+        updates, terms = self.method.step(batch, progress), dict[str, float]()
+        while True:
+            with self._autocast(), pooling(self.ranks.add_up, self.ranks.size):
+                update = next(updates, None)
+            if update is None:
+                break
+            own = progress if update.progress is None else update.progress
+            terms |= self._apply(update, own, meanwhile)
+        self.ranks.copy_first(self.method.set_by_data())
+        return terms
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed)
+
+    def _apply(
+        self, update: Update, progress: float, meanwhile: Callable[[], None]
+    ) -> dict[str, float]:
+        settings, parameters = self.settings, self.parameters[update.group]
+        terms = torch.stack([term.float() for term in update.terms.values()])
+        weighted = (
+            v * settings.weight(k, progress) for k, v in zip(update.terms, terms, strict=True)
+        )
+        torch.stack(list(weighted)).sum().backward(inputs=parameters)
+        meanwhile()
+        terms = self._over_ranks(terms.detach(), parameters)
+        values = dict(zip(update.terms, terms.tolist(), strict=True))
+        if broken := [name for name, value in values.items() if not math.isfinite(value)]:
+            raise NotFiniteError(f"the loss term {' and '.join(map(repr, broken))}")
+        if not nn.utils.clip_grad_norm_(parameters, settings.clip).isfinite():
+            raise NotFiniteError(f"the gradient of {', '.join(map(repr, values))}")
+        for optimizer in self.optimizers[update.group]:
+            for group in optimizer.param_groups:
+                group["lr"] = group["peak"] * settings.rate(progress)
+            with self._autocast():
+                optimizer.step()
+            optimizer.zero_grad()
+        return values
+
+    def _over_ranks(self, terms: Tensor, parameters: list[nn.Parameter]) -> Tensor:
+        """Average the gradients, and return the terms' means. It takes one message."""
+        if self.ranks.size == 1:
+            return terms
+        reached = terms.new_tensor([own.grad is not None for own in parameters])
+        slopes = [torch.zeros_like(own) if own.grad is None else own.grad for own in parameters]
+        parts = [terms, reached, *(own.flatten() for own in slopes)]
+        means = self.ranks.add_up(torch.cat(parts)) / self.ranks.size
+        terms, reached, *flat = means.split(list(map(len, parts)))
+        for own, slope, mean, used in zip(parameters, slopes, flat, reached.tolist(), strict=True):
+            own.grad = slope.copy_(mean.view(own.shape)) if used else None
+        return terms
+
+    @torch.no_grad()
+    def average(self, steps: int) -> None:
+        """Move the average, which early on is short, or it would remember the first weights."""
+        share = max(1 - self.settings.averaging, 10 / (steps + 9))
+        averaged, live = self.averaged.network.state_dict(), self.method.network.state_dict()
+        for old, new in zip(averaged.values(), live.values(), strict=True):
+            old.lerp_(new, share) if old.is_floating_point() else old.copy_(new)
+
+    def check(self) -> None:
+        """Raise unless all weights are finite."""
+        for name, tensor in self.method.state_dict().items():
+            if not tensor.isfinite().all():
+                raise NotFiniteError(f"the weight {name!r}")
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return its part of a checkpoint."""
+        return {
+            "method": self.method.state_dict(),
+            "averaged": self.averaged.network.state_dict(),
+            "optimizers": {n: [o.state_dict() for o in own] for n, own in self.optimizers.items()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Go on from `state_dict`."""
+        self.method.load_state_dict(state["method"])
+        self.averaged.network.load_state_dict(state["averaged"])
+        for name, optimizers in self.optimizers.items():
+            for optimizer, stored in zip(optimizers, state["optimizers"][name], strict=True):
+                optimizer.load_state_dict(stored)
+
+
+def _compile(network: nn.Module) -> None:
+    """Methods call parts of a network and not its `forward`, so modules name what is worth it."""
+    for module in network.modules():
+        for name in getattr(module, "COMPILED", ()):
+            setattr(module, name, torch.compile(getattr(module, name)))

@@ -1,0 +1,97 @@
+"""The FLARE job: settings that all sites agree on, federated averaging, and a script for sites."""
+
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import chdir
+from importlib.util import find_spec
+from pathlib import Path
+from pprint import pformat
+from typing import Any, Literal
+
+from pydantic import Field
+
+from medisent.bundle.catalogue import find_bundle, read_recipe
+from medisent.bundle.preparation import Request
+from medisent.bundle.settings import check_section, check_settings, nest
+from medisent.data.manifest import Row
+from medisent.errors import SettingsError, needs_extra
+from medisent.io.atomic import make_folder, write_text
+from medisent.io.volume import PathLike
+from medisent.settings import Count, Section
+
+#: Sites would each infer their own, and their networks would then not mean the same.
+AGREED = ("classes", "spacing_mm", "patch_size")
+SCRIPT = "from medisent.federation.site import serve\n\nserve(\n{job}\n)\n"
+
+
+class Federation(Section):
+    """The keys that `--set federation.KEY=VALUE` changes."""
+
+    rounds: Count = 20
+    steps: Count = 50
+    share: Literal["all", "anatomy"] = "all"
+    name: str = Field("run", pattern=r"^[A-Za-z][\w-]*$")
+
+
+def site_name(domain: str) -> str:
+    """Return a name that FLARE accepts."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", domain)
+
+
+def describe_job(
+    bundle: str,
+    sites: Sequence[str],
+    rows: list[Row],
+    recipe: PathLike | None,
+    overrides: Mapping[str, Any],
+    device: str,
+) -> dict[str, Any]:
+    """Return what every site is told. `rows`, if any, settle what the settings leave open."""
+    if not find_spec("nvflare"):
+        raise needs_extra("Federated training", "federated")
+    if len({name.casefold() for name in sites} - {"", "server"}) < max(len(sites), 2):
+        raise SettingsError(
+            f"A federation needs two sites or more, with different names and none called `server`, "
+            f"but has {list(sites)}. Fill in the manifest's `domain` column, or correct --sites."
+        )
+    own = {k.split(".", 1)[1]: v for k, v in overrides.items() if k.startswith("federation.")}
+    plan = check_section(Federation, "federation", own)
+    given = nest({k: v for k, v in overrides.items() if not k.startswith("federation.")})
+    if {"minutes", "steps"} & set(given.get("training", ())):
+        raise SettingsError("The budget is federation.rounds times federation.steps. Set those.")
+    budget = {"training": {"steps": plan.rounds * plan.steps, "validations": 1}}
+    found, layers = find_bundle(bundle), (read_recipe(str(recipe)) if recipe else {}, given, budget)
+    request = Request.of(found, check_settings(found).values(), layers)
+    settings = request.prepare(rows).settings if rows else request.settings
+    if settings.model.TASK != "segmentation" or isinstance(settings.data.labelled, list):
+        raise SettingsError(
+            "A federation trains a segmenting bundle, with no list in data.labelled."
+        )
+    if missing := [key for key in AGREED if getattr(settings.data, key) is None]:
+        raise SettingsError(
+            f"All sites must agree on data.{missing[0]}. Set it, or give a manifest of such scans."
+        )
+    if plan.share == "anatomy" and not settings.build().STYLE:
+        raise SettingsError(f"{bundle} has no style networks to keep. Set federation.share=all.")
+    about = {"bundle": bundle, "sites": len(sites), "device": device}
+    return about | plan.model_dump() | {"settings": settings.values()}
+
+
+def write_job(job: Mapping[str, Any], sites: Sequence[str], folder: Path) -> None:
+    """Write the folder that FLARE's simulator runs, or that its administrator submits."""
+    from nvflare.app_common.workflows.fedavg import FedAvg
+    from nvflare.job_config.api import FedJob
+    from nvflare.job_config.script_runner import ScriptRunner
+
+    made = FedJob(job["name"], min_clients=len(sites), mandatory_clients=list(sites))
+    made.to_server(FedAvg(num_clients=len(sites), num_rounds=job["rounds"] + 1, persistor_id=""))
+    make_folder(folder.parent)
+    with tempfile.TemporaryDirectory(prefix=".", dir=folder.parent) as scratch:
+        with chdir(scratch):  # FLARE would copy an absolute path into the job
+            write_text(script := Path("medisent_site.py"), SCRIPT.format(job=pformat(job)))
+            made.to_clients(ScriptRunner(str(script)))
+            made.export_job("jobs")
+        shutil.rmtree(folder, ignore_errors=True)
+        Path(scratch, "jobs", job["name"]).rename(folder)

@@ -1,0 +1,99 @@
+"""A run for other programs: its network as ONNX or TorchScript, or all of it as a zipped bundle."""
+
+import io
+import logging
+import re
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from medisent.bundle import graphs, runs
+from medisent.bundle.catalogue import DEFAULT_MODEL, find_run
+from medisent.bundle.render import render
+from medisent.bundle.settings import Settings, as_stored, check_settings
+from medisent.errors import SettingsError, suggest
+from medisent.io.atomic import refuse_existing, write_bytes
+from medisent.io.volume import PathLike
+from medisent.tasks.loading import load
+
+logger = logging.getLogger(__name__)
+
+FORMATS = ("onnx", "torchscript", "bundle")
+#: What a zipped bundle takes from the run as it is. Nothing else can get into it.
+COPIED = (
+    runs.WEIGHTS, runs.STYLES, "LICENSE", "docs/README.md", "docs/data_license.txt",
+    "provenance.json", "history.csv",
+)  # fmt: skip
+
+
+def export(
+    run: PathLike,
+    output_dir: PathLike,
+    formats: str | Sequence[str] = FORMATS,
+    *,
+    overwrite: bool = False,
+) -> dict[str, Path]:
+    """Write a run in other formats, and return each one's file. All are checked before any is.
+
+    Args:
+        run: The folder that training wrote, or `cardiac_cine`.
+        output_dir: Gets `model.onnx`, `model.ts` and `<run's name>.zip`.
+        formats: Some of `onnx`, `torchscript` and `bundle`.
+        overwrite: Whether existing files may be replaced.
+    """
+    folder, wanted = find_run(run), _chosen(formats)
+    name = re.sub(r"[^\w-]", "_", folder.resolve().name)
+    files = dict(zip(FORMATS, ("model.onnx", "model.ts", f"{name}.zip"), strict=True))
+    paths = {kind: Path(output_dir).expanduser() / files[kind] for kind in wanted}
+    refuse_existing(*paths.values(), overwrite=overwrite)
+    if "onnx" in wanted:
+        graphs.require_onnx()
+    model = load(folder, "cpu")
+    configs, data = _configs(folder, model.settings), model.settings.data
+    described = {f"{own}.json": configs[f"configs/{own}.json"] for own in ("metadata", "inference")}
+    channels = 2 if model.settings.model.TASK == "registration" else len(data.channels or [0])
+    images, made, errors = graphs.sample_images(channels, data.patch_size or []), {}, {}
+    if "onnx" in wanted:
+        made["onnx"], errors["ONNX"] = graphs.to_onnx(model.network, images, described)
+    if wanted != ["onnx"]:
+        script = graphs.to_torchscript(model.network, images, described)
+        made["torchscript"], errors["TorchScript"] = script
+    if "bundle" in wanted:
+        content = {own: (folder / own).read_bytes() for own in COPIED if (folder / own).exists()}
+        content |= {own: text.encode() for own, text in configs.items()}
+        made["bundle"] = _zipped(name, content | {"models/model.ts": made["torchscript"]})
+    for kind, path in paths.items():
+        write_bytes(path, made[kind])
+        logger.info("Wrote %s.", path)
+    differences = ", ".join(f"{kind} {error:.1e}" for kind, error in errors.items())
+    logger.info("Largest difference from torch, at three sizes: %s.", differences)
+    return paths
+
+
+def _chosen(formats: str | Sequence[str]) -> list[str]:
+    texts = [formats] if isinstance(formats, str) else formats
+    names = [name.strip().lower() for text in texts for name in text.split(",")]
+    for name in names or [""]:
+        if name not in FORMATS:
+            raise SettingsError(f"There is no format {name!r}. {suggest(name, FORMATS)}")
+    return [name for name in FORMATS if name in names]
+
+
+def _configs(folder: Path, settings: Settings) -> dict[str, str]:
+    """Return the configs with today's wiring, and with no subject's id."""
+    if folder.resolve().parent == DEFAULT_MODEL.resolve().parent:
+        return {f"configs/{own.name}": own.read_text("utf-8") for own in folder.glob("configs/*")}
+    values = settings.values()
+    if (train := folder / "configs/train.json").exists():
+        values["training"] = runs.read_run_file(train)["training"]
+    if isinstance(subjects := values["data"]["labelled"], list):
+        values["data"]["labelled"] = len(subjects)
+    return render(check_settings(settings.bundle, as_stored(settings.bundle, values)))
+
+
+def _zipped(name: str, files: Mapping[str, bytes]) -> bytes:
+    stream = io.BytesIO()
+    with zipfile.ZipFile(stream, "w", zipfile.ZIP_DEFLATED) as archive:
+        for path in sorted(files):
+            archive.writestr(f"{name}/{path}", files[path])
+    return stream.getvalue()

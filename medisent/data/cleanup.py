@@ -9,7 +9,7 @@ BRIDGED_SHARE = 0.1
 
 def bounding_box(marked: np.ndarray) -> tuple[slice, ...]:
     """Return the box around all true voxels of a 3D array, which must have some."""
-    plane = marked.any(2)
+    plane = np.asarray(marked.any(2))
     ends = map(np.flatnonzero, (plane.any(1), plane.any(0), marked.any((0, 1))))
     return tuple(slice(int(own[0]), int(own[-1]) + 1) for own in ends)
 

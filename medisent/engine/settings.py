@@ -38,7 +38,7 @@ class TrainingSettings(Section):
     precision: Literal["auto", "float32", "bfloat16"] = Field(
         "auto", description="`auto` is `bfloat16` on a GPU that has it, and else `float32`"
     )
-    compile: bool = Field(False, description="Use `torch.compile`, which pays only on a GPU")
+    compile: bool = Field(False, description="Use `torch.compile`; meant for GPUs")
     weights: dict[Text, NonNegative] = Field({}, description="The weight of each loss term")
     ramped: Annotated[list[Text], Listed] = Field(
         [], description="Terms whose weight rises from 0 during `ramp`"

@@ -139,7 +139,8 @@ class Trainer(SupervisedTrainer):
             self._validate(keep=True)
             self._save()
 
-    def _iteration(self, engine: Any, batchdata: Any) -> dict[str, float]:
+    def _iteration(self, engine: Any, batchdata: Any) -> list[dict[str, float]]:
+        """Return the losses in a list, as MONAI's handlers expect of a decollated batch."""
         record, learner, began = self.record, self.learner, time.monotonic()
         batch = self.feed.take(record.step)
         record.data_seconds += time.monotonic() - began
@@ -153,7 +154,7 @@ class Trainer(SupervisedTrainer):
                 self.dataset.pseudo.renew(learner.averaged.guess, batch.label.numel())
         record.step_seconds += time.monotonic() - began
         weighted = (self.settings.weight(name, record.progress) * v for name, v in output.items())
-        return {"loss": sum(weighted), **output}
+        return [{"loss": sum(weighted), **output}]
 
     def _seed_alike(self) -> None:
         """Ranks must toss the same coins, by numbers that none of them drew its batch with."""
@@ -189,7 +190,7 @@ class Trainer(SupervisedTrainer):
 
     def _after_step(self) -> None:
         record, before = self.record, self.record.progress
-        record.add(self.state.output)
+        record.add(losses := self.state.output[0])
         due, last = self._keep_time(), record.progress >= 1
 
         def crossed(marks: int) -> bool:
@@ -203,7 +204,7 @@ class Trainer(SupervisedTrainer):
         if validating or due:
             self._save()
         best = "".join(f", best {k} {v:.3f}" for k, v in list(record.kept_scores.items())[:1])
-        note = f"step {record.step}, loss {self.state.output['loss']:.3f}{best}"
+        note = f"step {record.step}, loss {losses['loss']:.3f}{best}"
         self.bar.update(record.progress, note)
         if last:
             self.terminate()

@@ -19,6 +19,7 @@ from medisent.data.manifest import Row
 from medisent.errors import SettingsError, needs_extra
 from medisent.io.atomic import make_folder, write_text
 from medisent.io.volume import PathLike
+from medisent.methods.settings import SegmentationSettings
 from medisent.settings import Count, Section
 
 #: Sites would each infer their own, and their networks would then not mean the same.
@@ -65,9 +66,16 @@ def describe_job(
     found, layers = find_bundle(bundle), (read_recipe(str(recipe)) if recipe else {}, given, budget)
     request = Request.of(found, check_settings(found).values(), layers)
     settings = request.prepare(rows).settings if rows else request.settings
-    if settings.model.TASK != "segmentation" or isinstance(settings.data.labelled, list):
+    if not isinstance(settings.model, SegmentationSettings) or isinstance(
+        settings.data.labelled, list
+    ):
         raise SettingsError(
             "A federation trains a segmenting bundle, with no list in data.labelled."
+        )
+    if bundle == "dgnet" or settings.model.domain_adversary:
+        raise SettingsError(
+            "dgnet and model.domain_adversary need two domains, and a site is one."
+            " Choose another bundle, or turn that off."
         )
     if missing := [key for key in AGREED if getattr(settings.data, key) is None]:
         raise SettingsError(

@@ -61,7 +61,6 @@ class DGNetMethod(Segmentation):
 
     Settings = DGNetSettings
     OUTPUT = "task"
-    STYLE = "style_trunk", "style_head", "classifier", "decoder"
     model: DGNetSettings
     network: DGNet
 

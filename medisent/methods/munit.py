@@ -15,7 +15,7 @@ from medisent.losses.segmentation import dice_cross_entropy
 from medisent.methods.base import Update
 from medisent.methods.segmentation import Segmentation
 from medisent.methods.settings import SegmentationSettings
-from medisent.methods.translation import TRANSLATOR_STYLE, Critics, TranslatorSettings
+from medisent.methods.translation import Critics, TranslatorSettings
 from medisent.networks.munit import MUNIT, SOURCE, TARGET
 
 
@@ -38,7 +38,10 @@ class MUNITMethod(Segmentation):
     """Trains the translator and the segmentor in one step, so labels hold translations true."""
 
     Settings = MUNITSettings
-    STYLE = TRANSLATOR_STYLE
+    STYLE = (
+        "translator.style_encoders", "translator.decoders", "translator.style_means",
+        "translator.style_squares",
+    )  # fmt: skip
     network: MUNIT
 
     def __init__(self, model: MUNITSettings, data: DataSettings) -> None:

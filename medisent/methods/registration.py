@@ -16,7 +16,7 @@ from medisent.fields import cubic_field, in_view, per_component, random_fields, 
 from medisent.losses.alignment import huber_penalty, structure_distance, warped_error
 from medisent.methods.base import Mapper, Method, Update
 from medisent.methods.settings import Width, level_strides
-from medisent.methods.translation import TRANSLATOR_STYLE, Critics, TranslatorSettings
+from medisent.methods.translation import Critics, TranslatorSettings
 from medisent.networks.inference import Inferer
 from medisent.networks.matcher import Matcher, RegistrationNetwork
 from medisent.networks.munit import SOURCE, TARGET
@@ -64,7 +64,6 @@ class RegistrationMethod(Method):
     """Learns from misaligned pairs, whose field nobody knows, and from warps of its own making."""
 
     Settings = RegistrationSettings
-    STYLE = TRANSLATOR_STYLE
     network: RegistrationNetwork
 
     def __init__(self, model: RegistrationSettings, data: DataSettings) -> None:

@@ -22,9 +22,6 @@ Blocks = Annotated[int, Field(ge=0, le=16)]
 ARCHITECTURE = (
     "spatial_dims", "shared", "content_channels", "style_size", "decoder", "decoder_width", "blocks"
 )  # fmt: skip
-TRANSLATOR_STYLE = tuple(
-    f"translator.{part}" for part in ("style_encoders", "decoders", "style_means", "style_squares")
-)
 
 
 class TranslatorSettings(ModelSettings):

@@ -72,7 +72,7 @@ class FastInferer(Inferer):
         for first in images:
             size, voxels = first.shape[1:3], first[0].numel()
             fits = voxels <= FRAME_VOXELS and np.less_equal(size, self.windows.window).all()
-            group = [first, *itertools.islice(images, fits * (GROUP_VOXELS // voxels))]
+            group = [first, *itertools.islice(images, int(fits) * (GROUP_VOXELS // voxels))]
             if len(group) == 1:
                 yield self.windows(first[None], plain)[0]
                 continue

@@ -131,7 +131,7 @@ class WindowInferer(Inferer):
         from monai.inferers import SliceInferer, SlidingWindowInferer
 
         if (voxels := inputs[:, 0].numel()) > VOXELS_ON_DEVICE:
-            corner = inputs[:1, :, *map(slice, size), *[0] * (inputs.ndim - 2 - len(size))]
+            corner = (inputs if len(size) == 3 else inputs[..., 0])[:1, :, *map(slice, size)]
             if voxels * batches(corner).shape[1] > VALUES_IN_FLOAT32:
                 inputs = inputs.half()  # MONAI stitches in the type of its input
 

@@ -35,14 +35,20 @@ class Worker:
         """Do the job in a run's folder, from its last checkpoint."""
         from medisent.studies.worker import work
 
-        own = logging.getLogger("medisent")
-        own.addHandler(logging.FileHandler(Path(folder, LOG), encoding="utf-8"))
+        own, log = (
+            logging.getLogger("medisent"),
+            logging.FileHandler(Path(folder, LOG), "a", "utf-8"),
+        )
+        own.addHandler(log)
         own.setLevel(logging.INFO)
         try:
             work(Path(folder))
         except (MedisentError, OSError) as error:
             own.error("Error: %s", " ".join(str(error).split()))
             raise
+        finally:
+            own.removeHandler(log)
+            log.close()
 
     def checkpoint(self, folder: str) -> Any:
         """Ask for the same call again. The run has been saving itself all along."""

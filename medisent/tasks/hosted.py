@@ -28,9 +28,8 @@ class ToNetworkGridd(MapTransform):
     def __call__(self, item: Mapping[str, Any]) -> dict[str, Any]:
         """Also add `image_meta_dict`, with the scan's own grid."""
         given = item["image"]
-        if isinstance(given, MetaTensor):
-            item = {**item, "image": _channels(given)}
-        result = self.plain(item | {"image": transforms.load_channels(item["image"])})
+        volumes = _channels(given) if isinstance(given, MetaTensor) else given
+        result = self.plain({**item, "image": transforms.load_channels(volumes)})
         if isinstance(given, MetaTensor):
             result["image"] = MetaTensor(result["image"], meta=given.meta)
         source = result["source"]
@@ -52,7 +51,7 @@ class ToMaskd(MapTransform):
 
 
 def _channels(image: MetaTensor) -> list[Volume]:
-    array, affine = image.numpy(), np.array(image.affine)
+    array, affine = image.numpy(), image.affine.cpu().numpy()
     if (affine == np.eye(4)).all() and "original_affine" not in image.meta:
         raise ImageError("The tensor has no voxel size. Give it the scan's affine.")
     if image.meta.get("space") == "LPS":

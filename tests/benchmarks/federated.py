@@ -28,7 +28,9 @@ def main(manifest, folder):
         print(f"{name}: {means.mean():.3f}", means.round(3).to_dict(), flush=True)
 
     def train(name, scans, steps):
-        show(name, medisent.train("sdnet", scans, folder / name, "spinal", {"training.steps": steps}))
+        show(
+            name, medisent.train("sdnet", scans, folder / name, "spinal", {"training.steps": steps})
+        )
 
     for share in ("all", "anatomy"):
         plan = {"federation.rounds": ROUNDS, "federation.steps": STEPS, "federation.share": share}

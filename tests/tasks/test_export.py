@@ -1,0 +1,146 @@
+"""Runs in other programs."""
+
+import json
+import shutil
+import zipfile
+
+import monai.bundle
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from monai.data import MetaTensor, load_net_with_metadata
+from monai.transforms import Compose, MapTransform
+from torch.testing import assert_close
+
+import medisent
+from medisent import MedisentError
+from medisent.bundle import graphs
+from medisent.bundle.catalogue import bundle_names
+from medisent.resources import BUNDLES
+from tests.bundle.test_bundles import _restore_logging  # noqa: F401
+from tests.hearts import phantom_cine
+from tests.helpers import TINY
+from tests.methods.test_methods import build
+
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit:")
+
+
+def in_onnx(content, image):
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    return torch.from_numpy(session.run(["pred"], {"image": image.numpy()})[0])
+
+
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [(name, {}) for name in bundle_names() if name != "registration"]
+    + [
+        ("registration", {"levels": 2, "level_steps": 1}),
+        ("registration", {"levels": 1, "level_steps": 1, "spatial_dims": 3}),
+        ("sdnet", {"read_tied": True, "spatial_dims": 3, "local_contrast": 4}),
+    ],
+)
+def test_every_network_exports_with_free_sizes(name, model):
+    network, dims = build(name, **model)[1].network.eval(), model.get("spatial_dims", 2)
+    channels = 1 + (name == "registration")
+    images = graphs.sample_images(channels, [16] * dims)
+    other = graphs.sample_images(channels, [35, 18, 21][:dims])[2]
+    wanted, found = network(other), in_onnx(graphs.to_onnx(network, images, {})[0], other)
+    assert found.shape == wanted.shape
+    assert torch.isclose(found, wanted, atol=1e-3).float().mean() > 0.99
+    assert graphs.to_torchscript(network, images, {})[1] < 1e-4
+
+
+@pytest.mark.parametrize("convert", [graphs.to_onnx, graphs.to_torchscript])
+def test_a_network_that_fixes_a_size_is_caught(convert):
+    class Fixing(torch.nn.Module):
+        def forward(self, image):
+            return image * int(image.shape[2])
+
+    with pytest.raises(MedisentError, match="another output than in torch"):
+        convert(Fixing(), graphs.sample_images(1, [16, 16]), {})
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    paths = medisent.export("cardiac_cine", folder := tmp_path_factory.mktemp("exported"))
+    shutil.unpack_archive(paths["bundle"], folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def trained():
+    return medisent.load("cardiac_cine", "cpu")
+
+
+def test_each_file_holds_the_trained_network(exported, trained):
+    image = trained.prepare([phantom_cine()[0].at(1)])["image"].movedim(3, 0)[2:5].contiguous()
+    script, metadata, files = load_net_with_metadata(
+        str(exported / "model.ts"), more_extra_files=["inference.json"]
+    )
+    assert metadata["network_data_format"]["outputs"]["pred"]["channel_def"]["3"] == "lv"
+    assert json.loads(files["inference.json"])["data"]["spacing_mm"] == [1.4, 1.4]
+    outputs = [script(image), in_onnx(str(exported / "model.onnx"), image)]
+    for home in (exported, BUNDLES):
+        for kind in ("train", "inference"):
+            given = {"bundle_dir": home, "workflow_type": kind, "device": "cpu"}
+            outputs.append(monai.bundle.load("cardiac_cine", **given)(image))
+    for output in outputs:
+        assert_close(output, trained.network(image), atol=1e-3, rtol=1e-3)
+
+
+def test_the_zip_has_what_the_model_zoo_asks_for(exported, trained):
+    folder = exported / "cardiac_cine"
+    for file in ("LICENSE", "docs/README.md", "docs/data_license.txt", "models/model.ts"):
+        assert 0 < (folder / file).stat().st_size < 25_000_000
+    metadata = json.loads((folder / "configs/metadata.json").read_text())
+    assert metadata["version"] in metadata["changelog"]
+    assert {"schema", "task", "authors", "copyright", "required_packages_version"} <= set(metadata)
+    assert medisent.load(folder).styles == trained.styles
+
+
+def test_a_zip_holds_no_state_and_no_subject(blobs, tmp_path, cli):
+    overrides = TINY | {"data.labelled": ["s1", "s2"]}
+    run = medisent.train("unet", blobs, tmp_path / "my run", None, overrides)
+    (run / "docs/notes.txt").write_text("private")
+    assert cli("export", run, "-o", tmp_path / "out", "--format", "bundle")[0] == 0
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["my_run.zip"]
+    with zipfile.ZipFile(tmp_path / "out/my_run.zip") as archive:
+        assert not [name for name in archive.namelist() if "state" in name or "notes" in name]
+        assert not [name for name in archive.namelist() if b'"s1"' in archive.read(name)]
+        archive.extractall(tmp_path)
+    assert medisent.load(tmp_path / "my_run").fingerprint == medisent.load(run).fingerprint
+    for options, words in [((), "exists already"), (("--format", "onx"), "Did you mean 'onnx'")]:
+        code, text = cli("export", run, "-o", tmp_path / "out", *options)
+        assert (code, words in text) == (2, True)
+
+
+def parts(folder):
+    parser = monai.bundle.ConfigParser()
+    parser.read_config(folder / "configs/inference.json")
+    return map(parser.get_parsed_content, ("preprocessing", "inferer", "postprocessing"))
+
+
+def test_the_steps_that_monai_label_takes_give_the_mask(exported, trained, tmp_path):
+    scan, (before, inferer, after) = phantom_cine()[0].at(1), parts(exported / "cardiac_cine")
+    item = Compose(before.transforms)({"image": str(scan.save(tmp_path / "a.nii"))})
+    item["pred"] = inferer(item["image"][None], trained.network)[0]
+    item = Compose(after.transforms)(item)
+    np.testing.assert_array_equal(item["pred"][0], trained.segment(tmp_path / "a.nii").array)
+    np.testing.assert_allclose(item["image_meta_dict"]["original_affine"], scan.affine, atol=1e-4)
+
+
+@pytest.mark.parametrize("space", ["RAS", "LPS"])
+def test_the_steps_that_monai_deploy_takes_give_the_mask(exported, trained, space):
+    scan, (before, inferer, after) = phantom_cine()[0].at(1), parts(exported / "cardiac_cine")
+    before.transforms = [own for own in before.transforms if "LoadImage" not in type(own).__name__]
+    assert all(isinstance(own.transforms[0], MapTransform) for own in (before, after))
+    affine = np.diag([-1, -1, 1, 1]) @ scan.affine if space == "LPS" else scan.affine
+    item = before({"image": MetaTensor(scan.array.astype(np.float32), affine, {"space": space})})
+    output = inferer(inputs=item["image"][None], network=torch.jit.load(exported / "model.ts"))
+    mask = after({"pred": output[0]} | item)["pred"]
+    assert (item["image"].meta["space"], mask.shape) == (space, (1, *scan.array.shape))
+    assert (mask[0] == trained.segment(scan).array).mean() > 0.9999
+    with pytest.raises(RuntimeError) as refusal:
+        before({"image": MetaTensor(torch.rand(9, 9, 3))})
+    assert "no voxel size" in str(refusal.value.__cause__)

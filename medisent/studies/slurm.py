@@ -127,8 +127,10 @@ class Cluster:
             srun_args=[f"--cpus-per-task={own.cpus}"],
             additional_parameters={"requeue": True, **own.sbatch},
         )
+        located = {key: os.environ[key] for key in ("SLURM_CONF",) if key in os.environ}
         try:
-            with submitit.helpers.clean_env():
+            with submitit.helpers.clean_env():  # of any job that this command itself runs in
+                os.environ.update(located)
                 return executor.map_array(Worker(), [str(own.resolve()) for own in folders])
         except FailedJobError as error:
             raise RunError(

@@ -18,6 +18,8 @@ from medisent.io.volume import Volume
 
 #: The share of the smaller of two scans that must lie within the other, to register them.
 OVERLAP = 0.25
+#: A mask is made so many voxels at a time, so that little memory is needed beside its input.
+SLAB_VOXELS = 2**22
 
 
 class NetworkGrid(NamedTuple):
@@ -62,14 +64,13 @@ class NetworkGrid(NamedTuple):
             (x, from_x, rows), (y, from_y, columns) = (
                 _reach(contested.any(1 - axis), shape[axis]) for axis in (0, 1)
             )
-            size = len(rows), len(columns), shape[2]
-            # The floor keeps out denormal numbers, on which CPUs are slow.
-            planes = (
-                own[from_x, from_y].permute(2, 0, 1).float().clamp(min=1e-12)
-                for own in probabilities
-            )
-            maps = (resize((rows @ own @ columns.T).permute(1, 2, 0), size) for own in planes)
-            mask[x, y] = _largest(maps).numpy()
+            count = max(SLAB_VOXELS // (len(columns) * shape[2]), 1)
+            for start in range(0, len(rows), count):
+                own = rows[start : start + count]
+                used = _span(own.any(0))
+                slab = probabilities[:, from_x, from_y][:, used]
+                maps = (_resampled(plane, own[:, used], columns, shape[2]) for plane in slab)
+                mask[x, y][start : start + count] = _largest(maps).numpy()
         return self.orientation.undo(mask)
 
     def values(self, array: Tensor) -> np.ndarray:
@@ -108,13 +109,19 @@ def pair_on_grid(moving: Volume, fixed: Volume, data: DataSettings) -> tuple[Net
 def _reach(marked: Tensor, size: int) -> tuple[slice, slice, Tensor]:
     """Along an axis resized to `size`: what the marked voxels reach, its sources, their weights."""
     weights = resize(torch.eye(len(marked))[..., None], (size, len(marked), 1))[..., 0]
-
-    def span(used: Tensor) -> slice:
-        return slice(int(used.nonzero().min()), int(used.nonzero().max()) + 1)
-
-    reached = span(weights[:, marked].any(1))
-    sources = span(weights[reached].any(0))
+    reached = _span(weights[:, marked].any(1))
+    sources = _span(weights[reached].any(0))
     return reached, sources, weights[reached, sources]
+
+
+def _span(used: Tensor) -> slice:
+    return slice(int(used.nonzero().min()), int(used.nonzero().max()) + 1)
+
+
+def _resampled(values: Tensor, rows: Tensor, columns: Tensor, depth: int) -> Tensor:
+    """Resample `(x, y, z)` by these weights. The floor keeps out denormals, which are slow."""
+    planes = rows @ values.permute(2, 0, 1).float().clamp(min=1e-12) @ columns.T
+    return resize(planes.permute(1, 2, 0), (len(rows), len(columns), depth))
 
 
 def _largest(maps: Iterator[Tensor]) -> Tensor:

@@ -16,7 +16,7 @@ PACKAGES = {"tensorboard": ["tensorboard"], "mlflow": ["mlflow", "sqlalchemy", "
 
 def check_trackers(names: Sequence[str]) -> None:
     """Refuse a tracker that is not installed, and keep MLflow off the network."""
-    if "mlflow" in names:  # it would report its use to its makers, from its import on
+    if "mlflow" in names:  # it would report its use to its makers
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     for name in names:
         if not all(map(find_spec, PACKAGES[name])):

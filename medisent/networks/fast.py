@@ -20,6 +20,8 @@ BATCH_VOXELS = 2**17
 #: A frame is done whole after all if, beside the first, its normalised intensities outside the box
 #: differ by more than this on average, or if its structures have less than this share of the size.
 STILL, SHRUNK = 0.04, 1 / 3
+#: So it is if its mask comes within so many voxels of the box's edge, where it may be cut short.
+RIM = 6
 
 
 def surround(marked: np.ndarray, margin: int, multiple: int = 1) -> Box | None:
@@ -130,6 +132,6 @@ def _is_unlike(images: Tensor, parts: Tensor, box: Box) -> Tensor:
     change[..., *box] = 0
     outside = images[0].numel() - images[0][..., *box].numel()
     rim = parts[0, 0] >= 0.5
-    rim[2:-2, 2:-2] = False
+    rim[RIM:-RIM, RIM:-RIM] = False
     grown = ((parts[:, 0] < 0.5) & rim).flatten(1).any(1)
     return grown | (change.flatten(1).sum(1) > STILL * outside)

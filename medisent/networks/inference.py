@@ -13,7 +13,7 @@ VOXELS_AT_ONCE, VOXELS_AT_ONCE_ON_GPU = 2**18, 2**23
 #: A scan of more voxels stays on the CPU, and its windows are stitched together there.
 VOXELS_ON_DEVICE = 2**24
 #: A scan with more class probabilities has them stitched in half precision.
-VALUES_IN_FLOAT32 = 2**29
+VALUES_IN_FLOAT32 = 2**28
 
 
 class Inferer(ABC):

@@ -16,7 +16,7 @@ from medisent.errors import ImageError
 from medisent.fields import smooth
 from medisent.io.volume import Volume
 from medisent.methods.pseudo_healthy import PseudoHealthySettings
-from medisent.networks.inference import blend_widely
+from medisent.networks.inference import blend_widely, placed
 from medisent.networks.pseudo_healthy import PseudoHealthy, gate_of
 from medisent.progress import track
 from medisent.tasks.segmenter import Segmenter
@@ -131,8 +131,8 @@ class Healer(Segmenter):
 
     def _heal(self, item: dict[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         grid, image, options = item["grid"], item["image"], self.options
-        item["pred"] = self.inferer(image[None].to(self.device), self.network)[0].cpu()
-        mask = self.postprocessing(item)["pred"].array
+        item["pred"] = self.inferer(placed(image[None], self.device), self.network)[0].cpu()
+        mask = self.finish(item, item["pred"])["mask"].array
         seeds = grid.label((mask > 0).astype(np.int16)) > 0
         faint = (1 - item["pred"][0]).numpy() > options.faint
         gate = self._gate(ndimage.binary_propagation(seeds, mask=seeds | faint))

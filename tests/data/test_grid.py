@@ -72,3 +72,14 @@ def test_the_phantom_beats_and_vendors_change_its_look_but_not_its_anatomy():
     assert len({other.array.shape for other, _ in others}) == 4
     for _, label in others:
         assert millilitres(label, 3) == pytest.approx(millilitres(relaxed, 3), rel=0.05)
+
+
+def test_a_mask_made_in_slabs_is_the_same(monkeypatch):
+    scan = Volume(np.zeros((23, 17, 9)), oblique((1.1, 1.3, 2.0)))
+    grid = NetworkGrid.of(scan, (1.7, 1.0, 3.0))
+    probabilities = torch.rand(3, *grid.shape, generator=torch.Generator().manual_seed(0))
+    probabilities[0, :3] = 9
+    probabilities /= probabilities.sum(0)
+    whole = np.stack([grid.values(own) for own in probabilities]).argmax(0)
+    monkeypatch.setattr("medisent.data.grid.SLAB_VOXELS", 400)
+    np.testing.assert_array_equal(grid.mask(probabilities), whole)

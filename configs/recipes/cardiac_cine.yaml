@@ -8,12 +8,12 @@ model:
   flips: false
   each_class: true
   fast: true
+  margin: 20
 data: {spacing_mm: [1.4], patch_size: [128], elastic: 0.3, bigaug: 0.05}
 training:
   minutes: 112
   batch_size: 10
   muon_rate: 0.015
   averaging: 0.998
-  precision: bfloat16
   validations: 16
   keep: last

@@ -6,6 +6,7 @@ import atexit
 import functools
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -134,7 +135,8 @@ def _collective() -> Iterator[Any]:
     try:
         yield torch.distributed
     except RuntimeError as error:
+        cause = re.sub(r"^\[.*?\] ", "", str(error)).split(". ")[0].partition("\n")[0]
         raise RunError(
-            f"Another rank was lost, or cannot be reached ({str(error).splitlines()[0][-160:]}). "
+            f"Another rank was lost, or cannot be reached ({cause}). "
             "Repeat the command; to go on with a training, add --resume."
         ) from error

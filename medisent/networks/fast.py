@@ -20,8 +20,6 @@ BATCH_VOXELS = 2**17
 #: A frame is done whole after all if, beside the first, its normalised intensities outside the box
 #: differ by more than this on average, or if its structures have less than this share of the size.
 STILL, SHRUNK = 0.04, 1 / 3
-#: So it is if its mask comes within so many voxels of the box's edge, where it may be cut short.
-RIM = 6
 
 
 def surround(marked: np.ndarray, margin: int, multiple: int = 1) -> Box | None:
@@ -90,9 +88,9 @@ class FastInferer(Inferer):
         slices = functional.pad(slices.flip(axes) if view else slices, padding)
         with PartialNetwork(network) as partial:
             first = partial.whole(slices[:, 0]).float().softmax(1)
-            boxes = self._boxes(first)
+            boxes, limits = zip(*self._boxes(first), strict=True)
             parts = [_in_box(partial, slices[z], first[z], box, z) for z, box in enumerate(boxes)]
-        unlike = torch.stack(list(map(_is_unlike, slices, parts, boxes)))
+        unlike = torch.stack(list(map(_is_unlike, slices, parts, boxes, limits)))
         sizes = torch.stack([(own[:, 0] < 0.5).sum((1, 2)) for own in parts]).sum(0)
         unlike |= sizes < SHRUNK * sizes[0]
 
@@ -106,17 +104,25 @@ class FastInferer(Inferer):
 
         return map(frame, range(slices.shape[1]))
 
-    def _boxes(self, first: Tensor) -> list[Box]:
-        """Each slice's box holds its neighbours' structures too, since they move through it."""
+    def _boxes(self, first: Tensor) -> list[tuple[Box, Box]]:
+        """Return each slice's box, and one of half the margin that its masks must stay within.
+
+        Both hold its neighbours' structures too, since they move through it.
+        """
         marked = (first[:, 0] < 0.5).movedim(0, 2).cpu().numpy()
         if self.one_piece and marked.any():
             parts = ndimage.label(marked, np.ones((3, 3, 3)))[0]
             sizes = np.bincount(parts[marked])
             marked = (sizes >= sizes.max() / 10)[parts]
         everything = slice(0, marked.shape[0]), slice(0, marked.shape[1])
-        overall = surround(marked, self.margin, self.multiple) or everything
         near = (marked[..., max(z - 1, 0) : z + 2] for z in range(marked.shape[2]))
-        return [surround(own, self.margin, self.multiple) or overall for own in near]
+        return [
+            (
+                surround(own, self.margin, self.multiple) or everything,
+                surround(own, self.margin // 2) or everything,
+            )
+            for own in (own if own.any() else marked for own in near)
+        ]
 
 
 def _in_box(partial: PartialNetwork, images: Tensor, first: Tensor, box: Box, z: int) -> Tensor:
@@ -126,12 +132,13 @@ def _in_box(partial: PartialNetwork, images: Tensor, first: Tensor, box: Box, z:
     return torch.cat([first[None, :, *box], *later])
 
 
-def _is_unlike(images: Tensor, parts: Tensor, box: Box) -> Tensor:
-    """Return which frames of a slice have changed outside its box, or grown to the box's rim."""
+def _is_unlike(images: Tensor, parts: Tensor, box: Box, limit: Box) -> Tensor:
+    """Return which frames of a slice have changed outside its box, or grown beyond the limit."""
     change = (images - images[0]).abs_()
     change[..., *box] = 0
     outside = images[0].numel() - images[0][..., *box].numel()
     rim = parts[0, 0] >= 0.5
-    rim[RIM:-RIM, RIM:-RIM] = False
+    x, y = (slice(a.start - b.start, a.stop - b.start) for a, b in zip(limit, box, strict=True))
+    rim[x, y] = False
     grown = ((parts[:, 0] < 0.5) & rim).flatten(1).any(1)
     return grown | (change.flatten(1).sum(1) > STILL * outside)

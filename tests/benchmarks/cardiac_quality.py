@@ -79,6 +79,18 @@ def ranking(flags):
         )
 
 
+def offsets(model, manifest):
+    """Where the labelled cavity lies beside the predicted one, in voxels, and how large it is."""
+    shifts, ratios = [], []
+    for row, scan in scans(manifest):
+        label = np.isin(medisent.read_label(row.label, like=scan).array, row.classes["lv"])
+        found = model.segment(scan).array == model.classes["lv"]
+        ratios.append(found.sum() / label.sum())
+        for z in np.flatnonzero(label.any((0, 1)) & found.any((0, 1))):
+            shifts.append(np.subtract(*(ndimage.center_of_mass(m[..., z]) for m in (label, found))))
+    print(f"Median offset {np.median(shifts, 0).round(2)}; size {np.median(ratios):.2f} times")
+
+
 def steadiness(model, manifest):
     rows = []
     for row, scan in scans(manifest):
@@ -96,7 +108,10 @@ def main(acdc, sunnybrook, *others):
     model = medisent.load("cardiac_cine")
     accuracy(model, acdc)
     ranking(accuracy(model, sunnybrook))
-    steadiness(medisent.load("cardiac_cine", overrides={"model.flags": False}), acdc)
+    unchecked = medisent.load("cardiac_cine", overrides={"model.flags": False})
+    for manifest in (acdc, sunnybrook):
+        offsets(unchecked, manifest)
+    steadiness(unchecked, acdc)
     for manifest in others:
         flags = [model.segment(scan).flags for _, scan in scans(manifest)]
         print(f"{manifest}: {sum(map(bool, flags))} of {len(flags)} are flagged", kinds(flags))

@@ -132,6 +132,15 @@ def work(folder, rank):
             report=False,
         )
     found |= {"wrote": written, "inferred": found["wrote"]}
+    for verb, name in (("translate", "munit"), ("pseudo-healthy", "pseudo_healthy")):
+        manifest = folder / BUNDLES[name][0] / "manifest.csv"
+        found[verb] = command(verb, manifest, "--model", out / name, "-o", out / verb)
+    monai.bundle.run(
+        config_file=str(out / "registration/configs/inference.json"),
+        bundle_root=str(out / "registration"),
+        manifest=str(folder / "pairs/manifest.csv"),
+        output_dir=str(out / "register"),
+    )
     (folder / f"rank{rank}.json").write_text(json.dumps(found))
 
 

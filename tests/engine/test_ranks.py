@@ -134,6 +134,13 @@ def test_batches_are_shared_out_and_give_what_one_process_does(folder, ranks, cl
     np.testing.assert_array_equal(ours.array, theirs.array)
 
 
+def test_the_other_batches_are_whole(folder, ranks):
+    assert [(own["translate"], own["pseudo-healthy"]) for own in ranks] == [(0, 0)] * 2
+    for verb, files in (("translate", 2), ("pseudo-healthy", 2 * 3), ("register", 2 * 3)):
+        assert len(list((folder / "out" / verb).rglob("*.nii.gz"))) == files
+        assert list((folder / "out" / verb).rglob("report.html"))
+
+
 def test_each_rank_of_a_node_asks_for_its_own_gpu(monkeypatch, blobs, tmp_path):
     monkeypatch.setenv("LOCAL_RANK", "63")
     with pytest.raises(medisent.MedisentError, match="cuda:63"):

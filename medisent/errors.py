@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from importlib.util import find_spec
 
 
 class MedisentError(ValueError):
@@ -32,12 +33,13 @@ class MedisentWarning(UserWarning):
     """Something was repaired or assumed, and the user should know."""
 
 
-def needs_extra(what: str, extra: str) -> SettingsError:
-    """Return the error for an optional package that is not installed."""
-    return SettingsError(
-        f"{what} needs packages that are not installed. In medisent's folder, run: "
-        f"pip install -c constraints.txt '.[{extra}]'"
-    )
+def require_extra(what: str, extra: str, *modules: str) -> None:
+    """Refuse, unless these modules of an optional extra are installed."""
+    if not all(map(find_spec, modules)):
+        raise SettingsError(
+            f"{what} needs packages that are not installed. In medisent's folder, run: "
+            f"pip install -c constraints.txt '.[{extra}]'"
+        )
 
 
 def unwrapped(error: BaseException) -> BaseException:

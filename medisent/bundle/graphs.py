@@ -4,13 +4,12 @@ import io
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from importlib.util import find_spec
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from medisent.errors import RunError, needs_extra
+from medisent.errors import RunError
 from medisent.fields import cubic_field
 
 INPUT, OUTPUT, OPSET = "image", "pred", 20
@@ -45,12 +44,6 @@ def to_torchscript(
         loaded = torch.jit.load(io.BytesIO(stream.getvalue()))
         with torch.jit.optimized_execution(False):
             return stream.getvalue(), _checked("TorchScript", loaded, network, images)
-
-
-def require_onnx() -> None:
-    """Refuse, unless an ONNX file can be written and run."""
-    if not (find_spec("onnx") and find_spec("onnxruntime")):
-        raise needs_extra("Export to ONNX", "onnx")
 
 
 def to_onnx(

@@ -43,7 +43,7 @@ class Request(NamedTuple):
         resuming: bool = False,
     ) -> "Request":
         """Lay `layers` over a run's `stored` settings, or else over `base` and a donor's."""
-        base = as_stored(bundle, stored or base)
+        base = stored or as_stored(bundle, base)
         given, donor = check_settings(bundle, base, *layers), None
         if given.training.start_from and not resuming:
             donor = Donor.read(given.training.start_from)

@@ -6,8 +6,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from medisent.bundle.catalogue import Layer, bundle_names
-from medisent.bundle.settings import Settings
+from medisent.bundle.catalogue import Layer, bundle_names, find_bundle
+from medisent.bundle.settings import Settings, as_stored, check_settings
 from medisent.data.plan import Plan
 from medisent.engine.record import Record
 from medisent.engine.weights import save_tensors
@@ -54,6 +54,13 @@ def trained_values(folder: Path) -> tuple[str, Layer]:
     if not {"bundle", "model", "data"} <= set(content):
         raise RunError(f"{config} is not from medisent. Give a folder that its training wrote.")
     return content["bundle"], {"model": content["model"], "data": content["data"]}
+
+
+def trained_settings(folder: Path) -> Settings:
+    """Return the same, checked, and with what the run lacks turned off."""
+    name, values = trained_values(folder)
+    bundle = find_bundle(name)
+    return check_settings(bundle, as_stored(bundle, values))
 
 
 def describe(settings: Settings, plan: Plan, record: Record, **facts: Any) -> dict[str, Any]:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from medisent.bundle import runs
-from medisent.bundle.catalogue import Layer, find_bundle, find_run
-from medisent.bundle.settings import Settings, as_stored, check_settings, differences
+from medisent.bundle.catalogue import Layer, find_run
+from medisent.bundle.settings import Settings, check_settings, differences
 from medisent.engine.weights import load_tensors, load_weights, weights_sha256
 from medisent.errors import RunError
 from medisent.methods.base import Method
@@ -35,9 +35,8 @@ class Donor(NamedTuple):
     @classmethod
     def read(cls, run: str) -> "Donor":
         """Read a run's folder, or a trained bundle."""
-        name, values = runs.trained_values(folder := find_run(run))
-        settings = check_settings(find_bundle(name), as_stored(find_bundle(name), values))
-        return cls(folder, settings, load_tensors(folder / runs.WEIGHTS))
+        folder = find_run(run)
+        return cls(folder, runs.trained_settings(folder), load_tensors(folder / runs.WEIGHTS))
 
     def check_bundle(self, bundle: str) -> None:
         """Refuse a new run of another bundle."""

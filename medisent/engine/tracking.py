@@ -2,12 +2,11 @@
 
 import os
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from medisent.engine.record import Record
-from medisent.errors import SettingsError, needs_extra
+from medisent.errors import SettingsError, require_extra
 from medisent.io.atomic import make_folder
 
 #: MONAI's handlers import these only when they are first used.
@@ -19,8 +18,7 @@ def check_trackers(names: Sequence[str]) -> None:
     if "mlflow" in names:  # it would report its use to its makers
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     for name in names:
-        if not all(map(find_spec, PACKAGES[name])):
-            raise needs_extra(f"Tracking with {name}", "tracking")
+        require_extra(f"Tracking with {name}", "tracking", *PACKAGES[name])
 
 
 def tracking_handlers(names: Sequence[str], folder: Path, record: Record, title: str) -> list[Any]:

@@ -5,7 +5,6 @@ import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import chdir
-from importlib.util import find_spec
 from pathlib import Path
 from pprint import pformat
 from typing import Any, Literal
@@ -16,7 +15,7 @@ from medisent.bundle.catalogue import find_bundle, read_recipe
 from medisent.bundle.preparation import Request
 from medisent.bundle.settings import check_section, check_settings, nest
 from medisent.data.manifest import Row
-from medisent.errors import SettingsError, needs_extra
+from medisent.errors import SettingsError, require_extra
 from medisent.io.atomic import make_folder, write_text
 from medisent.io.volume import PathLike
 from medisent.methods.settings import SegmentationSettings
@@ -50,8 +49,7 @@ def describe_job(
     device: str,
 ) -> dict[str, Any]:
     """Return what every site is told. `rows`, if any, settle what the settings leave open."""
-    if not find_spec("nvflare"):
-        raise needs_extra("Federated training", "federated")
+    require_extra("Federated training", "federated", "nvflare")
     if len({name.casefold() for name in sites} - {"", "server"}) < max(len(sites), 2):
         raise SettingsError(
             f"A federation needs two sites or more, with different names and none called `server`, "

@@ -29,7 +29,6 @@ class Site:
     """
 
     def __init__(self, job: Mapping[str, Any], home: Path) -> None:
-        self.job = job
         settings = {
             f"{section}::{key}": value
             for section, values in job["settings"].items()

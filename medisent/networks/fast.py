@@ -69,6 +69,7 @@ class FastInferer(Inferer):
         plain, images = folded(network), iter(images)
         if any(own.device.type != "cpu" for own in plain.parameters()):  # large batches suit it
             yield from self.windows.frames(images, plain)
+            return
         for first in images:
             size, voxels = first.shape[1:3], first[0].numel()
             fits = voxels <= FRAME_VOXELS and np.less_equal(size, self.windows.window).all()

@@ -9,11 +9,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from medisent.errors import MedisentError, RunError, SettingsError, needs_extra
+from medisent.errors import MedisentError, RunError, SettingsError, require_extra
 from medisent.progress import Progress
 from medisent.studies.design import Slurm
 from medisent.studies.schedule import LOG, RESULT, trained_share
@@ -61,8 +60,7 @@ class Cluster:
     """A study's jobs. They are known by a name from its folder, so any later command finds them."""
 
     def __init__(self, folder: Path, options: Slurm) -> None:
-        if not find_spec("submitit"):
-            raise needs_extra("A study on Slurm", "slurm")
+        require_extra("A study on Slurm", "slurm", "submitit")
         if missing := [name for name in ("sbatch", "squeue") if not shutil.which(name)]:
             raise SettingsError(
                 f"{missing[0]} was not found. Run this on the cluster's login node, or without "

@@ -8,12 +8,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from medisent.bundle import graphs, runs
-from medisent.bundle.catalogue import DEFAULT_MODEL, find_run
+from medisent.bundle.catalogue import find_run
 from medisent.bundle.render import render
-from medisent.bundle.settings import Settings, as_stored, check_settings
-from medisent.errors import SettingsError, suggest
+from medisent.bundle.settings import Settings, check_settings
+from medisent.errors import SettingsError, require_extra, suggest
 from medisent.io.atomic import refuse_existing, write_bytes
 from medisent.io.volume import PathLike
+from medisent.resources import BUNDLES
 from medisent.tasks.loading import load
 
 logger = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ def export(
     paths = {kind: Path(output_dir).expanduser() / files[kind] for kind in wanted}
     refuse_existing(*paths.values(), overwrite=overwrite)
     if "onnx" in wanted:
-        graphs.require_onnx()
+        require_extra("Export to ONNX", "onnx", "onnx", "onnxruntime")
     model = load(folder, "cpu")
     configs, data = _configs(folder, model.settings), model.settings.data
     described = {f"{own}.json": configs[f"configs/{own}.json"] for own in ("metadata", "inference")}
@@ -81,14 +82,14 @@ def _chosen(formats: str | Sequence[str]) -> list[str]:
 
 def _configs(folder: Path, settings: Settings) -> dict[str, str]:
     """Return the configs with today's wiring, and with no subject's id."""
-    if folder.resolve().parent == DEFAULT_MODEL.resolve().parent:
+    if folder.resolve().parent == BUNDLES.resolve():
         return {f"configs/{own.name}": own.read_text("utf-8") for own in folder.glob("configs/*")}
     values = settings.values()
     if (train := folder / "configs/train.json").exists():
         values["training"] = runs.read_run_file(train)["training"]
     if isinstance(subjects := values["data"]["labelled"], list):
         values["data"]["labelled"] = len(subjects)
-    return render(check_settings(settings.bundle, as_stored(settings.bundle, values)))
+    return render(check_settings(settings.bundle, values))
 
 
 def _zipped(name: str, files: Mapping[str, bytes]) -> bytes:

@@ -14,6 +14,7 @@ from monai.data import MetaTensor
 from monai.transforms import MapTransform
 
 from medisent.errors import ImageError
+from medisent.io.geometry import LPS_TO_RAS
 from medisent.io.volume import Volume
 from medisent.tasks import transforms
 
@@ -55,7 +56,7 @@ def _channels(image: MetaTensor) -> list[Volume]:
     if (affine == np.eye(4)).all() and "original_affine" not in image.meta:
         raise ImageError("The tensor has no voxel size. Give it the scan's affine.")
     if image.meta.get("space") == "LPS":
-        affine = np.diag([-1, -1, 1, 1]) @ affine
+        affine = LPS_TO_RAS @ affine
     if array.ndim == 4 and array.shape[:3] == tuple(image.meta.get("spatial_shape", ())):
         array = np.moveaxis(array, 3, 0)
     return [Volume(own, affine) for own in (array if array.ndim == 4 else [array])]

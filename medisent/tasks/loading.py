@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from medisent.bundle import runs
-from medisent.bundle.catalogue import Layer, find_bundle, find_run
-from medisent.bundle.settings import Settings, as_stored, check_settings, differences, nest
+from medisent.bundle.catalogue import Layer, find_run
+from medisent.bundle.settings import Settings, check_settings, differences, nest
 from medisent.errors import RunError
 from medisent.io.volume import PathLike
 from medisent.methods.settings import SegmentationSettings
@@ -28,12 +28,10 @@ KINDS: dict[str, type[Model]] = {
 
 def settings_for_inference(folder: Path, overrides: Layer, *, bundle: str = "") -> Settings:
     """Return a run's settings, and refuse a change that its weights were not trained for."""
-    name, values = runs.trained_values(folder)
-    if bundle not in ("", name):
+    trained = runs.trained_settings(folder)
+    if bundle not in ("", name := trained.bundle.name):
         raise RunError(f"{folder} holds {name} weights, which do not fit a {bundle} config.")
-    values = as_stored(find_bundle(name), values)
-    trained = check_settings(find_bundle(name), values)
-    settings = check_settings(trained.bundle, values, overrides)
+    settings = check_settings(trained.bundle, trained.values(), overrides)
     free = [f"model.{key}" for key in trained.model.AT_INFERENCE]
     if fixed := [
         key for key in differences(settings.values(), trained.values()) if key not in free

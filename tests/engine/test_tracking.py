@@ -2,7 +2,6 @@ import pytest
 
 import medisent
 from medisent import MedisentError
-from medisent.engine import tracking
 from tests.bundle.test_bundles import SDNET, TYPED, _restore_logging, bundle_run  # noqa: F401
 from tests.helpers import TINY, read_rows
 
@@ -45,7 +44,7 @@ def test_monais_own_switch_works_too(blobs, tmp_path):
 
 
 def test_a_missing_tracker_is_refused_before_anything_is_written(blobs, tmp_path, monkeypatch):
-    monkeypatch.setattr(tracking, "find_spec", lambda _: None)
+    monkeypatch.setattr("medisent.errors.find_spec", lambda _: None)
     with pytest.raises(MedisentError, match=r"pip install .*\[tracking\]"):
         medisent.train("unet", blobs, tmp_path / "run", None, {"training.tracking": "tensorboard"})
     assert not (tmp_path / "run").exists()

@@ -13,8 +13,27 @@ from pydantic import (
 )
 
 
+#: What a config would take for syntax, and the full-width signs that stand in for it.
+SYNTAX, STAND_INS = "$@%#", "\uff04\uff20\uff05\uff03"
+
+
+def is_plain(text: str) -> bool:
+    """Return whether a bundle config can hold the text as it is."""
+    return bool(text) and text[0] not in "$@%" and "#" not in text
+
+
+def to_config(name: str) -> str:
+    """Return a name from a manifest, such as the site `#1`, in a form that a config can hold."""
+    return name if is_plain(name) else name.translate(str.maketrans(SYNTAX, STAND_INS))
+
+
+def from_config(name: str) -> str:
+    """Undo `to_config`."""
+    return name.translate(str.maketrans(STAND_INS, SYNTAX))
+
+
 def _plain_text(text: str) -> str:
-    if not text or text[0] in "$@%" or "#" in text:
+    if not is_plain(text):
         raise ValueError(
             "a bundle config cannot hold text that is empty, starts with $, @ or %, or contains #"
         )

@@ -185,16 +185,17 @@ def scans(
     modality: Any = None,
 ) -> list[dict[str, Any]]:
     """Return an item for each scan of the manifest's split, or else of the folder."""
-    found, channels = [], check_section(DataSettings, "data", data).channels
+    found, own = [], check_section(DataSettings, "data", data)
+    channels, split = own.channels, None if split is None else str(split)
     if manifest is not None:
         rows = read_manifest(manifest, dataset_dir)
-        found = inputs_of_rows(rows, channels, None if split is None else str(split))
+        found = inputs_of_rows(rows, channels, split, loose=own.loose_channels)
     elif dataset_dir is not None:
         series = ",".join(map(str, series)) if isinstance(series, tuple) else series
         skip = output_dir and Path(output_dir)
         found = find_inputs([Path(dataset_dir)], channels, series=series or "all", output_dir=skip)
     return [
-        {"image": own.row.image, "input": own} for own in found and of_modality(found, modality)
+        {"image": one.row.image, "input": one} for one in found and of_modality(found, modality)
     ]
 
 

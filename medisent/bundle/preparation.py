@@ -11,9 +11,9 @@ from medisent.bundle.tuning import Donor
 from medisent.data.artefacts import Artefacts
 from medisent.data.cache import Case, cache_pairs, cache_rows
 from medisent.data.manifest import Row
-from medisent.data.modalities import choose_modalities, pair_rows
+from medisent.data.modalities import pair_rows
 from medisent.data.patches import Patches
-from medisent.data.plan import Plan, make_plan
+from medisent.data.plan import Plan
 from medisent.engine.tracking import check_trackers
 from medisent.methods.base import Method
 
@@ -60,9 +60,7 @@ class Request(NamedTuple):
         """Check the rows, settle what they imply, and build the method with its first weights."""
         given = self.settings
         model, training, dims = given.model, given.training, given.model.spatial_dims
-        rows, data = choose_modalities(rows, given.data, needed=model.TWO_MODALITIES)
-        supervised = model.TASK == "segmentation"
-        plan = make_plan(rows, data, spatial_dims=dims, seed=training.seed, supervised=supervised)
+        plan = model.plan(rows, given.data, training.seed)
         batch = {"batch_size": training.batch_size or BATCH_SIZE[dims]}
         settings = Settings(
             given.bundle, model.resolved(plan), plan.data, training.model_copy(update=batch)

@@ -68,8 +68,9 @@ def _metadata(settings: Settings) -> dict[str, Any]:
             "channel_def": {str(index): name for index, name in enumerate(channels)},
         }
 
+    unnamed = ["first", "second"] if data.loose_channels else ["image"]
     image = tensor(
-        ["moving", "fixed"] if registers else data.channels or ["image"],
+        ["moving", "fixed"] if registers else data.channels or unnamed,
         format="magnitude",
         modality="CT" if data.normalisation == "window" else "MR",
         value_range=[] if data.normalisation == "zscore" else [0, 1],

@@ -181,7 +181,7 @@ def segment(
     """Write masks, and for hearts measures and reports. A rerun skips finished scans."""
     from medisent.bundle.catalogue import DEFAULT_MODEL
     from medisent.tasks.batch import segment_all
-    from medisent.tasks.inputs import find_inputs, of_modality
+    from medisent.tasks.inputs import of_modality
     from medisent.tasks.outcome import exit_code
     from medisent.tasks.segmenter import Segmenter
 
@@ -189,13 +189,8 @@ def segment(
     segmenter = medisent.load(model or DEFAULT_MODEL, device, overrides=overrides).needs(Segmenter)
     if modality and segmenter.modalities:
         segmenter.side(modality)
-    found = find_inputs(
-        inputs,
-        segmenter.channels,
-        series=series,
-        split=split,
-        dataset_dir=dataset_dir,
-        output_dir=output,
+    found = segmenter.find(
+        inputs, series=series, split=split, dataset_dir=dataset_dir, output_dir=output
     )
     outcome = segment_all(
         segmenter,
@@ -338,11 +333,10 @@ def adapt(
     """Re-estimate a run's batch norms on a new site's unlabelled scans."""
     from medisent.bundle.catalogue import find_run
     from medisent.tasks.adapt import adapt_run
-    from medisent.tasks.inputs import find_inputs
     from medisent.tasks.segmenter import Segmenter
 
     model = medisent.load(run, device).needs(Segmenter)
-    found = find_inputs(inputs, model.channels, series=series, split=split, dataset_dir=dataset_dir)
+    found = model.find(inputs, series=series, split=split, dataset_dir=dataset_dir)
     adapt_run(find_run(run), model, found, output.expanduser(), overwrite=overwrite)
 
 

@@ -12,12 +12,9 @@ from medisent import limits
 from medisent.data.orientation import Orientation
 from medisent.data.settings import DataSettings
 from medisent.errors import ImageError
-from medisent.io.geometry import describe_grid
-from medisent.io.resample import resample
+from medisent.io.resample import check_overlap, resample
 from medisent.io.volume import Volume
 
-#: The share of the smaller of two scans that must lie within the other, to register them.
-OVERLAP = 0.25
 #: A mask is made so many voxels at a time, so that little memory is needed beside its input.
 SLAB_VOXELS = 2**22
 
@@ -92,14 +89,7 @@ def pair_on_grid(moving: Volume, fixed: Volume, data: DataSettings) -> tuple[Net
     placed, beyond = values, np.zeros(shape, bool)
     if values.shape != shape or not np.allclose(moving.affine, fixed.affine):
         placed = resample(Volume(values, moving.affine), shape, fixed.affine, outside=np.nan)
-        volumes = [v.array.size * abs(np.linalg.det(v.affine)) for v in (moving, fixed)]
-        beyond = np.isnan(placed)
-        if (share := (1 - beyond.mean()) * volumes[1] / min(volumes)) < OVERLAP:
-            raise ImageError(
-                f"By their headers, only {share:.0%} of the moving scan "
-                f"({describe_grid(values.shape, moving.affine)}) and the fixed one "
-                f"({describe_grid(shape, fixed.affine)}) overlap. Align them rigidly first."
-            )
+        check_overlap(moving, fixed, beyond := np.isnan(placed), ("moving", "fixed"))
     # Both end where the moving scan does, or its edge would be matched to some tissue's.
     both = (np.where(beyond, np.nanmin(own), own) for own in (placed, normalise(fixed.array, data)))
     oriented = (torch.from_numpy(grid.orientation.apply(own).copy()) for own in both)

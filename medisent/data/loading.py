@@ -1,8 +1,8 @@
 """Reading the files of manifest rows."""
 
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +12,11 @@ from medisent.data.manifest import Row
 from medisent.errors import ImageError, ManifestError, MedisentError
 from medisent.io.geometry import onto_grid
 from medisent.io.read import read_label, read_volume
+from medisent.io.resample import check_overlap, resample
 from medisent.io.volume import Volume
+
+#: Fills a missing channel. It is below any CT window, so every normalisation makes it 0.
+ABSENT = -32768
 
 
 @contextmanager
@@ -42,6 +46,44 @@ def align_channels(volumes: Sequence[Volume], sources: Sequence[object]) -> list
     return aligned
 
 
+def is_absent(volume: Volume) -> bool:
+    """Return whether a channel only stands in for a missing modality."""
+    return bool(volume.array.flat[0] == ABSENT and not any(volume.array.strides))
+
+
+def first_channel(volumes: Sequence[Volume]) -> Volume:
+    """Return the first channel that is there."""
+    return next(volume for volume in volumes if not is_absent(volume))
+
+
+def fill_slots(given: Mapping[str, Volume], names: Sequence[str]) -> list[Volume]:
+    """Return a channel for each modality, on the grid of the first that is given."""
+    found = {name: given[name] for name in names if name in given and not is_absent(given[name])}
+    if not found:
+        raise ImageError(f"No scan was given. Give at least one of {', '.join(names)}.")
+    first = next(iter(found.values()))
+
+    def placed(name: str) -> np.ndarray:
+        if (volume := found.get(name)) is None:
+            return np.broadcast_to(np.int16(ABSENT), first.array.shape)
+        if volume.array.min() == volume.array.max() or volume.frames != first.frames:
+            raise ImageError(
+                f"The {name} scan is blank, or has another number of frames than the first "
+                "channel. Export it again, or leave it out."
+            )
+        with suppress(ImageError):
+            return align_channels([first, volume], [name, name])[1].array
+        frames = [
+            resample(volume.at(n), first.array.shape[:3], first.affine, outside=np.nan)
+            for n in range(volume.frames)
+        ]
+        check_overlap(volume.at(0), first.at(0), np.isnan(frames[0]), (name, next(iter(found))))
+        stacked = np.stack(frames, -1).reshape(first.array.shape)
+        return np.nan_to_num(stacked, nan=float(volume.array.min()))
+
+    return [replace(first, array=placed(name)) for name in names]
+
+
 class RowReader(threading.local):
     """Reads rows. Each thread keeps its last file, since the frames of one are often neighbours."""
 
@@ -63,6 +105,9 @@ class RowReader(threading.local):
                 whole = self.whole(own)
                 volumes.append(whole if own.frame is None else whole.at(own.frame))
         with at_row(row):
+            if row.slots:
+                named = zip((own.modality for own in rows), volumes[::-1], strict=True)
+                return fill_slots(dict(named), row.slots)
             return align_channels(volumes[::-1], [own.image for own in rows])
 
     def label(self, row: Row) -> Volume:

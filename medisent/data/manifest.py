@@ -38,6 +38,7 @@ class Row:
         place: The file and row number, for messages.
         person: Equal for all rows of one person, across manifests too.
         extra: With `data.channels`, the rows that give the second and later channels.
+        slots: With `data.loose_channels`, all the modalities, of which these rows give some.
     """
 
     place: str
@@ -55,6 +56,7 @@ class Row:
     attributes: dict[str, str] = field(default_factory=dict)
     person: tuple[int, str] = (0, "")
     extra: tuple["Row", ...] = ()
+    slots: tuple[str, ...] = ()
 
     @property
     def is_healthy(self) -> bool:

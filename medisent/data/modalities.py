@@ -1,12 +1,13 @@
 """Choosing the rows of a source and a target modality, and pairing them."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
 from medisent.data.manifest import Row
 from medisent.data.settings import DataSettings
 from medisent.errors import ManifestError, SettingsError, suggest
+from medisent.settings import is_plain
 
 
 def choose_modalities(
@@ -75,3 +76,24 @@ def pair_rows(rows: Sequence[Row], moving: str, fixed: str) -> list[tuple[Row, R
             )
         pairs += [(own, other) for own in group[moving] for other in group[fixed]]
     return pairs
+
+
+def choose_channels(rows: Sequence[Row], data: DataSettings) -> DataSettings:
+    """Name the modalities to fuse: by default all, from the most often labelled."""
+    if data.source or data.target:
+        raise SettingsError("dafnet has no data.source or data.target. Give data.channels.")
+    training = [row for row in rows if row.split in ("train", "") and row.modality]
+    labelled = Counter(row.modality for row in training if row.label)
+    present = sorted(dict.fromkeys(row.modality for row in training), key=lambda n: -labelled[n])
+    if len(present) < 2:
+        raise ManifestError(
+            f"Fusion needs training rows of two modalities, but has {''.join(present) or 'none'}. "
+            "Fill in the `modality` column, with a row for each of a subject's scans."
+        )
+    for name in data.channels or present:
+        if name not in present or not is_plain(name):
+            raise ManifestError(
+                f"{name!r} is no training row's `modality`, or cannot stand in a config. "
+                f"{suggest(name, present)}"
+            )
+    return data.model_copy(update={"channels": data.channels or present})

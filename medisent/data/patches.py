@@ -85,11 +85,12 @@ class Patches:
         annotated = torch.tensor([case.annotated for case in cases])
         if data.cutmix:
             cut_and_mix(image[unlabelled:], label[unlabelled:], annotated[unlabelled:], data.cutmix)
+        there = image.abs().amax(tuple(range(2, image.ndim)), True) > 0
         image = stain(image, label, annotated.shape[1], data.stains)
         twice = streams.restyled and min(unlabelled + streams.restyled, len(cases))
         styled = restyle(torch.cat([image, image[:twice]]), data)
         return Batch(
-            image=styled[: len(cases)],
+            image=styled[: len(cases)] * there if data.loose_channels else styled[: len(cases)],
             label=label,
             annotated=annotated.to(device),
             restyled=styled[len(cases) :],

@@ -64,7 +64,7 @@ def make_plan(
             "The manifest has no labelled row to train on. Fill in the `label` column, for rows "
             "whose split is `train` or empty."
         )
-    rows, incomplete = stack_channels(rows, data.channels)
+    rows, incomplete = stack_channels(rows, data.channels, loose=data.loose_channels)
     for _, message in incomplete:
         warnings.warn(f"{message} It is left out.", MedisentWarning, stacklevel=2)
     reader = RowReader()

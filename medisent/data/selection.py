@@ -24,16 +24,19 @@ def rows_of_split(rows: Sequence[Row], split: str | None) -> list[Row]:
 
 
 def stack_channels(
-    rows: Sequence[Row], channels: Sequence[str] | None
+    rows: Sequence[Row], channels: Sequence[str] | None, *, loose: bool = False
 ) -> tuple[list[Row], list[tuple[Row, str]]]:
     """Join the rows of each subject and phase into one, with the modalities in the given order.
+
+    If `loose`, any one of them will do. They may not be aligned, so only the first's label counts.
 
     Returns:
         The joined rows, and a row and a message for each subject that lacks a modality.
     """
     if not channels:
         return list(rows), []
-    if absent := [name for name in channels if all(row.modality != name for row in rows)]:
+    absent = [name for name in channels if all(row.modality != name for row in rows)]
+    if absent and (not loose or len(absent) == len(channels)):
         raise ManifestError(
             f"data.channels needs the modality {absent[0]!r}, but no row has it. The manifest's "
             f"`modality` column holds: {', '.join(sorted({repr(r.modality) for r in rows}))}."
@@ -50,6 +53,9 @@ def stack_channels(
             )
     stacked, incomplete = [], []
     for group in groups.values():
+        if loose and (found := [group[name] for name in channels if name in group]):
+            stacked.append(replace(found[0], extra=(*found[1:],), slots=(*channels,)))
+            continue
         if lacking := [name for name in channels if name not in group]:
             row = next(iter(group.values()))
             message = (

@@ -18,6 +18,9 @@ class DataSettings(Section):
     channels: Annotated[list[Text], Listed] | None = Field(
         None, description="Modalities to stack as input channels. Default: each row alone"
     )
+    loose_channels: bool = Field(
+        False, description="For `dafnet`: a channel may be missing, or on another grid"
+    )
     source: Text | None = Field(
         None,
         description="The modality that has labels; in registration, the moving one. Default: "

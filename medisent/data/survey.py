@@ -6,7 +6,7 @@ from typing import NamedTuple
 from medisent import limits
 from medisent.data.classes import class_names, label_values, numbered_classes, to_indices
 from medisent.data.cleanup import largest_component
-from medisent.data.loading import RowReader
+from medisent.data.loading import RowReader, first_channel
 from medisent.data.manifest import Row
 from medisent.data.orientation import Orientation
 from medisent.errors import ImageError, ManifestError
@@ -31,7 +31,7 @@ class Facts(NamedTuple):
 def survey_row(row: Row, reader: RowReader) -> Facts:
     """Read and check the files of one row."""
     channels = reader.channels(row)
-    image, orientation = channels[0], Orientation.of(channels[0])
+    image, orientation = first_channel(channels), Orientation.of(channels[0])
     if image.array.min() == image.array.max():
         raise ImageError(f"{row.place}: {row.image} is blank. Export it again, or remove the row.")
     facts = Facts(

@@ -15,7 +15,7 @@ from medisent.data.classes import (
     numbered_classes,
     to_indices,
 )
-from medisent.data.loading import RowReader
+from medisent.data.loading import RowReader, first_channel
 from medisent.data.manifest import Row
 from medisent.errors import ManifestError, MedisentWarning
 from medisent.evaluation.masks import MaskFolder
@@ -71,7 +71,7 @@ def predict(own: Input, source: MaskFolder | Model, reader: RowReader) -> Pair:
             "dice_before": [dice(before == n, reference == n) for n in range(1, len(names) + 1)],
             "folded_share": [registration.folded_share] * len(names),
         }
-    return Pair(channels[0], reference, indices(mask), names, extras, mask)
+    return Pair(first_channel(channels), reference, indices(mask), names, extras, mask)
 
 
 def _shared_classes(

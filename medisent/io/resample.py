@@ -5,9 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import ndimage
 
+from medisent.errors import ImageError
+from medisent.io.geometry import describe_grid
 from medisent.io.volume import Volume
 
 VOXELS_AT_ONCE = 2**20
+#: The share of the smaller of two scans that must lie within the other, to align them.
+OVERLAP = 0.25
 
 
 def resample(
@@ -48,3 +52,14 @@ def resample(
             values = ndimage.map_coordinates(source, places, order=1, mode="nearest")
         slab[...] = np.where(inside, values, source.dtype.type(outside)).reshape(slab.shape)
     return result
+
+
+def check_overlap(moving: Volume, fixed: Volume, beyond: np.ndarray, names: Sequence[str]) -> None:
+    """Refuse two 3D scans if too many of the fixed one's voxels are `beyond` the moving one."""
+    volumes = [v.array.size * abs(np.linalg.det(v.affine)) for v in (moving, fixed)]
+    if (share := (1 - beyond.mean()) * volumes[1] / min(volumes)) < OVERLAP:
+        grids = [describe_grid(v.array.shape, v.affine) for v in (moving, fixed)]
+        raise ImageError(
+            f"By their headers, only {share:.0%} of the {names[0]} scan ({grids[0]}) and the "
+            f"{names[1]} one ({grids[1]}) overlap. Align them rigidly first."
+        )

@@ -1,7 +1,23 @@
 """Losses that shape the anatomy and style codes."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+
+
+class Posterior(NamedTuple):
+    """A diagonal Gaussian for each sample, and a draw from it. Each is `(B, Z)`."""
+
+    mean: Tensor
+    log_var: Tensor
+    sample: Tensor
+
+    @classmethod
+    def draw(cls, mean: Tensor, log_var: Tensor) -> "Posterior":
+        """Draw so that gradients reach both."""
+        mean, log_var = mean.float(), log_var.float()
+        return cls(mean, log_var, mean + torch.randn_like(mean) * (log_var / 2).exp())
 
 
 def gaussian_kl(mean: Tensor, log_var: Tensor) -> Tensor:

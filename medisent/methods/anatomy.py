@@ -1,20 +1,40 @@
-"""Further ways to train anatomy channels: moving them, re-rendering them, and following a cine."""
+"""Ways to train anatomy channels: rebuilding from them, moving them, and following a cine."""
 
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import l1_loss
 
 from medisent.data.augmentation import random_warps, warp
 from medisent.data.batch import Motion
 from medisent.data.settings import DataSettings
+from medisent.losses.disentanglement import Posterior, gaussian_kl
 from medisent.losses.segmentation import soft_dice_distance
+from medisent.networks.blocks import every_other
 from medisent.networks.sdnet import SDNet
 from medisent.networks.temporal import TemporalNet
 
 #: How many recent styles there are to re-render in.
 STYLES = 64
+
+
+def rebuilding_terms(
+    encoder: nn.Module, decoder: nn.Module, image: Tensor, anatomy: Tensor, source: Tensor
+) -> tuple[dict[str, Tensor], Posterior]:
+    """Read each image's style beside its anatomy, and rebuild it on the `source` anatomy.
+
+    `latent` renders a style from the prior and reads it back; at half size, as it is a global code.
+    """
+    style, small = Posterior.draw(*encoder(anatomy.detach(), image)), every_other(anatomy.detach())
+    drawn = torch.randn_like(style.mean)
+    terms = {
+        "reconstruction": l1_loss(decoder(source, style.sample), image),
+        "kl": gaussian_kl(style.mean, style.log_var),
+        "latent": l1_loss(encoder(small, decoder(small, drawn))[0], drawn),
+    }
+    return terms, style
 
 
 class Movement(NamedTuple):

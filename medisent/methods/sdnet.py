@@ -7,20 +7,19 @@ from typing import Literal, Self
 import torch
 from pydantic import Field, model_validator
 from torch import Tensor, nn
-from torch.nn.functional import l1_loss
 
 from medisent.data.batch import Batch
 from medisent.data.plan import Plan
 from medisent.data.settings import DataSettings
 from medisent.errors import SettingsError
 from medisent.losses.adversarial import least_squares
-from medisent.losses.disentanglement import disagreement, edge_share, gaussian_kl
+from medisent.losses.disentanglement import disagreement, edge_share
 from medisent.losses.segmentation import dice_cross_entropy
-from medisent.methods.anatomy import Movement, StyleBank, temporal_error
+from medisent.methods.anatomy import Movement, StyleBank, rebuilding_terms, temporal_error
 from medisent.methods.base import ClassAxis, Update
 from medisent.methods.segmentation import Segmentation
 from medisent.methods.settings import RebuildingSettings, Width, Widths
-from medisent.networks.blocks import Binarisation, conv, every_other
+from medisent.networks.blocks import Binarisation, conv
 from medisent.networks.critics import patch_critic
 from medisent.networks.decoders import FilmDecoder, SpadeDecoder
 from medisent.networks.sdnet import SDNet, StyleEncoder
@@ -185,13 +184,17 @@ class SDNetMethod(Segmentation):
         if model.tied and model.protected:
             binary, soft = self._protected(logits[: copies + used], binary)
         own_rows, copy_rows = slice(copies, copies + count), slice(count)
-        terms |= self._decomposition(
+        rebuilding, style = rebuilding_terms(
+            network.style_encoder,
+            network.decoder,
             batch.image[:count],
             binary[own_rows],
             # The copy's anatomy cannot know this image's look, so only the style can carry it.
             binary[copy_rows if model.cross_style else own_rows],
         )
-        terms["smoothness"] = edge_share(soft[own_rows])
+        if self.bank:
+            self.bank.add(style.mean)
+        terms |= rebuilding | {"smoothness": edge_share(soft[own_rows])}
         if model.cross_style:
             terms["invariance"] = disagreement(soft[own_rows], soft[copy_rows])
         if movement:
@@ -212,18 +215,6 @@ class SDNetMethod(Segmentation):
             "critic", {"critic": loss + least_squares(self.critic(fake.detach()), target=0.0)}
         )
 
-    def _decomposition(self, image: Tensor, anatomy: Tensor, source: Tensor) -> dict[str, Tensor]:
-        """Read each image's style beside its anatomy, and rebuild it on the `source` anatomy."""
-        mean, log_var = self.network.style_encoder(anatomy.detach(), image)
-        if self.bank:
-            self.bank.add(mean)
-        style = mean + torch.randn_like(mean) * (log_var / 2).exp()
-        return {
-            "reconstruction": l1_loss(self.network.decoder(source, style), image),
-            "kl": gaussian_kl(mean, log_var),
-            "latent": self._latent_regression(anatomy.detach(), torch.randn_like(mean)),
-        }
-
     def _protected(self, logits: Tensor, binary: Tensor) -> tuple[Tensor, Tensor]:
         """Return the same anatomy, with a gradient only in how the background is divided.
 
@@ -241,12 +232,6 @@ class SDNetMethod(Segmentation):
             return anatomy
         own, free = anatomy.tensor_split([len(self.classes)], 1)
         return torch.cat([own, free.detach()], 1)
-
-    def _latent_regression(self, anatomy: Tensor, style: Tensor) -> Tensor:
-        """Render a style from the prior and read it back; at half size, as it is a global code."""
-        anatomy = every_other(anatomy)
-        image = self.network.decoder(anatomy, style)
-        return l1_loss(self.network.style_encoder(anatomy, image)[0], style)
 
     def _real_and_fake(self, batch: Batch, masks: Tensor) -> tuple[Tensor, Tensor]:
         """Return the batch's labels, and its predictions for unlabelled patches if it has any.

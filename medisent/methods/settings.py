@@ -6,7 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from medisent.data.manifest import Row
-from medisent.data.plan import Plan
+from medisent.data.modalities import choose_modalities
+from medisent.data.plan import Plan, make_plan
 from medisent.data.settings import DataSettings
 from medisent.errors import SettingsError
 from medisent.networks.adaptation import AdaptingInferer
@@ -37,6 +38,8 @@ class ModelSettings(Section):
     TASK: ClassVar[Literal["segmentation", "registration"]] = "segmentation"
     #: Whether the method needs `data.source` and `data.target`.
     TWO_MODALITIES: ClassVar[bool] = False
+    #: Whether its network takes `data.loose_channels`.
+    FUSES: ClassVar[bool] = False
     #: Whether it can be trained with `training.compile`.
     COMPILES: ClassVar[bool] = True
     #: The settings that may differ at inference from what the run was trained with.
@@ -44,9 +47,24 @@ class ModelSettings(Section):
 
     spatial_dims: int = Field(2, ge=2, le=3, description="2 for slices, 3 for volumes")
 
+    def choose(self, rows: Sequence[Row], data: DataSettings) -> tuple[list[Row], DataSettings]:
+        """Return the rows that the method takes, and the `data` section with its modalities."""
+        return choose_modalities(rows, data, needed=self.TWO_MODALITIES)
+
+    def plan(self, rows: Sequence[Row], data: DataSettings, seed: int) -> Plan:
+        """Check the rows, and settle what they imply for the `data` section."""
+        supervised = self.TASK == "segmentation"
+        given = self.choose(rows, data)
+        return make_plan(*given, spatial_dims=self.spatial_dims, seed=seed, supervised=supervised)
+
     def resolved(self, plan: Plan) -> Self:
         """Fill in the defaults that depend on the data."""
         return self
+
+    def channels(self, data: DataSettings) -> int:
+        """Return how many channels the network's input has."""
+        two = self.TASK == "registration" or (data.loose_channels and not data.channels)
+        return 2 if two else len(data.channels or [0])
 
     def inferer(self) -> Inferer:
         """Return the inferer that these settings describe."""

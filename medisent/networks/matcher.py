@@ -55,10 +55,15 @@ class Level(nn.Module):
 class Step(nn.Module):
     """One damped Gauss-Newton step at each point of the field's grid."""
 
-    def __init__(self, window: float) -> None:
+    logs: Tensor
+
+    def __init__(self, window: float, *, learnt: bool = True) -> None:
         super().__init__()
         self.first = window
-        self.logs = nn.Parameter(torch.zeros(4))
+        if learnt:
+            self.logs = nn.Parameter(torch.zeros(4))
+        else:
+            self.register_buffer("logs", torch.zeros(4), persistent=False)
 
     def forward(
         self, moving: Tensor, fixed: Tensor, field: Tensor, extent: Sequence[float]

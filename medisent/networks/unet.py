@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -93,15 +94,18 @@ class UNet(nn.Module):
         self.layout = torch.channels_last if dims == 2 else torch.channels_last_3d
         self.to(memory_format=self.layout)  # type: ignore[call-overload]
 
-    def encode(self, image: Tensor) -> list[Tensor]:
-        """Return each level's features, of the image padded to a size that can be halved."""
-        if self.local_contrast:
-            image = standardise_locally(image, self.local_contrast)
+    def pad(self, image: Tensor) -> Tensor:
+        """Add zeros at the far edges, up to a size that can be halved."""
         size = image.shape[2:]
         pads = zip(size[::-1], self._padded(size)[::-1], strict=True)
-        padding = [p for n, m in pads for p in (0, m - n)]
-        features, levels = channels_last(functional.pad(image, padding)), []
-        for depth, level in enumerate(self.down):
+        return functional.pad(image, [p for n, m in pads for p in (0, m - n)])
+
+    def encode(self, image: Tensor, down: Any = None) -> list[Tensor]:
+        """Return each level's features of the padded image, by its own way `down` or another."""
+        if self.local_contrast:
+            image = standardise_locally(image, self.local_contrast)
+        features, levels = channels_last(self.pad(image)), []
+        for depth, level in enumerate(self.down if down is None else down):
             features = level(features)
             if self.training and self.mixstyle and depth < 2 and torch.rand(()) < self.mixstyle:
                 features = mix_styles(features)

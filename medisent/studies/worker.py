@@ -24,7 +24,6 @@ from medisent.io.atomic import write_json
 from medisent.studies.schedule import JOB, RESULT
 from medisent.tasks.adapt import with_reestimated_norms
 from medisent.tasks.batch import segment_all
-from medisent.tasks.inputs import inputs_of_rows
 from medisent.tasks.loading import load
 from medisent.tasks.segmenter import Segmenter
 
@@ -43,7 +42,7 @@ def work(folder: Path) -> None:
     changes = {} if job["trains"] else {"model": job["values"]["model"]}
     model = load(weights, job["device"], overrides=changes).needs(Segmenter)
     rows = read_manifest(fold / "test.csv")
-    inputs = [own for own in inputs_of_rows(rows, model.channels, "all") if own.row.label]
+    inputs = [own for own in model.inputs(rows, "all", None) if own.row.label]
     failures: dict[str, str] = {}
     inputs.sort(key=lambda own: own.row.domain)
     for _, group in itertools.groupby(inputs, lambda own: own.row.domain):

@@ -52,7 +52,7 @@ def export(
     model = load(folder, "cpu")
     configs, data = _configs(folder, model.settings), model.settings.data
     described = {f"{own}.json": configs[f"configs/{own}.json"] for own in ("metadata", "inference")}
-    channels = 2 if model.settings.model.TASK == "registration" else len(data.channels or [0])
+    channels = model.settings.model.channels(data)
     images, made, errors = graphs.sample_images(channels, data.patch_size or []), {}, {}
     if "onnx" in wanted:
         made["onnx"], errors["ONNX"] = graphs.to_onnx(model.network, images, described)

@@ -45,10 +45,10 @@ class Input(NamedTuple):
 
 
 def inputs_of_rows(
-    rows: Sequence[Row], channels: Sequence[str] | None, split: str | None
+    rows: Sequence[Row], channels: Sequence[str] | None, split: str | None, *, loose: bool = False
 ) -> list[Input]:
     """Return the scans of a manifest's split, with their channels joined."""
-    stacked, incomplete = stack_channels(rows_of_split(rows, split), channels)
+    stacked, incomplete = stack_channels(rows_of_split(rows, split), channels, loose=loose)
     return [
         *map(Input, stacked),
         *(Input(row, Found(row.case, row.image, problem=cause)) for row, cause in incomplete),
@@ -70,6 +70,11 @@ def of_modality(inputs: Sequence[Input], modality: str | None) -> list[Input]:
     if not modality:
         return list(inputs)
     name = str(modality).strip().lower()
+    inputs = [  # a scan of loose channels stands for each of them alone
+        own._replace(row=replace(row, extra=(), slots=own.row.slots)) if own.row.slots else own
+        for own in inputs
+        for row in (own.row, *(own.row.extra if own.row.slots else ()))
+    ]
     if not (chosen := [own for own in inputs if own.row.modality in ("", name)]):
         present = {own.row.modality for own in inputs}
         raise ManifestError(
@@ -95,13 +100,13 @@ def find_inputs(
     split: str | None = None,
     dataset_dir: Path | None = None,
     output_dir: Path | None = None,
+    loose: bool = False,
 ) -> list[Input]:
     """Return the scans that files, folders and manifests stand for."""
     paths = list({path.expanduser().absolute(): path.expanduser() for path in paths}.values())
     manifests = list(filter(is_manifest, paths))
-    listed = (
-        inputs_of_rows(read_manifest(manifests, dataset_dir), channels, split) if manifests else []
-    )
+    rows = read_manifest(manifests, dataset_dir) if manifests else []
+    listed = inputs_of_rows(rows, channels, split, loose=loose) if rows else []
     found = [own for p in paths if p not in manifests for own in _find(p, series, output_dir)]
     taken = [own.row.case for own in listed]
     names = unique_names([(own.name, own.path) for own in found], taken=taken)

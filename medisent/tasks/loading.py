@@ -12,6 +12,7 @@ from medisent.errors import RunError
 from medisent.io.volume import PathLike
 from medisent.methods.settings import SegmentationSettings
 from medisent.tasks import transforms
+from medisent.tasks.fuser import Fuser
 from medisent.tasks.healer import Healer
 from medisent.tasks.model import Model
 from medisent.tasks.registrar import Registrar
@@ -20,6 +21,7 @@ from medisent.tasks.translator import CrossModalSegmenter
 
 #: The bundles that do more than segment.
 KINDS: dict[str, type[Model]] = {
+    "dafnet": Fuser,
     "munit": CrossModalSegmenter,
     "pseudo_healthy": Healer,
     "registration": Registrar,

@@ -16,8 +16,8 @@ from medisent.engine.devices import choose_device
 from medisent.engine.weights import load_tensors, load_weights, weights_sha256
 from medisent.errors import RunError, SettingsError, suggest, unwrapped
 from medisent.io.volume import Volume
-from medisent.tasks.inputs import Input, inputs_of_rows, of_modality
-from medisent.tasks.transforms import Scan
+from medisent.tasks.inputs import Input, find_inputs, inputs_of_rows, of_modality
+from medisent.tasks.transforms import Scan, load_channels
 
 if TYPE_CHECKING:
     from medisent.tasks.healer import Synthesis
@@ -131,7 +131,17 @@ class Model:
 
     def inputs(self, rows: Sequence[Row], split: str | None, modality: str | None) -> list[Input]:
         """Return the scans of a manifest's split, as this model takes them."""
-        return of_modality(inputs_of_rows(rows, self.channels, split), modality)
+        loose = self.settings.data.loose_channels
+        return of_modality(inputs_of_rows(rows, self.channels, split, loose=loose), modality)
+
+    def find(self, paths: Sequence[Path], **options: Any) -> list[Input]:
+        """Return the scans of files, folders and manifests, likewise."""
+        loose = self.settings.data.loose_channels
+        return find_inputs(paths, self.channels, loose=loose, **options)
+
+    def channels_of(self, scan: Any, series: str | int | None) -> list[Volume]:
+        """Return a scan, or a list of its channels, as volumes on one grid."""
+        return load_channels(scan, series)
 
     def expecting(self, modality: str | None, usual: int) -> Self:
         """Return the model for scans of a modality, where its network takes the side `usual`.

@@ -15,6 +15,7 @@ from medisent.bundle.styles import read_style_range
 from medisent.cardiac.appearance import appearance_flags, heart_style, restyled
 from medisent.cardiac.checks import RESTYLED, STYLE, removal_flags, shape_flags
 from medisent.cardiac.measures import LV, find_phases, volume_curves
+from medisent.data.loading import first_channel
 from medisent.errors import ImageError
 from medisent.io.volume import Volume
 from medisent.methods.settings import SegmentationSettings
@@ -25,7 +26,7 @@ from medisent.networks.munit import TARGET
 from medisent.networks.sdnet import SDNet
 from medisent.progress import track
 from medisent.tasks.model import Model
-from medisent.tasks.transforms import Scan, load_channels
+from medisent.tasks.transforms import Scan
 
 #: How many voxels around the heart are segmented again in another style.
 CONTEXT = 24
@@ -61,8 +62,8 @@ class Segmenter(Model):
             series: Which scan of a DICOM folder, as for `read_volume`.
             modality: The scan's, for a model with an encoder for each. By default the target.
         """
-        model, volumes = self.expecting(modality, TARGET), load_channels(scan, series)
-        source = volumes[0]
+        model = self.expecting(modality, TARGET)
+        source = first_channel(volumes := model.channels_of(scan, series))
         if len(volumes) != len(self.channels or [0]):
             raise ImageError(
                 f"This model takes {' and '.join(self.channels or ['one image'])}, but was given "

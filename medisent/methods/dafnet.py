@@ -1,0 +1,118 @@
+"""DAFNet (Chartsias et al. 2021). `docs/fusion.md` explains each term and each departure."""
+
+from collections.abc import Iterator, Sequence
+from typing import Self
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from medisent.data.batch import Batch
+from medisent.data.manifest import Row
+from medisent.data.modalities import choose_channels
+from medisent.data.settings import DataSettings
+from medisent.errors import SettingsError
+from medisent.losses.segmentation import dice_cross_entropy
+from medisent.methods.anatomy import rebuilding_terms
+from medisent.methods.base import ClassAxis, Update
+from medisent.methods.segmentation import Segmentation
+from medisent.methods.settings import SegmentationSettings, Width, level_strides
+from medisent.networks.dafnet import DAFNet, Fusion, first_present, presence
+from medisent.networks.decoders import FilmDecoder
+from medisent.networks.sdnet import StyleEncoder
+from medisent.settings import per_axis
+
+#: The patches of a step that are rebuilt.
+DECODED = 2
+
+
+class DAFNetSettings(SegmentationSettings):
+    """The `model` section of the `dafnet` bundle."""
+
+    FUSES = True
+
+    shared_channels: Width = Field(6, description="Of the anatomy that all modalities share")
+    style_dims: Width = Field(8, description="Length of the style vector")
+    fusion: Fusion = Field("learned", description="A `learned` correction, or the `max` anatomy")
+    aligned: bool = Field(True, description="Align the anatomies before fusing them")
+    fused: int = Field(
+        3, ge=1, le=1024, description="Patches of a batch whose further modalities are read"
+    )
+
+    @model_validator(mode="after")
+    def _learns_from_labels(self) -> Self:
+        if self.pseudo_labels or self.consistency or self.domain_adversary or self.fast:
+            raise ValueError("dafnet has no pseudo_labels, consistency, domain_adversary or fast")
+        return self
+
+    def choose(self, rows: Sequence[Row], data: DataSettings) -> tuple[list[Row], DataSettings]:
+        """By default, all modalities are channels."""
+        return list(rows), choose_channels(rows, data)
+
+
+class DAFNetMethod(Segmentation):
+    """Learns each modality alone, one anatomy for all of them, and what fusing them adds."""
+
+    Settings = DAFNetSettings
+    STYLE = "style_encoder", "decoder"
+    model: DAFNetSettings
+    network: DAFNet
+
+    def __init__(self, model: DAFNetSettings, data: DataSettings) -> None:
+        super().__init__(model, data)
+        if data.channels and len(data.channels) < 2:
+            raise SettingsError("dafnet fuses two modalities or more. Name them in data.channels.")
+        dims, classes, shared = model.spatial_dims, 1 + len(self.classes), model.shared_channels
+        (stride,) = level_strides(1, data, dims, stem_stride=model.stem_stride)
+        spacing = per_axis(data.spacing_mm or [1.0], dims)
+        self.network = DAFNet(
+            self.encoder(classes + shared, in_channels=1),
+            StyleEncoder(dims, classes + shared, 1, model.style_dims),
+            FilmDecoder(dims, classes + shared, model.style_dims, 1, width=8, blocks=1),
+            modalities=model.channels(data),
+            classes=classes,
+            fusion=model.fusion,
+            steps=[by * step / min(spacing) for by, step in zip(stride, spacing, strict=True)],
+            aligned=model.aligned,
+        )
+
+    def class_axes(self) -> dict[str, ClassAxis]:
+        """None: it is fine-tuned only with the same classes."""
+        return {}
+
+    def step(self, batch: Batch, progress: float) -> Iterator[Update]:
+        """The label is of a patch's first modality, and reaches the others through the warp."""
+        network, count = self.network, min(self.model.fused, len(batch.image))
+        first, *others = batch.image.split(1, 1)
+        whole, *maps = network.maps([first, *(own[:count] for own in others)])
+        has_first, present = presence(batch.image)[0], presence(batch.image[:count])
+        maps = network.align([whole[:count], *maps], present)
+
+        def supervised(logits: Tensor, there: Tensor) -> Tensor:
+            masks = network.unet.enlarge(logits[:, : network.classes], first.shape[2:]).softmax(1)
+            label = torch.where(there[:, 0] > 0, batch.label[: len(masks)], -1)
+            return dice_cross_entropy(masks, label, batch.annotated[: len(masks)])
+
+        further = list(zip(maps[1:], present[1:], strict=True))
+        fixed = network.anatomy(reference := first_present(maps, present))
+        apart = [((network.anatomy(own) - fixed).square() * there).sum(1) for own, there in further]
+        terms = {
+            "segmentation": supervised(whole, has_first),
+            "alone": torch.stack([supervised(*own) for own in further]).mean(),
+            "fused": supervised(network.fuse(maps, present), torch.ones_like(present[0])),
+            "agreement": torch.stack(apart).mean(),
+        }
+        image = first_present(batch.image[:count].split(1, 1), present)
+        other = first_present([*maps[1:], reference], [*present[1:], present[0]])
+        yield Update("network", terms | self._rebuilding(image, reference, other))
+
+    def _rebuilding(self, image: Tensor, own: Tensor, other: Tensor) -> dict[str, Tensor]:
+        """Rebuild an image from its own anatomy, and from another modality's aligned one."""
+        network, rows = self.network, slice(DECODED)
+        maps = torch.cat([own[rows], other[rows]])
+        classes = own[rows, : network.classes].detach().softmax(1)
+        anatomy = torch.cat([torch.cat([classes, classes]), network.anatomy(maps)], 1)
+        small = interpolate(network.unet.pad(image[rows]), maps.shape[2:], mode="area")
+        parts = network.style_encoder, network.decoder, torch.cat([small, small])
+        return rebuilding_terms(*parts, torch.cat([anatomy.chunk(2)[0]] * 2), anatomy)[0]

@@ -1,0 +1,146 @@
+"""Segmenting from several modalities whose anatomies are aligned and fused (Chartsias 2021).
+
+An image's channels are the modalities, and an absent one is all zeros. Between the encoder and
+the last layer, everything is at the resolution of the U-Net's first level.
+"""
+
+import copy
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from medisent.fields import along_axes, gaussian_weights, regrid, warp
+from medisent.networks.blocks import conv
+from medisent.networks.matcher import Step
+from medisent.networks.sdnet import StyleEncoder
+from medisent.networks.unet import UNet
+
+Fusion = Literal["learned", "max"]
+#: For each step of the alignment: the anatomies' blur, and its window, in the finest voxels.
+SCHEDULE = ((6.0, 30.0), (4.0, 24.0), (2.0, 18.0), (1.0, 14.0))
+#: The field has a point for so many of the anatomy's voxels along each axis.
+COARSER = 4
+
+
+class Aligner(nn.Module):
+    """Finds the smooth field that best matches two anatomies. It has nothing to learn."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps = nn.ModuleList(Step(window, learnt=False) for _, window in SCHEDULE)
+
+    @torch.no_grad()
+    def forward(self, moving: Tensor, fixed: Tensor, steps: Sequence[float]) -> Tensor:
+        """Match channel probabilities whose voxels are `steps` of the finest ones long."""
+        size = fixed.shape[2:]
+        extent = [n * step for n, step in zip(size, steps, strict=True)]
+        field = fixed.new_zeros(fixed.shape[0], len(size), *(n // COARSER + 1 for n in size))
+        with torch.autocast("cuda" if field.is_cuda else "cpu", enabled=False):
+            for (sigma, _), step in zip(SCHEDULE, self.steps, strict=True):
+                blurs = [
+                    gaussian_weights(n, n, field.new_ones(()) * sigma / length)
+                    for n, length in zip(size, extent, strict=True)
+                ]
+                # Blurring flattens the slopes, against which the step's damping is set.
+                both = [(8 + 4 * sigma) * along_axes(own, blurs) for own in (moving, fixed)]
+                trusted = (torch.cat([own, torch.ones_like(own[:, :1])], 1) for own in both)
+                field = field + step(*trusted, field, extent)
+        return regrid(field, size)
+
+
+class DAFNet(nn.Module):
+    """Gives class logits on the grid of the first modality that is there.
+
+    Each modality's *maps* are its own class logits and then its anatomy's logits.
+
+    Args:
+        unet: Its way up is shared, and each further modality gets a copy of its way down.
+        style_encoder: Shared.
+        decoder: Shared.
+        modalities: How many there are.
+        classes: How many, with the background.
+        fusion: A `learned` correction of the first modality's logits, or the `max` anatomy's.
+        steps: The length of a map's voxel along each axis, in the image's finest voxels.
+        aligned: Whether anatomies are aligned before they are fused.
+    """
+
+    def __init__(
+        self,
+        unet: UNet,
+        style_encoder: StyleEncoder,
+        decoder: nn.Module,
+        *,
+        modalities: int,
+        classes: int,
+        fusion: Fusion,
+        steps: Sequence[float],
+        aligned: bool,
+    ) -> None:
+        super().__init__()
+        self.unet, self.style_encoder, self.decoder = unet, style_encoder, decoder
+        self.others = nn.ModuleList(copy.deepcopy(unet.down) for _ in range(modalities - 1))
+        self.aligner = Aligner() if aligned else None
+        self.classes, self.fusion, self.steps = classes, fusion, list(steps)
+        dims, maps = len(steps), int(next(unet.head.parameters()).shape[0])
+        self.segmentor = nn.Sequential(
+            conv(dims, maps * (modalities if fusion == "learned" else 1), 16),
+            nn.LeakyReLU(0.2),
+            conv(dims, 16, classes),
+        )
+
+    def maps(self, images: Sequence[Tensor]) -> list[Tensor]:
+        """Encode a batch `(n, 1, *spatial)` of each modality. The batches may differ in length."""
+        downs = [self.unet.down, *self.others]
+        levels = [self.unet.encode(own, down) for own, down in zip(images, downs, strict=True)]
+        maps = self.unet.decode([torch.cat(own) for own in zip(*levels, strict=True)])
+        maps = maps.float().contiguous()
+        if not self.training:
+            return list(maps.unflatten(0, (len(images), -1)).unbind(0))
+        return list(maps.split(list(map(len, images))))
+
+    def anatomy(self, maps: Tensor) -> Tensor:
+        """Return the probabilities of the anatomy channels."""
+        return maps[:, self.classes :].softmax(1)
+
+    def align(self, maps: Sequence[Tensor], present: Sequence[Tensor]) -> list[Tensor]:
+        """Warp each modality's maps to the first that is `present`: `(B, 1, ...)` of 0 or 1."""
+        if self.aligner is None:
+            return list(maps)
+        fixed = self.anatomy(first_present(maps, present))
+        fields = (self.aligner(self.anatomy(own), fixed, self.steps) for own in maps[1:])
+        return [maps[0], *map(warp, maps[1:], fields)]
+
+    def fuse(self, maps: Sequence[Tensor], present: Sequence[Tensor]) -> Tensor:
+        """Return the class logits of aligned maps. A modality that is alone keeps its own."""
+        shares = [
+            there * torch.cat([own[:, : self.classes].softmax(1), self.anatomy(own)], 1)
+            for own, there in zip(maps, present, strict=True)
+        ]
+        count = torch.stack(list(present)).sum(0)
+        logits = torch.stack([a[:, : self.classes] * b for a, b in zip(maps, present, strict=True)])
+        mean = logits.sum(0) / count.clamp(min=1)
+        if self.fusion == "max":
+            return torch.where(count > 1, self.segmentor(torch.stack(shares).amax(0)).float(), mean)
+        corrected = logits[0] + self.segmentor(torch.cat(shares, 1)).float()
+        return torch.where(count * present[0] > 1, corrected, mean)
+
+    def forward(self, image: Tensor) -> Tensor:
+        """Return the class logits."""
+        maps, present = self.maps(image.split(1, 1)), presence(image)
+        return self.unet.enlarge(self.fuse(self.align(maps, present), present), image.shape[2:])
+
+
+def presence(image: Tensor) -> list[Tensor]:
+    """Return whether each modality is there, as `(B, 1, ...)`. Air counts as the first one."""
+    first, *rest = (image.abs().amax(tuple(range(2, image.ndim)), True) > 0).float().split(1, 1)
+    return [torch.maximum(first, 1 - torch.stack(rest).amax(0)), *rest]
+
+
+def first_present(values: Sequence[Tensor], present: Sequence[Tensor]) -> Tensor:
+    """Return each sample's values of the first modality that it has."""
+    chosen = values[-1]
+    for own, there in zip(values[-2::-1], present[-2::-1], strict=True):
+        chosen = torch.where(there > 0, own, chosen)
+    return chosen

@@ -12,7 +12,6 @@ from pydantic import (
     field_validator,
 )
 
-
 #: What a config would take for syntax, and the full-width signs that stand in for it.
 SYNTAX, STAND_INS = "$@%#", "\uff04\uff20\uff05\uff03"
 
@@ -47,6 +46,8 @@ def _as_list(value: Any) -> Any:
 
 
 Text = Annotated[str, AfterValidator(_plain_text)]
+#: Of a manifest's column.
+Name = Annotated[str, AfterValidator(lambda text: _plain_text(text.strip().lower()))]
 Share = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]

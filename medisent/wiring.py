@@ -21,10 +21,11 @@ from medisent.bundle.catalogue import Layer, find_bundle, read_recipe
 from medisent.bundle.preparation import Request
 from medisent.bundle.session import Session
 from medisent.bundle.settings import Settings, as_stored, check_section, check_settings
+from medisent.data.attributes import parse_values
 from medisent.data.manifest import read_manifest
-from medisent.data.patches import Patches
 from medisent.data.settings import DataSettings
 from medisent.engine.devices import choose_device
+from medisent.engine.feed import Batches
 from medisent.engine.ranks import join
 from medisent.engine.trainer import Trainer
 from medisent.engine.validator import Validator
@@ -32,13 +33,18 @@ from medisent.errors import MedisentError, SettingsError
 from medisent.evaluation.evaluate import evaluate_rows
 from medisent.networks.inference import Inferer
 from medisent.tasks.batch import segment_all
+from medisent.tasks.harmoniser import Harmoniser
+from medisent.tasks.imaginer import Imaginer
 from medisent.tasks.inputs import Input, find_inputs, inputs_of_pairs, inputs_of_rows, of_modality
 from medisent.tasks.loading import assemble, load, settings_for_inference
 from medisent.tasks.model import Model
 from medisent.tasks.outcome import Failures, exit_code, listing
 from medisent.tasks.registering import register_all
 from medisent.tasks.registrar import Registrar
+from medisent.tasks.rendering import harmonise_all, imagine_all
 from medisent.tasks.segmenter import Segmenter
+from medisent.tasks.tabulating import classify_all, encode_all
+from medisent.tasks.viewer import Classifier, Coder
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -126,7 +132,7 @@ def training_session(
 
 
 @_refusing
-def trainer(session: Session | None, dataset: Patches, **options: Any) -> Trainer | None:
+def trainer(session: Session | None, dataset: Batches, **options: Any) -> Trainer | None:
     """Return the session's trainer, at the run's last checkpoint."""
     return Trainer(session.job, dataset, **options) if session else None
 
@@ -282,6 +288,51 @@ class FieldWriter(Evaluator):
         """Write a folder for each pair."""
         registrar = model.needs(Registrar)
         return register_all(registrar, inputs, output_dir, overwrite=overwrite, ranks=join())
+
+
+class HarmonisedWriter(Evaluator):
+    """The `evaluator` of a harmonisation bundle's inference.json."""
+
+    def work(
+        self, model: Model, inputs: Sequence[Input], output_dir: Path, overwrite: bool
+    ) -> Failures:
+        """Write each scan in one site's contrast."""
+        site, reference = self.options["site"], self.options["reference"]
+        return harmonise_all(
+            model.needs(Harmoniser),
+            inputs,
+            output_dir,
+            site=site,
+            reference=reference and Path(reference),
+            overwrite=overwrite,
+            ranks=join(),
+        )
+
+
+class CounterfactualWriter(Evaluator):
+    """The `evaluator` of a counterfactual bundle's inference.json."""
+
+    def work(
+        self, model: Model, inputs: Sequence[Input], output_dir: Path, overwrite: bool
+    ) -> Failures:
+        """Write each scan under one intervention."""
+        do, given = (parse_values(name, self.options[name]) for name in ("do", "given"))
+        own = model.needs(Imaginer)
+        return imagine_all(
+            own, inputs, output_dir, do=do, given=given, overwrite=overwrite, ranks=join()
+        )
+
+
+class TableWriter(Evaluator):
+    """The `evaluator` of inference.json, in a bundle that classifies or encodes."""
+
+    def work(
+        self, model: Model, inputs: Sequence[Input], output_dir: Path, overwrite: bool
+    ) -> Failures:
+        """Write the classes or the codes."""
+        if isinstance(model, Classifier):
+            return classify_all(model, inputs, output_dir, overwrite=overwrite, ranks=join())
+        return encode_all(model.needs(Coder), inputs, output_dir, overwrite=overwrite, ranks=join())
 
 
 class Scorer(Evaluator):

@@ -14,8 +14,11 @@ from medisent.data.manifest import Row
 from medisent.data.modalities import pair_rows
 from medisent.data.patches import Patches
 from medisent.data.plan import Plan
+from medisent.data.view_batches import ViewBatches, stored_size
+from medisent.data.views import Views, cache_views
 from medisent.engine.tracking import check_trackers
 from medisent.methods.base import Method
+from medisent.methods.viewing import ViewSettings
 
 BATCH_SIZE = {2: 8, 3: 2}
 
@@ -81,20 +84,29 @@ class Preparation(NamedTuple):
     plan: Plan
     method: Method
 
-    def validation(self, run: Path) -> list[Case]:
-        """Return the validation cases, from the cache."""
+    def validation(self, run: Path) -> Sequence[Case] | Sequence[Views]:
+        """Return the validation cases, or batches of views, from the cache."""
+        if isinstance(model := self.settings.model, ViewSettings) and self.plan.validation:
+            framing = model.framing(self.plan.data)
+            return cache_views(self.plan.validation, self.plan, framing, self._cache(run)).parts()
         return cache_rows(self.plan.validation, self.plan, self._cache(run))
 
-    def patches(self, run: Path) -> Patches:
+    def patches(self, run: Path) -> Patches | ViewBatches:
         """Return the training patches, from the cache."""
         plan, data, streams, paired = self.plan, self.plan.data, self.method.streams, []
+        size = self.settings.training.batch_size or 1
+        if isinstance(model := self.settings.model, ViewSettings):
+            framing = model.framing(data)._replace(size=stored_size(data))
+            views = cache_views(plan.training, plan, framing, self._cache(run))
+            sampling = model.sampling()
+            return ViewBatches(views, plan.training, data, batch_size=size, sampling=sampling)
         if streams.pairs:
             paired = pair_rows(plan.training, data.source or "", data.target or "")
         used = [row for row in plan.training if row.label or streams.reads_unlabelled]
         return Patches(
             cache_rows(used, plan, self._cache(run)),
             data,
-            batch_size=self.settings.training.batch_size or 1,
+            batch_size=size,
             streams=streams,
             pairs=cache_pairs(paired, plan, self._cache(run)),
         )

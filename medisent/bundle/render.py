@@ -14,6 +14,7 @@ from medisent.bundle.catalogue import TRAINED, bundle_names, find_bundle
 from medisent.bundle.settings import Settings, check_settings
 from medisent.bundle.tuning import Donor
 from medisent.io.atomic import write_text
+from medisent.methods.viewing import ViewSettings
 from medisent.resources import BUNDLES, CONFIGS
 
 WIRING = {
@@ -21,9 +22,13 @@ WIRING = {
     "inference": ("common", "prediction", "inference"),
     "evaluate": ("common", "prediction", "evaluate"),
 }
-FOR_PAIRS = WIRING | {
-    "inference": ("common", "prediction", "pairs", "register"),
-    "evaluate": (*WIRING["evaluate"], "pairs"),
+#: What the other tasks have in place of `inference`, and what they add to `prediction`.
+TASK_WIRING = {
+    "registration": ("register", "pairs"),
+    "harmonisation": ("harmonise", "unmasked"),
+    "counterfactual": ("counterfactual", "unmasked"),
+    "classification": ("tables", "unmasked"),
+    "encoding": ("tables", "unmasked"),
 }
 SCHEMA = (
     "https://github.com/Project-MONAI/MONAI-extra-test-data/releases/download/0.8.1/"
@@ -42,7 +47,7 @@ def render(settings: Settings) -> dict[str, str]:
         values["training"]["start_from"] = None
     if "translator" in values["model"]:
         values["model"]["translator"] = None
-    for name, parts in (FOR_PAIRS if settings.model.TASK == "registration" else WIRING).items():
+    for name, parts in _wiring(settings.model.TASK).items():
         sections = values if name == "train" else {key: values[key] for key in ("model", "data")}
         configs[name] = {"generated": GENERATED, "bundle": settings.bundle.name, **sections}
         for part in parts:
@@ -53,9 +58,18 @@ def render(settings: Settings) -> dict[str, str]:
     return files | {"configs/logging.conf": (CONFIGS / "wiring/logging.conf").read_text("utf-8")}
 
 
+def _wiring(task: str) -> dict[str, tuple[str, ...]]:
+    if task not in TASK_WIRING:
+        return dict(WIRING)
+    writer, added = TASK_WIRING[task]
+    inference, evaluate = ("common", "prediction", added, writer), (*WIRING["evaluate"], added)
+    return {**WIRING, "inference": inference, "evaluate": evaluate}
+
+
 def _metadata(settings: Settings) -> dict[str, Any]:
     bundle, data = settings.bundle, settings.data
-    registers = settings.model.TASK == "registration"
+    task = settings.model.TASK
+    registers, views = task == "registration", isinstance(settings.model, ViewSettings)
 
     def tensor(channels: list[str], **own: Any) -> dict[str, Any]:
         return {
@@ -64,7 +78,7 @@ def _metadata(settings: Settings) -> dict[str, Any]:
             "num_channels": len(channels),
             "spatial_shape": data.patch_size or [64] * settings.model.spatial_dims,
             "dtype": "float32",
-            "is_patch_data": True,
+            "is_patch_data": not views,
             "channel_def": {str(index): name for index, name in enumerate(channels)},
         }
 
@@ -72,13 +86,13 @@ def _metadata(settings: Settings) -> dict[str, Any]:
     image = tensor(
         ["moving", "fixed"] if registers else data.channels or unnamed,
         format="magnitude",
-        modality="CT" if data.normalisation == "window" else "MR",
+        modality="CT" if data.normalisation == "window" and not views else "MR",
         value_range=[] if data.normalisation == "zscore" else [0, 1],
     )
-    logits = tensor(
-        ["background", *(data.classes or ["class_1"])], format="segmentation", value_range=[]
-    )
-    field = tensor(list("xyz")[: settings.model.spatial_dims], format="raw", value_range=[])
+    kind = "segmentation" if task == "segmentation" else "raw"
+    output = tensor(settings.model.outputs(data), format=kind, value_range=[])
+    if task in ("classification", "encoding"):
+        output |= {"type": "tuples", "spatial_shape": []}
     return {
         "generated": GENERATED,
         "schema": SCHEMA,
@@ -95,7 +109,7 @@ def _metadata(settings: Settings) -> dict[str, Any]:
         "references": bundle.references,
         "network_data_format": {
             "inputs": {"image": image},
-            "outputs": {"pred": field if registers else logits},
+            "outputs": {"pred": output},
         },
     }
 

@@ -226,11 +226,12 @@ class Session:
         data, plan = self.plan.data, self.plan
         several = f", with {self.ranks.size} ranks" * (self.ranks.size > 1)
         logger.info(
-            "Training %s on %s: %d scans (%d labelled), and %d to validate; classes %s; patches "
-            "of %s at %s mm.",
+            "Training %s on %s: %d scans (%d labelled), and %d to validate; %spatches of %s at "
+            "%s mm.",
             self.settings.bundle.name, f"{self.job.device}{several}", len(plan.training),
-            len(self.patches.labelled), len(plan.validation), ", ".join(data.classes or ["none"]),
-            data.patch_size, data.spacing_mm,
+            sum(bool(row.label) for row in plan.training), len(plan.validation),
+            f"classes {', '.join(data.classes)}; " if data.classes else "", data.patch_size,
+            data.spacing_mm,
         )  # fmt: skip
         try:
             trainer.run()

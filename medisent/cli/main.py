@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 import medisent
-from medisent.cli import lesions, modalities, sharing
+from medisent.cli import attributes, lesions, modalities, sharing
 from medisent.cli.options import (
     DatasetDir,
     Device,
@@ -28,7 +28,10 @@ from medisent.engine.ranks import join, world_size
 from medisent.errors import MedisentError, MedisentWarning, SettingsError
 
 #: The commands that work under `torchrun`.
-SHARED_OUT = ("train", "segment", "evaluate", "translate", "pseudo-healthy")
+SHARED_OUT = (
+    "train", "segment", "evaluate", "translate", "pseudo-healthy", "harmonise", "counterfactual",
+    "classify", "encode",
+)  # fmt: skip
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -219,7 +222,7 @@ def evaluate(
     ] = None,
     tolerance_mm: Annotated[float, Option(help="For the surface Dice.")] = 2.0,
     judge: Annotated[
-        Path | None, Option(metavar="RUN", help="For pseudo_healthy: a segmentor trained apart.")
+        Path | None, Option(metavar="RUN", help="A segmentor trained apart, for synthetic scans.")
     ] = None,
     modality: Modality = None,
     split: Split = None,
@@ -228,7 +231,7 @@ def evaluate(
     device: Device = "auto",
     overwrite: Overwrite = False,
 ) -> None:
-    """Score a model, or a folder of masks, against the labels."""
+    """Score a model, or a folder of masks, against the labels or attributes."""
     from medisent.tasks.outcome import exit_code
 
     if assignments and model is None:
@@ -253,7 +256,7 @@ def evaluate(
 
 @app.command()
 def explain(
-    run: Annotated[Path, Argument(help="An sdnet, munit or registration run.")],
+    run: Annotated[Path, Argument(help="An sdnet, munit, registration, vae or infogan run.")],
     manifests: Manifests,
     output: Output,
     split: Split = None,
@@ -261,7 +264,7 @@ def explain(
     device: Device = "auto",
     overwrite: Overwrite = False,
 ) -> None:
-    """Measure and draw how well anatomy and style come apart."""
+    """Measure and draw how well a run's codes come apart."""
     medisent.explain(
         run,
         manifests,
@@ -344,6 +347,10 @@ app.command()(modalities.translate)
 app.command()(modalities.register)
 app.command()(lesions.pseudo_healthy)
 app.command()(lesions.paint_lesion)
+app.command()(attributes.harmonise)
+app.command()(attributes.counterfactual)
+app.command()(attributes.classify)
+app.command()(attributes.encode)
 app.command()(sharing.federate)
 app.command()(sharing.export)
 

@@ -22,6 +22,7 @@ class Streams(NamedTuple):
         lesions: How many diseased patches, beside twice as many healthy ones.
         unpaired: Whether the masks must be other subjects'. There are then no labelled patches.
         mirrored: Whether those patches come with the other side of the body.
+        sites: Each domain and modality, if a batch is to be swatches of them.
     """
 
     unlabelled: int = 0
@@ -35,11 +36,13 @@ class Streams(NamedTuple):
     lesions: int = 0
     unpaired: bool = False
     mirrored: bool = False
+    sites: tuple[tuple[str, str], ...] = ()
 
     @property
     def reads_unlabelled(self) -> bool:
         """Whether any of them takes patches from rows that have no label."""
-        return bool(self.unlabelled or self.guessed or self.motion or self.sides or self.lesions)
+        others = self.motion, self.sides, self.lesions, self.sites
+        return bool(self.unlabelled or self.guessed or any(others))
 
 
 class Motion(NamedTuple):
@@ -86,6 +89,14 @@ class Lesions(NamedTuple):
     masks: Tensor
 
 
+class Swatches(NamedTuple):
+    """Patches `(n, 1, *spatial)`, tiles from all over each one's scan, and the index of its site."""
+
+    image: Tensor
+    tiles: Tensor
+    site: Tensor
+
+
 class Batch(NamedTuple):
     """Augmented patches: the unlabelled ones, then the pseudo-labelled, then the labelled.
 
@@ -103,6 +114,9 @@ class Batch(NamedTuple):
         sides: Likewise.
         pairs: Likewise: `(n, 2, *spatial)`, the moving image and the fixed, warped apart.
         lesions: Likewise.
+        swatches: Likewise.
+        attributes: For a method that takes views: `(B, A)`, with NaN where one is unknown.
+        growth: Likewise: `(n, 2, C, *spatial)`, an earlier and a later view of one subject.
     """
 
     image: Tensor
@@ -118,3 +132,6 @@ class Batch(NamedTuple):
     sides: Sides | None = None
     pairs: Tensor | None = None
     lesions: Lesions | None = None
+    swatches: Swatches | None = None
+    attributes: Tensor | None = None
+    growth: Tensor | None = None

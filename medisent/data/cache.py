@@ -51,11 +51,11 @@ class Case(NamedTuple):
 
     def image(self, frame: int = 0) -> np.ndarray:
         """Map the image, `(C, x, y, z)`. The mapping ends with the array."""
-        return _map(f"{self.stem}.image{frame}", self.shape, np.float16)
+        return map_voxels(f"{self.stem}.image{frame}", self.shape, np.float16)
 
     def label(self) -> np.ndarray:
         """Map the class indices, `(x, y, z)`."""
-        return _map(f"{self.stem}.label", self.shape[1:], np.int16)
+        return map_voxels(f"{self.stem}.label", self.shape[1:], np.int16)
 
 
 def cache_rows(rows: Sequence[Row], plan: Plan, folder: Path) -> list[Case]:
@@ -125,8 +125,8 @@ def _save(path: str, array: np.ndarray) -> None:
     write_bytes(Path(path), array.tobytes("F"))  # so that each slice is one stretch of the file
 
 
-def _map(path: str, shape: tuple[int, ...], dtype: type) -> np.ndarray:
-    """The files are bare voxels, since parsing a header would cost more than cutting a patch."""
+def map_voxels(path: str, shape: tuple[int, ...], dtype: type) -> np.ndarray:
+    """Map a file of bare voxels. Parsing a header would cost more than cutting a patch."""
     try:
         with open(path, "rb") as stream:
             voxels = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)

@@ -79,3 +79,8 @@ def to_indices(label: np.ndarray, classes: ClassValues, names: Sequence[str]) ->
         for value in classes.get(name, ()):
             indices[label == value] = index
     return indices
+
+
+def classes_text(classes: ClassValues) -> str:
+    """Return classes as the manifest's column has them."""
+    return " ".join(f"{name}={'+'.join(map(str, values))}" for name, values in classes.items())

@@ -148,7 +148,7 @@ def intensity_scale(array: np.ndarray, data: DataSettings) -> tuple[float, float
     """Return the value that `normalise` takes to 0, and the difference that it takes to 1."""
     if data.normalisation == "zscore":
         return float(array.mean(dtype=float)), float(array.std(dtype=float)) or 1.0
-    low, high = data.window
+    low, high = data.window or (0.0, 1.0)
     if data.normalisation == "percentile":
         low, high = np.percentile(array.ravel("K"), data.percentiles).tolist()
         if low == high:  # nearly all background

@@ -18,6 +18,7 @@ from medisent.data.lesions import LesionPools
 from medisent.data.pseudo import Guess, PseudoLabels
 from medisent.data.settings import DataSettings
 from medisent.data.sides import draw_pairs, draw_sides
+from medisent.data.swatches import draw_swatches
 
 
 class Source(NamedTuple):
@@ -44,6 +45,7 @@ class Patches:
         self.sides = [[c for c in cases if c.modality == n] for n in (data.source, data.target)]
         self.unlabelled = self.sides[1] or [case for case in cases if not any(case.annotated)]
         self.pairs = pairs
+        self.sites = [[c for c in cases if (c.domain, c.modality) == key] for key in streams.sites]
         self.domains = sorted({case.domain for case in cases})
         self.modalities = sorted({case.modality for case in cases})
         self.data, self.batch_size, self.streams = data, batch_size, streams
@@ -59,6 +61,9 @@ class Patches:
         batch = Batch(empty, empty, empty, empty, empty, empty, 0)
         if self.labelled and not streams.unpaired:
             batch = self._supervised(*given)
+        if streams.sites:
+            swatches = draw_swatches(self.cutter, self.sites, self.batch_size, *given)
+            batch = batch._replace(swatches=swatches)
         if streams.sides:
             pools = self.labelled or self.sides[0], self.sides[1]
             batch = batch._replace(sides=draw_sides(self.cutter, pools, streams, *given))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from medisent import limits
+from medisent.data.attributes import cell, spelling
 from medisent.data.classes import class_names, numbered_classes
 from medisent.data.loading import RowReader
 from medisent.data.manifest import Row, missing_files, refuse
@@ -64,13 +65,8 @@ def make_plan(
             "The manifest has no labelled row to train on. Fill in the `label` column, for rows "
             "whose split is `train` or empty."
         )
-    rows, incomplete = stack_channels(rows, data.channels, loose=data.loose_channels)
-    for _, message in incomplete:
-        warnings.warn(f"{message} It is left out.", MedisentWarning, stacklevel=2)
-    reader = RowReader()
-    surveyed = map_in_threads(lambda row: survey_row(row, reader), rows, "Checking scans")
-    facts = {row.case: own for row, own in zip(rows, surveyed, strict=True)}
-
+    rows, facts = _surveyed(rows, data)
+    surveyed = list(facts.values())
     if not supervised:
         resolved = _resolve(data, None, surveyed, spatial_dims)
         return Plan(list(rows), [], facts, resolved, False, _digest([rows], facts, data))
@@ -106,13 +102,42 @@ def make_plan(
     )
 
 
-def _digest(parts: Sequence[Sequence[Row]], facts: dict[str, Facts], data: DataSettings) -> str:
+def plan_without_masks(
+    rows: Sequence[Row], data: DataSettings, dims: int, seed: int, *, attributes: Sequence[str] = ()
+) -> Plan:
+    """The same, for a run that learns no masks, but may read these attributes."""
+    refuse(missing_files(rows := [row for row in rows if row.split != "test"]))
+    rows, facts = _surveyed(rows, data)
+    training, validation = split_rows(rows, validation=data.validation, seed=seed, masks=False)
+    if not training:
+        raise ManifestError("The manifest has no row to train on. Mark some `train`, or nothing.")
+    data = _resolve(data, None, [facts[row.case] for row in training], dims)
+    digest = _digest([training, validation], facts, data, ["modality", "phase", *attributes])
+    return Plan(training, validation, facts, data, False, digest)
+
+
+def _surveyed(rows: Sequence[Row], data: DataSettings) -> tuple[list[Row], dict[str, Facts]]:
+    stacked, incomplete = stack_channels(rows, data.channels, loose=data.loose_channels)
+    for _, message in incomplete:
+        warnings.warn(f"{message} It is left out.", MedisentWarning, stacklevel=3)
+    reader = RowReader()
+    surveyed = map_in_threads(lambda row: survey_row(row, reader), stacked, "Checking scans")
+    return stacked, {row.case: own for row, own in zip(stacked, surveyed, strict=True)}
+
+
+def _digest(
+    parts: Sequence[Sequence[Row]],
+    facts: dict[str, Facts],
+    data: DataSettings,
+    attributes: Sequence[str] = (),
+) -> str:
     """Stored runs resume only if this stays the same."""
 
     def identity(row: Row) -> list[object]:
         own = facts[row.case]
         spacing = [f"{step:.3f}" for step in own.spacing_mm]
         label, side = row.label and own.label_digest, [row.modality] * bool(data.target)
+        side += [spelling(cell(row, name)) for name in attributes]
         return [own.image_digest, spacing, label, row.classes, row.domain, *side]
 
     used = json.dumps([list(map(identity, rows)) for rows in parts])
@@ -162,8 +187,10 @@ def _resolve(
     sided = any(re.search(r"(^|[_.-])(left|right|l|r)($|[_.-])", name) for name in classes or ())
     rotation = 180.0 if dims == 2 and not sided else 15.0
     appearance = FOR_CT if data.normalisation == "window" else FOR_MR
+    low, high = min(own.span[0] for own in facts), max(own.span[1] for own in facts)
     return data.model_copy(
         update={
+            "window": data.window or (low, high if high > low else low + 1),
             "classes": classes,
             "spacing_mm": spacing,
             "patch_size": per_axis(patch, dims),

@@ -80,25 +80,31 @@ def _shuffled_people(rows: Sequence[Row], seed: object) -> list[tuple[int, str]]
 
 
 def split_rows(
-    rows: Sequence[Row], *, validation: float, seed: int, keep: Sequence[Row] = ()
+    rows: Sequence[Row],
+    *,
+    validation: float,
+    seed: int,
+    keep: Sequence[Row] = (),
+    masks: bool = True,
 ) -> tuple[list[Row], list[Row]]:
     """Return the training rows and the validation rows. Test rows are in neither.
 
     If no row is marked `val`, a share of the unmarked, labelled subjects is drawn, but none with
-    a row in `keep`.
+    a row in `keep`. Unless `masks` are learnt, a row needs no label to validate.
     """
+    usable = {row for row in rows if row.label or not masks}
     training = [row for row in rows if row.split in ("train", "")]
     marked = [row for row in rows if row.split == "val"]
     if marked or not validation:
-        return training, [row for row in marked if row.label and validation]
+        return training, [row for row in marked if row in usable and validation]
     kept = {row.person for row in keep}
-    free = [row for row in training if row.label and not row.split and row.person not in kept]
+    free = [row for row in training if row in usable and not row.split and row.person not in kept]
     people = _shuffled_people(free, f"validation {seed}")
-    labelled = len({row.person for row in training if row.label})
+    labelled = len({row.person for row in training if row in usable})
     drawn = set(people[: min(max(round(validation * len(people)), 1), max(labelled - 1, 0))])
     return (
         [row for row in training if row.person not in drawn],
-        [row for row in training if row.person in drawn and row.label],
+        [row for row in training if row.person in drawn and row in usable],
     )
 
 

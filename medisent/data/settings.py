@@ -47,7 +47,9 @@ class DataSettings(Section):
         "percentile", description="`percentile` or `zscore` for each scan, or a fixed CT `window`"
     )
     percentiles: Pair = Field((0.5, 99.5), description="The percentiles that become 0 and 1")
-    window: Pair = Field((-160.0, 240.0), description="The CT values that become 0 and 1")
+    window: Pair | None = Field(
+        (-160.0, 240.0), description="The values that become 0 and 1; `null`: the training scans'"
+    )
     foreground: Share = Field(0.8, description="Share of patches placed on a labelled structure")
     rotation_degrees: Annotated[float, Field(ge=0, le=180)] | None = Field(
         None, description="Largest rotation about the slice axis. Default: 180 in 2D, 15 in 3D"
@@ -123,7 +125,7 @@ class DataSettings(Section):
             raise ValueError("percentiles must rise, from 0 to 100 at most")
         if self.source and self.source == self.target:
             raise ValueError("source and target must be two different modalities")
-        if self.window[0] >= self.window[1]:
+        if self.window and self.window[0] >= self.window[1]:
             raise ValueError("window is the lowest and the highest value, not level and width")
         if self.resolution_mm and self.resolution_mm[0] > self.resolution_mm[1]:
             raise ValueError("resolution_mm is the finest voxel size, and then the coarsest")

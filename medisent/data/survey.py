@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from medisent import limits
 from medisent.data.classes import class_names, label_values, numbered_classes, to_indices
 from medisent.data.cleanup import largest_component
@@ -17,7 +19,11 @@ ONE_PIECE = 0.98
 
 
 class Facts(NamedTuple):
-    """What a row's files hold. Shape and spacing have the slice axis last."""
+    """What a row's files hold. Shape and spacing have the slice axis last.
+
+    Attributes:
+        span: The image's values, but for the lowest and the highest half percent.
+    """
 
     shape: tuple[int, ...]
     spacing_mm: tuple[float, ...]
@@ -26,6 +32,7 @@ class Facts(NamedTuple):
     label_digest: str = ""
     values: tuple[int, ...] = ()
     one_piece: bool = True
+    span: tuple[float, float] = (0.0, 1.0)
 
 
 def survey_row(row: Row, reader: RowReader) -> Facts:
@@ -34,11 +41,13 @@ def survey_row(row: Row, reader: RowReader) -> Facts:
     image, orientation = first_channel(channels), Orientation.of(channels[0])
     if image.array.min() == image.array.max():
         raise ImageError(f"{row.place}: {row.image} is blank. Export it again, or remove the row.")
+    voxels = np.sort(image.array.ravel("F")[:: image.array.size // 100_000 | 1])
     facts = Facts(
         orientation.shape,
         orientation.spacing_mm,
         image.frames,
         " ".join(map(voxel_digest, channels)),
+        span=(float(voxels[len(voxels) // 200]), float(voxels[-1 - len(voxels) // 200])),
     )
     if row.label is None:
         return facts

@@ -9,7 +9,10 @@ from torch import Tensor
 
 from medisent.data.batch import Batch
 from medisent.data.patches import Patches
+from medisent.data.view_batches import ViewBatches
 from medisent.engine.devices import seed_step
+
+Batches = Patches | ViewBatches
 
 
 class Feed:
@@ -19,7 +22,7 @@ class Feed:
     stream of its own. Its pseudo-labels are then one step old.
     """
 
-    def __init__(self, dataset: Patches, *, seed: int, rank: int, device: torch.device) -> None:
+    def __init__(self, dataset: Batches, *, seed: int, rank: int, device: torch.device) -> None:
         self.dataset, self.seed, self.rank, self.device = dataset, seed, rank, device
         self.overlaps = device.type == "cuda"
         self.stream = torch.cuda.Stream(device) if self.overlaps else None

@@ -15,10 +15,8 @@ from ignite.engine import Events
 from monai.engines import SupervisedTrainer
 from torch import Tensor
 
-from medisent.data.cache import Case
-from medisent.data.patches import Patches
 from medisent.engine.devices import seed_step
-from medisent.engine.feed import Feed
+from medisent.engine.feed import Batches, Feed
 from medisent.engine.learner import Learner, NotFiniteError
 from medisent.engine.ranks import Ranks
 from medisent.engine.record import Record
@@ -54,7 +52,7 @@ class Job(NamedTuple):
     """
 
     method: Method
-    validation: Sequence[Case]
+    validation: Sequence[Any]
     settings: TrainingSettings
     device: torch.device
     checkpoint: Path
@@ -71,7 +69,7 @@ class Trainer(SupervisedTrainer):
     """
 
     def __init__(
-        self, job: Job, dataset: Patches, *, max_epochs: int, train_handlers: Sequence[Any] = ()
+        self, job: Job, dataset: Batches, *, max_epochs: int, train_handlers: Sequence[Any] = ()
     ) -> None:
         self.job, self.dataset, self.settings, self.ranks = job, dataset, job.settings, job.ranks
         self.learner = Learner(job.method, job.settings, job.device, job.ranks)

@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from monai.engines import SupervisedEvaluator
 
-from medisent.data.cache import Case
 from medisent.methods.base import Method
 
 
 class Validator(SupervisedEvaluator):
     """Puts a method's validation scores, for the weights in `network`, into `state.metrics`."""
 
-    def __init__(self, method: Method, cases: Sequence[Case], device: torch.device) -> None:
+    def __init__(self, method: Method, cases: Sequence[Any], device: torch.device) -> None:
         self.method, self.cases = method.to(device).eval(), cases
         super().__init__(device, [None], method.network, decollate=False)
 

@@ -16,6 +16,7 @@ from medisent.data.loading import RowReader
 from medisent.data.manifest import Manifests, Row, read_manifest
 from medisent.engine.ranks import ALONE, Ranks, join
 from medisent.errors import ManifestError, MedisentError, MedisentWarning
+from medisent.evaluation import findings
 from medisent.evaluation.agreement import Heart, Hearts
 from medisent.evaluation.masks import MaskFolder
 from medisent.evaluation.predictions import predict
@@ -38,7 +39,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 IDENTITY = ("case", "subject", "domain", "modality", "phase")
-OUTPUTS = ("scores.csv", "summary.csv", "report.html")
 SYNTHESIS_OUTPUTS = ("synthesis.csv", "leakage.csv")
 CARDIAC_OUTPUTS = ("agreement_subjects.csv", "agreement.csv", "flags.csv")
 
@@ -88,13 +88,16 @@ def evaluate(
 ) -> Evaluation:
     """Score a model, or a folder of masks, against a manifest's labels. Classes match by name.
 
+    A run that makes no masks has measures of its own, which its page of the docs describes.
+
     Args:
         manifest: One manifest, or a list of them.
         model: A run's folder, or a loaded model. A registration's warped labels are scored.
         masks: Instead of a model, a folder of masks named `<case>.nii.gz`.
         output_dir: Where to write `scores.csv`, `summary.csv` and `report.html`, if anywhere.
         split: `train`, `val`, `test` or `all`. By default `test`, or all if no row is marked so.
-        judge: For a `pseudo_healthy` model, a separately trained one that finds the same lesions.
+        judge: A separately trained segmentor, for the scans that a `pseudo_healthy`,
+            `harmonisation` or `counterfactual` model makes.
         modality: Score only the rows of this one, and take rows that name none to be of it.
         classes: What the masks' values mean, such as `lv=1 myo=2`, if not what the labels' do.
         tolerance_mm: For the surface Dice.
@@ -147,6 +150,9 @@ def evaluate_rows(
 ) -> Evaluation:
     """Score the labelled scans among `inputs`, and write the tables and the report."""
     check_tolerance(tolerance_mm)
+    if not isinstance(source, MaskFolder) and source.settings.model.TASK in findings.MODULES:
+        given = source, inputs, others, judge, output_dir
+        return ranks.first(lambda: Evaluation(*findings.assess(*given, overwrite=overwrite)[:3]))
     score_synthesis = _synthesis_scorer(source, judge, others)
     labelled = {own.row.case: own for own in inputs if own.is_labelled}
     if not labelled:
@@ -156,7 +162,7 @@ def evaluate_rows(
         )
     with ranks.agreeing():
         if output_dir is not None:
-            names = OUTPUTS + CARDIAC_OUTPUTS + SYNTHESIS_OUTPUTS * bool(score_synthesis)
+            names = findings.OUTPUTS + CARDIAC_OUTPUTS + SYNTHESIS_OUTPUTS * bool(score_synthesis)
             refuse_existing(*map(output_dir.joinpath, names), overwrite=overwrite)
             make_folder(output_dir)
     reader = RowReader()
@@ -245,7 +251,9 @@ def _synthesis_scorer(
 ) -> Callable[..., SynthesisScores] | None:
     if isinstance(source, MaskFolder) or source.settings.bundle.name != "pseudo_healthy":
         if judge is not None:
-            raise MedisentError("--judge scores healthiness, so it needs a pseudo_healthy --model.")
+            raise MedisentError(
+                "--judge scores synthetic scans, so it needs a --model that makes scans."
+            )
         return None
     from medisent.evaluation.synthesis import check_judge, score_synthesis  # slow to import
     from medisent.tasks.healer import Healer

@@ -13,6 +13,7 @@ from torch import Tensor
 from medisent.data.appearance import apply_gamma
 from medisent.data.manifest import Manifests, Row, missing_files, read_manifest, refuse
 from medisent.errors import ManifestError, RunError
+from medisent.evaluation import findings
 from medisent.evaluation.measures import GAMMAS, dependence, information, style_moved
 from medisent.evaluation.probes import Codes, Probes, binary, encode, middle_slices, sample_patches
 from medisent.evaluation.translators import explain_translator
@@ -21,10 +22,12 @@ from medisent.io.volume import PathLike
 from medisent.networks.sdnet import SDNet
 from medisent.reports.disentanglement import Pictures, write_disentanglement_report
 from medisent.reports.translation import Renderings, write_translator_report
+from medisent.reports.vectors import Walks
 from medisent.tasks.inputs import Input, inputs_of_rows
 from medisent.tasks.loading import loaded
 from medisent.tasks.model import Model
 from medisent.tasks.translator import Translator
+from medisent.tasks.viewer import Coder
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +38,7 @@ class Explanation(NamedTuple):
     """The measures, as in `disentanglement.json`, and the slices that the report draws."""
 
     scores: dict[str, Any]
-    pictures: Pictures | Renderings
+    pictures: Pictures | Renderings | Walks
 
 
 def explain(
@@ -48,7 +51,7 @@ def explain(
     device: str = "auto",
     overwrite: bool = False,
 ) -> Explanation:
-    """Measure the disentanglement of an `sdnet` run or of a translator. No label is needed.
+    """Measure the disentanglement of an `sdnet` run, a translator or a vector code. No label is needed.
 
     Args:
         run: A run's folder, or a loaded model.
@@ -63,10 +66,12 @@ def explain(
     outputs = [Path(output_dir, name).expanduser() for name in OUTPUTS] if output_dir else []
     refuse_existing(*outputs, overwrite=overwrite)
     model = loaded(run, device)
+    if isinstance(model, Coder):
+        return _explain_vector(model, read_manifest(manifest, dataset_dir), split, outputs)
     if not isinstance(model.network, SDNet) and not isinstance(model, Translator):
         raise RunError(
             f"A {model.settings.bundle.name} run has no anatomy and style codes like SDNet's. "
-            "Give an sdnet or a munit run, or score this one with `medisent evaluate`."
+            "Give an sdnet, munit or vae run, or score this one with `medisent evaluate`."
         )
     rows = read_manifest(manifest, dataset_dir)
     if isinstance(model, Translator):
@@ -92,6 +97,23 @@ def explain(
             write_disentanglement_report(outputs[1], scores, pictures)
         logger.info("Measured on %d patches. Report: %s", len(test.images), outputs[1])
     return Explanation(scores, pictures)
+
+
+def _explain_vector(
+    model: Coder, rows: Sequence[Row], split: str | None, outputs: Sequence[Path]
+) -> Explanation:
+    found = findings.assess(
+        model, model.inputs(rows, split, None), rows, None, None, overwrite=False
+    )
+    table = found.summary.set_index("code").astype(object)
+    own, *floors = table.where(table.notna(), None).to_dict("records")
+    scores = {"views": len(found.scores), **own, "failures": found.failures}
+    scores["floor"] = dict(zip(table.index[1:], floors, strict=True))
+    scores["information"] = found.more["matrix"].to_dict()
+    if outputs:
+        write_json(outputs[0], scores)
+        findings.write_report(outputs[1], f"The code of {model.settings.bundle.name}", found)
+    return Explanation(scores, found.more["walks"])
 
 
 def _of_its_modalities(model: Translator, rows: Sequence[Row]) -> list[Row]:

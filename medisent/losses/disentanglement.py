@@ -65,6 +65,21 @@ def hsic(a: Tensor, b: Tensor) -> Tensor:
     return (centred_kernel(a) * centred_kernel(b)).sum() / (len(a) - 1) ** 2
 
 
+def cluster_gap(outputs: Tensor, classes: Tensor, domain: Tensor) -> Tensor:
+    """The mean squared distance between two domains' mean outputs `(B, Z)` for one class.
+
+    `classes` is one-hot `(B, K)`, or all zeros for a sample that has no label.
+    """
+    same_class, same_domain = (
+        (classes[:, None] * classes).sum(2),
+        (domain[:, None] == domain).float(),
+    )
+    sizes = (peers := same_class * same_domain).sum(1).clamp(min=1)
+    means = (peers[..., None] * outputs.float()).sum(1) / sizes[:, None]
+    weights = same_class * (1 - same_domain) / (sizes[:, None] * sizes)
+    return (weights * (means[:, None] - means).square().mean(2)).sum() / weights.sum().clamp(min=1)
+
+
 def excess_rank(content: Tensor, rank: int, voxels: int = 2000) -> Tensor:
     """The singular value after the first `rank`, of some voxels' channel probabilities."""
     rows = content.float().softmax(1).movedim(1, -1).flatten(0, -2)

@@ -8,7 +8,6 @@ import numpy as np
 from torch import Tensor, nn
 
 from medisent.data.batch import Batch, Streams
-from medisent.data.cache import Case
 from medisent.methods.settings import ModelSettings
 
 #: As `map`, but it may share the items out between ranks.
@@ -63,7 +62,7 @@ class Method(nn.Module, ABC):
         """Yield each update; it is applied before the next is asked for. Progress is 0 to 1."""
 
     @abstractmethod
-    def validate(self, cases: Sequence[Case], each: Mapper = map) -> dict[str, float]:
+    def validate(self, cases: Sequence[Any], each: Mapper = map) -> dict[str, float]:
         """Return named scores. The first picks the checkpoint, and higher is better."""
 
     def set_by_data(self) -> list[Tensor]:

@@ -13,10 +13,13 @@ from medisent.errors import SettingsError
 from medisent.networks.adaptation import AdaptingInferer
 from medisent.networks.blocks import NormKind
 from medisent.networks.fast import FastInferer
-from medisent.networks.inference import Inferer, WindowInferer
+from medisent.networks.inference import Inferer, PlainInferer, WindowInferer
 from medisent.networks.unet import plan_strides
 from medisent.settings import Count, Listed, NonNegative, Positive, Section, Share, per_axis
 
+Task = Literal[
+    "segmentation", "registration", "harmonisation", "counterfactual", "classification", "encoding"
+]
 Width = Annotated[int, Field(ge=1, le=2048)]
 Widths = Annotated[list[Width], Listed, Field(min_length=1, max_length=7)]
 
@@ -35,15 +38,17 @@ def level_strides(
 class ModelSettings(Section):
     """What the `model` section of every bundle has."""
 
-    TASK: ClassVar[Literal["segmentation", "registration"]] = "segmentation"
+    TASK: ClassVar[Task] = "segmentation"
     #: Whether the method needs `data.source` and `data.target`.
     TWO_MODALITIES: ClassVar[bool] = False
     #: Whether its network takes `data.loose_channels`.
     FUSES: ClassVar[bool] = False
     #: Whether it can be trained with `training.compile`.
     COMPILES: ClassVar[bool] = True
+    #: Whether its network takes only images of `data.patch_size`.
+    FIXED_SIZE: ClassVar[bool] = False
     #: The settings that may differ at inference from what the run was trained with.
-    AT_INFERENCE: ClassVar[tuple[str, ...]]
+    AT_INFERENCE: ClassVar[tuple[str, ...]] = ()
 
     spatial_dims: int = Field(2, ge=2, le=3, description="2 for slices, 3 for volumes")
 
@@ -66,9 +71,17 @@ class ModelSettings(Section):
         two = self.TASK == "registration" or (data.loose_channels and not data.channels)
         return 2 if two else len(data.channels or [0])
 
+    def outputs(self, data: DataSettings) -> list[str]:
+        """Name the channels of the network's output."""
+        if self.TASK == "registration":
+            return list("xyz"[: self.spatial_dims])
+        if self.TASK == "segmentation":
+            return ["background", *(data.classes or ["class_1"])]
+        return data.channels or ["image"]
+
     def inferer(self) -> Inferer:
         """Return the inferer that these settings describe."""
-        raise NotImplementedError
+        return PlainInferer()
 
 
 class SegmentationSettings(ModelSettings):

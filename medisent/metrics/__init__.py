@@ -1,5 +1,8 @@
 """Scores of masks and of codes, as functions of plain arrays. See `docs/metrics.md`."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
 from medisent.metrics.dependence import (
     distance_correlation,
     hsic,
@@ -10,14 +13,49 @@ from medisent.metrics.dependence import (
 from medisent.metrics.information import InformationOverBias, information_over_bias
 from medisent.metrics.segmentation import SegmentationScores, segmentation_scores
 
+if TYPE_CHECKING:
+    from medisent.metrics.factors import (
+        DCI,
+        dci,
+        explicitness,
+        information_matrix,
+        mig,
+        modularity,
+        sap,
+        udr,
+        unibound,
+        z_diff,
+        z_max,
+        z_min,
+    )
+
 __all__ = [
+    "DCI",
     "InformationOverBias",
     "SegmentationScores",
+    "dci",
     "distance_correlation",
+    "explicitness",
     "hsic",
     "hsic_p_value",
+    "information_matrix",
     "information_over_bias",
     "kernel_target_alignment",
+    "mig",
+    "modularity",
+    "sap",
     "segmentation_scores",
     "shuffled_distance_correlation",
+    "udr",
+    "unibound",
+    "z_diff",
+    "z_max",
+    "z_min",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The scores against factors load on first use, since scikit-learn is slow to import."""
+    if name in __all__:
+        return getattr(import_module("medisent.metrics.factors"), name)
+    raise AttributeError(f"module 'medisent.metrics' has no attribute {name!r}")

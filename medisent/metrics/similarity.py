@@ -1,9 +1,16 @@
 """How alike two images look."""
 
+from typing import Any
+
 import numpy as np
 from scipy import ndimage
 
 WINDOW = 7
+
+
+def psnr(a: Any, b: Any) -> Any:
+    """Return the PSNR in dB of each of two batches of tensors, whose values span 1."""
+    return -10 * (a - b).square().flatten(1).mean(1).clamp(min=1e-10).log10()
 
 
 def slice_ssim(a: np.ndarray, b: np.ndarray, value_range: float) -> np.ndarray:

@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.nn.utils.parametrizations import spectral_norm
 
 from medisent.networks.blocks import conv
+from medisent.networks.vectors import dense
 
 
 def patch_critic(
@@ -58,3 +59,31 @@ def domain_critic(in_channels: int, domains: int) -> nn.Sequential:
     return nn.Sequential(
         _Pooled(), nn.Linear(in_channels, 64), nn.LeakyReLU(0.2), nn.Linear(64, domains)
     )
+
+
+class Mine(nn.Module):
+    """Estimates the mutual information of two codes `(B, Z)` from below (Belghazi et al. 2018)."""
+
+    average: Tensor
+
+    def __init__(self, first: int, second: int) -> None:
+        super().__init__()
+        self.critic = dense(first + second, 64, 64, 1)
+        self.register_buffer("average", torch.ones(()))
+
+    def _scores(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        """Those of the pairs, and of each sample with the next one's other code."""
+        pairs = torch.cat([torch.cat([a, b], 1), torch.cat([a, b.roll(1, 0)], 1)])
+        joint, apart = (10 * torch.tanh(self.critic(pairs).float() / 10)).chunk(2)
+        return joint, apart
+
+    def forward(self, a: Tensor, b: Tensor) -> Tensor:
+        """Return the estimate, in nats."""
+        joint, apart = self._scores(a, b)
+        return joint.mean() - apart.exp().mean().log()
+
+    def loss(self, a: Tensor, b: Tensor) -> Tensor:
+        """Return what the critic lowers. A moving average takes the bias out of its gradient."""
+        joint, apart = self._scores(a, b)
+        self.average = torch.lerp(self.average, (mean := apart.exp().mean()).detach(), 0.01)
+        return mean / self.average - joint.mean()

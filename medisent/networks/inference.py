@@ -71,6 +71,14 @@ def _voxels_at_once(device: torch.device) -> int:
     return VOXELS_AT_ONCE if device.type == "cpu" else VOXELS_AT_ONCE_ON_GPU
 
 
+class PlainInferer(Inferer):
+    """Applies a network to views `(n, C, *size)` as they are, a batch at a time."""
+
+    def __call__(self, inputs: Tensor, network: Any) -> Tensor:
+        """The result is on the device of the inputs."""
+        return _Batches(network, next(network.parameters()).device, inputs.shape[2:])(inputs)
+
+
 class WindowInferer(Inferer):
     """Maps a scan `(B, C, x, y, z)` to class probabilities, blending windows with a Gaussian.
 

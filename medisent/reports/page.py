@@ -12,6 +12,7 @@ import jinja2
 from medisent.io.atomic import write_text
 
 if TYPE_CHECKING:
+    import pandas as pd
     from matplotlib.figure import Figure
 
 
@@ -29,6 +30,12 @@ def shown(value: Any) -> str:
     if not isinstance(value, float):
         return "n/a" if value is None else str(value)
     return "n/a" if math.isnan(value) else f"{value:.3f}" if abs(value) < 10 else f"{value:.1f}"
+
+
+def as_rows(table: "pd.DataFrame") -> list[list[Any]]:
+    """Return a table as a block takes it."""
+    header = [str(name).replace("_", " ") for name in table.columns]
+    return [header, *map(list, table.itertuples(index=False))]
 
 
 def _data_url(figure: "Figure") -> str:

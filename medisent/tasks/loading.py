@@ -13,18 +13,26 @@ from medisent.io.volume import PathLike
 from medisent.methods.settings import SegmentationSettings
 from medisent.tasks import transforms
 from medisent.tasks.fuser import Fuser
+from medisent.tasks.harmoniser import Harmoniser
 from medisent.tasks.healer import Healer
+from medisent.tasks.imaginer import Imaginer
 from medisent.tasks.model import Model
 from medisent.tasks.registrar import Registrar
 from medisent.tasks.segmenter import Segmenter
 from medisent.tasks.translator import CrossModalSegmenter
+from medisent.tasks.viewer import Classifier, Coder
 
 #: The bundles that do more than segment.
 KINDS: dict[str, type[Model]] = {
+    "counterfactual": Imaginer,
     "dafnet": Fuser,
+    "harmonisation": Harmoniser,
+    "infogan": Coder,
+    "midnet": Classifier,
     "munit": CrossModalSegmenter,
     "pseudo_healthy": Healer,
     "registration": Registrar,
+    "vae": Coder,
 }
 
 
@@ -41,7 +49,7 @@ def settings_for_inference(folder: Path, overrides: Layer, *, bundle: str = "") 
         raise RunError(
             f"The weights in {folder} do not fit these settings: they were trained with another "
             f"{', '.join(fixed)}. Use the run's own configs; at inference only "
-            f"{', '.join(free)} may change."
+            f"{', '.join(free) or 'the device'} may change."
         )
     return settings
 
@@ -64,10 +72,11 @@ def load(
     folder = find_run(run)
     settings = settings_for_inference(folder, nest(overrides or {}))
     model, data = settings.model, settings.values()["data"]
-    before: list[Any] = [transforms.ToPairGridd(data)]
-    after: Any = transforms.ToDisplacementd()
-    if isinstance(model, SegmentationSettings):
-        before = [transforms.LoadImaged(), transforms.ToNetworkGridd(data)]
+    before: list[Any] = [transforms.LoadImaged(), transforms.ToNetworkGridd(data)]
+    after: Any = dict
+    if model.TASK == "registration":
+        before, after = [transforms.ToPairGridd(data)], transforms.ToDisplacementd()
+    elif isinstance(model, SegmentationSettings):
         after = transforms.ToMaskd(model.largest_component, model.each_class)
     return assemble(
         folder,

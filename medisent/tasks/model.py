@@ -2,10 +2,11 @@
 
 import copy
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -21,7 +22,9 @@ from medisent.tasks.transforms import Scan, load_channels
 
 if TYPE_CHECKING:
     from medisent.tasks.healer import Synthesis
+    from medisent.tasks.imaginer import Counterfactual
     from medisent.tasks.registrar import Registration
+    from medisent.tasks.viewer import Classification
 
 Transform = Callable[[dict[str, Any]], dict[str, Any]]
 Kind = TypeVar("Kind", bound="Model")
@@ -110,6 +113,42 @@ class Model:
     def paint(self, scan: Scan, mask: Scan, *, series: str | int | None = None) -> Volume:
         """Return a scan with a lesion painted in; see `Healer`."""
         self._refuse("paint lesions", "a pseudo_healthy run")
+
+    def harmonise(
+        self,
+        scan: Scan,
+        site: str | None = None,
+        *,
+        reference: Scan | None = None,
+        modality: str | None = None,
+        series: str | int | None = None,
+    ) -> Volume:
+        """Return a scan in a site's contrast; see `Harmoniser`."""
+        self._refuse("harmonise", "a harmonisation run")
+
+    def counterfactual(
+        self,
+        scan: Scan,
+        attributes: Mapping[str, Any],
+        do: Mapping[str, Any],
+        *,
+        label: Scan | None = None,
+        series: str | int | None = None,
+    ) -> "Counterfactual":
+        """Return a scan as it would be with other attributes; see `Imaginer`."""
+        self._refuse("make counterfactuals", "a counterfactual run")
+
+    def classify(
+        self, scan: Any, *, label: Scan | None = None, series: str | int | None = None
+    ) -> "Classification":
+        """Return the class of a scan and of its slices; see `Classifier`."""
+        self._refuse("classify", "a midnet run")
+
+    def encode(
+        self, scan: Any, *, label: Scan | None = None, series: str | int | None = None
+    ) -> np.ndarray:
+        """Return the codes of a scan's views; see `Coder`."""
+        self._refuse("encode", "a vae or an infogan run")
 
     def needs(self, kind: type[Kind]) -> Kind:
         """Return this model, if it is of the kind."""

@@ -80,7 +80,9 @@ def main(manifest, folder, *seeds):
     both = table[table["given"] == "both"].pivot_table("dice", "subject", "run")
     for name in ("unet_flair", "unet_stacked"):
         gain = both["dafnet"] - both[name]
-        print(f"dafnet - {name}: {gain.mean():+.3f}, standard error {gain.sem():.3f}, n {len(gain)}")
+        print(
+            f"dafnet - {name}: {gain.mean():+.3f}, standard error {gain.sem():.3f}, n {len(gain)}"
+        )
 
 
 if __name__ == "__main__":

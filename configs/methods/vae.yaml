@@ -1,0 +1,48 @@
+method: medisent.methods.vae:VAEMethod
+description: Encodes an image as a vector, under one of thirteen objectives
+references:
+  - Kingma and Welling, Auto-encoding variational Bayes, ICLR 2014
+  - Chen et al., Isolating sources of disentanglement in variational autoencoders, NeurIPS 2018
+  - Zhao et al., Longitudinal self-supervised learning, Medical Image Analysis 71, 2021
+data:
+  rotation_degrees: 0
+  mirror: false
+  zoom: 1
+  elastic: 0
+  gamma: 1
+  gain: 1
+  noise: 0
+  gin: 0
+  artefacts: {}
+training:
+  minutes: 4
+  batch_size: 64
+  optimizer: adamw
+  learning_rate: 0.001
+  weight_decay: 0
+  clip: 300
+  keep: last
+  weights:
+    reconstruction: 1
+    kl: 1
+    beta_kl: 8
+    capacity: 30
+    dip_i: 10
+    dip_ii: 30
+    critic_tc: 20
+    code_critic: 1
+    code_information: 1
+    total_correlation: 12
+    dimension_kl: 1
+    category_capacity: 30
+    relevance: 10
+    relevance_entropy: 1
+    waiting_kl: 0.5
+    concept_prior: 30
+    graph_fit: 10
+    mask: 10
+    acyclicity: 300
+    group_feature: 0.1
+    hessian: 40
+    commutator: 0
+    projection: 30

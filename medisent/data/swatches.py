@@ -1,0 +1,73 @@
+"""Small tiles from all over a scan, which show its contrast and noise but not its anatomy."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from medisent.data.appearance import blur, uniform
+from medisent.data.batch import Swatches
+from medisent.data.cache import Case
+from medisent.data.cutting import Cutter, choose, send
+
+#: A tile's side; how many are of tissue; how many more are of the darkest parts, such as air.
+SIDE, TISSUE, DARK = 8, 96, 8
+#: Tissue is brighter than this, on the scale of 0 to 1.
+THRESHOLD = 0.1
+CURVE_STEPS = 5
+
+
+def draw_tiles(image: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Return in-plane tiles `(TISSUE + DARK, SIDE, SIDE)` of a normalised scan `(x, y, z)`."""
+    x, y, z = (random.integers(n, size=(4 * TISSUE, 1, 1)) for n in image.shape)
+    offsets = np.arange(SIDE) - SIDE // 2
+    rows = (x + offsets[:, None]).clip(0, image.shape[0] - 1)
+    tiles = image[rows, (y + offsets).clip(0, image.shape[1] - 1), z].astype(np.float32)
+    means = tiles.mean((1, 2))
+    bright = np.flatnonzero(means >= min(THRESHOLD, means.max()))
+    return tiles[
+        [*np.resize(bright, TISSUE), *means.argsort()[: len(means) // 4][:: TISSUE // DARK]]
+    ]
+
+
+def draw_swatches(
+    cutter: Cutter,
+    pools: Sequence[Sequence[Case]],
+    count: int,
+    random: np.random.Generator,
+    device: torch.device,
+) -> Swatches:
+    """Each site is drawn as often, whatever its size."""
+    sites = random.choice([index for index, pool in enumerate(pools) if pool], count)
+    cases = [choose(pools[site], 1, random)[0] for site in sites]
+    tiles = np.stack([draw_tiles(case.image()[0], random) for case in cases])
+    given = (send(torch.from_numpy(own), device) for own in (tiles, sites))
+    return Swatches(cutter.plain(cases, random, device)[0], *given)
+
+
+def rescan(image: Tensor, tiles: Tensor, *, noise: float) -> tuple[Tensor, Tensor]:
+    """Change each patch and its tiles alike, in sharpness, noise and contrast, or leave them be."""
+    flat = tiles[:, :1]
+
+    def sometimes(chance: float) -> Tensor:
+        return uniform(flat, 0, 1) < chance
+
+    softness = uniform(flat, -1, 1) * sometimes(0.5)
+    deviation = uniform(flat, 0, noise) * sometimes(0.5)
+    slopes = (0.45 * torch.randn(len(flat), CURVE_STEPS, device=flat.device)).exp()
+    knots = torch.nn.functional.pad(slopes.cumsum(1), (1, 0)) / slopes.sum(1, keepdim=True)
+    power, curved = uniform(flat, -0.4, 0.4).exp(), sometimes(0.75)
+
+    def changed(own: Tensor) -> Tensor:
+        def each(values: Tensor) -> Tensor:
+            return values.view(-1, *[1] * (own.ndim - 1))
+
+        own = torch.lerp(own, blur(own, each(0.8 * torch.ones_like(power))), each(softness))
+        own = (own + each(deviation) * torch.randn_like(own)).abs().clamp(max=1)
+        places = (own ** each(power)).flatten(1) * CURVE_STEPS
+        below = places.long().clamp(max=CURVE_STEPS - 1)
+        mapped = torch.lerp(knots.gather(1, below), knots.gather(1, below + 1), places - below)
+        return torch.where(each(curved), mapped.view(own.shape), own)
+
+    return changed(image), changed(tiles)

@@ -1,0 +1,137 @@
+"""A deep structural causal model: a mechanism for each attribute, and one for the image."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from medisent.networks.vae import bounded
+from medisent.networks.vectors import Encoder, Generator, dense
+
+
+class Flow(nn.Module):
+    """A number `(B, 1)` as an invertible function of Gaussian noise, given its parents `(B, P)`.
+
+    Its parents shift it, and a rational-quadratic spline shapes it.
+    """
+
+    def __init__(self, parents: int) -> None:
+        import zuko  # slow to import
+
+        super().__init__()
+        self.shift = dense(parents, 16, 1) if parents else None
+        self.spline = zuko.flows.NSF(1, parents, transforms=1, hidden_features=(16, 16))
+
+    def _parts(self, parents: Tensor) -> tuple[Tensor | float, torch.distributions.Distribution]:
+        if self.shift is None:
+            return 0.0, self.spline()
+        return self.shift(parents), self.spline(parents)
+
+    def surprise(self, value: Tensor, parents: Tensor) -> Tensor:
+        """Return each value's negative log-density."""
+        shift, spline = self._parts(parents)
+        return -spline.log_prob(value - shift)
+
+    def rerun(self, value: Tensor, parents: Tensor, others: Tensor) -> Tensor:
+        """Return the value that the same noise gives with other parents."""
+        (shift, spline), (new_shift, new_spline) = self._parts(parents), self._parts(others)
+        return new_spline.transform.inv(spline.transform(value - shift)) + new_shift  # type: ignore[attr-defined]
+
+
+class Choice(nn.Module):
+    """A category, one-hot, as the largest of its logits plus Gumbel noise (Oberst 2019)."""
+
+    #: How many draws of the noise vote on a counterfactual.
+    DRAWS = 256
+
+    def __init__(self, parents: int, levels: int) -> None:
+        super().__init__()
+        self.logits = dense(parents + 1, 16, levels)
+
+    def _logs(self, parents: Tensor) -> Tensor:
+        return self.logits(nn.functional.pad(parents, (0, 1), value=1)).log_softmax(1)
+
+    def surprise(self, value: Tensor, parents: Tensor) -> Tensor:
+        """Return each value's negative log-probability."""
+        return -(value * self._logs(parents)).sum(1)
+
+    def rerun(self, value: Tensor, parents: Tensor, others: Tensor) -> Tensor:
+        """Return the likeliest category with other parents, under noise that gave this one."""
+        shape, generator = (self.DRAWS, 1, 1 + value.shape[1]), torch.Generator().manual_seed(0)
+        first, rest = (
+            torch.empty(shape).exponential_(generator=generator).to(value).tensor_split([1], 2)
+        )
+        # As a race of exponential clocks: the winner's time, and the others' beyond it.
+        times = first + (1 - value) * rest / (logs := self._logs(parents)).exp()
+        winners = (times.log() + logs - self._logs(others)).argmin(2)
+        levels = value.shape[1]
+        return nn.functional.one_hot(
+            nn.functional.one_hot(winners, levels).sum(0).argmax(1), levels
+        ).to(value)
+
+
+class CausalModel(nn.Module):
+    """Works on attributes as lists: a standardised `(B, 1)` for a number, or one-hot.
+
+    Args:
+        levels: For each attribute, causes before effects: its categories, or 0 for a number.
+        parents: The indices of each one's parents, and last those of the image's.
+        shape: The image's channels, its size, and the networks' widths.
+        latents: The length of the image's own noise.
+    """
+
+    def __init__(
+        self,
+        levels: Sequence[int],
+        parents: Sequence[Sequence[int]],
+        shape: tuple[int, Sequence[int], Sequence[int]],
+        latents: int,
+    ) -> None:
+        super().__init__()
+        self.levels, self.parents, (channels, size, widths) = list(levels), list(parents), shape
+        *inputs, given = (sum(levels[at] or 1 for at in own) for own in parents)
+        self.mechanisms = nn.ModuleList(
+            Choice(count, own) if own else Flow(count)
+            for own, count in zip(levels, inputs, strict=True)
+        )
+        self.encoder = Encoder(channels, size, widths, 2 * latents, context=given)
+        self.generator = Generator(latents + given, size, widths, channels)
+        self.reader = Encoder(channels, size, [max(w // 2, 4) for w in widths], given)
+
+    def causes(self, values: Sequence[Tensor], of: int = -1) -> Tensor:
+        """Join the parents of an attribute, or by default of the image."""
+        return torch.cat([values[0][:, :0], *(values[at] for at in self.parents[of])], 1)
+
+    def intervene(self, values: Sequence[Tensor], fixed: Mapping[int, Tensor]) -> list[Tensor]:
+        """Set some attributes, and recompute their descendants with the noise that they had."""
+        after, changed = list(values), set(fixed)
+        for at, mechanism in enumerate(self.mechanisms):
+            if at in fixed:
+                after[at] = fixed[at]
+            elif changed & set(self.parents[at]):
+                after[at] = mechanism.rerun(
+                    values[at], self.causes(values, at), self.causes(after, at)
+                )  # type: ignore[operator]
+                changed.add(at)
+        return after
+
+    def encode(self, image: Tensor, causes: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the mean and the log-variance of the image's own noise."""
+        mean, log_var = self.encoder(image, causes).chunk(2, 1)
+        return mean, bounded(log_var)
+
+    def decode(self, noise: Tensor, causes: Tensor) -> Tensor:
+        """Return the mean image."""
+        return self.generator(torch.cat([noise, causes], 1))
+
+    def change(self, image: Tensor, causes: Tensor, others: Tensor) -> Tensor:
+        """Return what other parents add to an image. What the decoder leaves out stays."""
+        noise = self.encode(image, causes)[0]
+        return self.decode(noise, others) - self.decode(noise, causes)
+
+    def forward(self, image: Tensor) -> Tensor:
+        """Rebuild an image, with the parents that are read from it."""
+        parts = self.reader(image).split([self.levels[at] or 1 for at in self.parents[-1]], 1)
+        read = zip(parts, self.parents[-1], strict=True)
+        causes = torch.cat([own.softmax(1) if self.levels[at] else own for own, at in read], 1)
+        return self.decode(self.encode(image, causes)[0], causes)

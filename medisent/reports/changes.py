@@ -1,0 +1,76 @@
+"""Scans beside synthetic versions of them."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+
+from medisent.data.orientation import Orientation
+from medisent.io.volume import Volume
+from medisent.reports.drawing import literal, panels, show
+from medisent.reports.page import Block, as_rows, write_page
+
+WARNING = "These scans are synthetic. They can add or hide findings, such as a scar or a lesion."
+
+
+class Change(NamedTuple):
+    """One slice `(x, y)` before and after, on a scale of about 0 to 1."""
+
+    name: str
+    before: np.ndarray
+    after: np.ndarray
+
+
+def change_of(name: str, before: Volume, after: Volume, *, rescaled: bool = False) -> Change:
+    """Return the slice that changes most. If `rescaled`, each scan is shown on its own scale."""
+    old, new = (
+        Orientation.of(before).apply(own.at(0).array).astype(float) for own in (before, after)
+    )
+    spans = np.percentile([old, new], (0.5, 99.5), (1, 2, 3)).T
+    if not rescaled:
+        spans[:] = spans.min(), spans.max()
+    old, new = (
+        (own - low) / (high - low or 1) for own, (low, high) in zip((old, new), spans, strict=True)
+    )
+    most = np.abs(new - old).sum((0, 1)).argmax()
+    return Change(name, old[..., most], new[..., most])
+
+
+def draw_changes(changes: Sequence[Change]) -> Figure:
+    """Draw each as a column: before, after, and the difference."""
+    figure, axes = panels(3, len(changes), width=1.5, height=1.5)
+    for own, column in zip(changes, axes.T, strict=True):
+        show(column[0], own.before, vmin=0, vmax=1)
+        column[0].set_title(literal(own.name[:40]), fontsize=7)
+        show(column[1], own.after, vmin=0, vmax=1)
+        show(column[2], own.after - own.before, cmap="RdBu_r", vmin=-0.5, vmax=0.5)
+    for row, title in zip(axes, ("real", "synthetic", "difference"), strict=True):
+        row[0].set_ylabel(title)
+    return figure
+
+
+def changes_block(changes: Sequence[Change]) -> Block:
+    """Return them as a part of a page."""
+    text = "Red is brighter and blue darker, by up to half of the range."
+    return Block("Before and after", text, draw_changes(changes) if changes else None)
+
+
+def write_changes_report(
+    path: Path,
+    title: str,
+    changes: Sequence[Change],
+    table: pd.DataFrame,
+    failures: Mapping[str, str],
+) -> None:
+    """Write a page of some scans, and list the first 200."""
+    filled = table[:200].drop(columns=["label", "classes"], errors="ignore")
+    blocks = [
+        changes_block(changes),
+        Block("Scans", table=as_rows(filled.loc[:, (filled != "").any()])),
+    ]
+    notices = [WARNING, *(f"{case} gave no output: {why}" for case, why in failures.items())]
+    headline = {"scans written": len(table), "drawn here": len(changes)}
+    write_page(path, title, blocks, headline=headline, notices=notices)

@@ -39,11 +39,16 @@ def page() -> str:
     shared = unet.model.model_dump()
 
     def own(name: str) -> str:
-        model, segments = bundles[name].model, bundles[name].model.TASK == "segmentation"
-        known = shared if segments else bundles["munit"].model.model_dump()
+        model, title, known = bundles[name].model, f"where `{name}` differs", shared
+        if model.TASK == "registration":
+            title, known = (
+                f"of `{name}`, beside its translator's",
+                bundles["munit"].model.model_dump(),
+            )
+        elif model.TASK != "segmentation":
+            title, known = f"of `{name}`", {"spatial_dims": 2}
         same = [key for key, value in known.items() if getattr(model, key, ...) == value]
         data = bundles[name].data.model_dump()
-        title = f"where `{name}` differs" if segments else f"of `{name}`, beside its translator's"
         usual = [key for key, value in unet.data.model_dump().items() if data[key] == value]
         other = table(f"`data`, where `{name}` differs", bundles[name].data, usual)
         return table(f"`model`, {title}", model, same) + other * (len(usual) < len(data))

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from medisent.io.read import read_label, read_volume
     from medisent.io.volume import Volume
     from medisent.studies.study import study
+    from medisent.tasks.arithmetic import mix
     from medisent.tasks.export import export
     from medisent.tasks.loading import load
 
@@ -33,6 +34,7 @@ __all__ = [
     "load",
     "measure",
     "metrics",
+    "mix",
     "read_label",
     "read_volume",
     "study",
@@ -47,6 +49,7 @@ _HOMES = {
     "export": "tasks.export",
     "load": "tasks.loading",
     "measure": "cardiac.measures",
+    "mix": "tasks.arithmetic",
     "read_label": "io.read",
     "read_volume": "io.read",
     "study": "studies.study",

@@ -29,5 +29,6 @@ training:
     kl: 3
     effectiveness: 30
     attributes: 1
+    gain: 1
     reader: 1
   ramped: [effectiveness]

@@ -10,6 +10,7 @@ training:
     fused: 0.5
     alone: 0.25
     agreement: 0.3
+    centring: 1
     reconstruction: 2
     kl: 0.0003
     latent: 0.05

@@ -13,6 +13,15 @@ training:
     tied: 2
     reconstruction: 1
     kl: 0.0003
+    beta_kl: 0.0012
+    capacity: 0.01
+    dip_i: 0.003
+    dip_ii: 0.01
+    critic_tc: 0.006
+    code_critic: 1
+    code_information: 0.0003
+    total_correlation: 0.002
+    dimension_kl: 0.0003
     latent: 0.1
     invariance: 0.4
     smoothness: 0.1

@@ -19,8 +19,11 @@ TOLERANCE = 1e-3
 TIES = 0.01
 
 
-def sample_images(channels: int, patch_size: list[int]) -> list[Tensor]:
-    """Return smooth random images: one to trace with, and two of other batch and image sizes."""
+def sample_images(channels: int, patch_size: list[int], *, fixed: bool = False) -> list[Tensor]:
+    """Return smooth random images: one to trace with, and two of other batch and image sizes.
+
+    If `fixed`, all have the patch's size.
+    """
     generator = torch.Generator().manual_seed(0)
     base = [min(size, 128 if len(patch_size) == 2 else 48) for size in patch_size]
     shapes = (
@@ -28,6 +31,8 @@ def sample_images(channels: int, patch_size: list[int]) -> list[Tensor]:
         (1, [n + 13 - 4 * a for a, n in enumerate(base)]),
         (3, [n + 2 for n in base]),
     )
+    if fixed:
+        shapes = (2, patch_size), (1, patch_size), (3, patch_size)
     return [
         cubic_field(torch.rand(count, channels, *[7] * len(size), generator=generator), size)
         for count, size in shapes
@@ -54,16 +59,17 @@ def to_onnx(
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
-    axes = {0: "batch"} | dict(enumerate("xyz"[: images[0].ndim - 2], 2))
+    free = "xyz"[: images[0].ndim - 2] * (images[0].shape[2:] != images[1].shape[2:])
+    axes = {0: "batch"} | dict(enumerate(free, 2))
     with _tracing():  # by tracing too, so that one way of keeping sizes free serves both
-        stream = io.BytesIO()
+        stream, outputs = io.BytesIO(), network(images[1]).ndim
         torch.onnx.export(
             network,
             (images[0],),
             stream,  # type: ignore[arg-type]
             input_names=[INPUT],
             output_names=[OUTPUT],
-            dynamic_axes={INPUT: axes, OUTPUT: axes},
+            dynamic_axes={INPUT: axes, OUTPUT: {k: v for k, v in axes.items() if k < outputs}},
             opset_version=OPSET,
             dynamo=False,
         )

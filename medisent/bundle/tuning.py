@@ -18,7 +18,7 @@ from medisent.methods.base import Method
 TRAINING = {"minutes": 5, "learning_rate": 0.001, "muon_rate": 0.005}
 #: The settings that describe the new manifest, and not the network.
 OWN = {
-    "model": ("anatomy_channels", "domains", "translator"),
+    "model": ("anatomy_channels", "domains", "translator", "population", "jitter"),
     "data": ("classes", "labelled", "validation", "cache_dir"),
 }
 #: Values that suit only some anatomy, so the new manifest has to imply them again.

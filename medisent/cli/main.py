@@ -4,13 +4,13 @@ import logging
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
 
 import medisent
-from medisent.cli import attributes, lesions, modalities, sharing
+from medisent.cli import arithmetic, attributes, lesions, modalities, sharing
 from medisent.cli.options import (
     DatasetDir,
     Device,
@@ -73,6 +73,30 @@ def demo(
     from medisent.cli.demo import run_demo
 
     run_demo(output, parse_overrides(assignments), device=device, overwrite=overwrite)
+
+
+@app.command()
+def phantom(
+    kind: Annotated[Literal["cine", "factors", "growing"], Argument(help="Which data set.")],
+    output: Output,
+    overwrite: Overwrite = False,
+) -> None:
+    """Draw synthetic hearts: labelled cines, five independent factors, or walls that thicken."""
+    from medisent.data import factor_phantom
+    from medisent.data.phantom import write_phantoms
+    from medisent.io.atomic import refuse_existing
+
+    folder = output.expanduser()
+    refuse_existing(folder / "manifest.csv", folder / "hearts.nii.gz", overwrite=overwrite)
+    if kind == "cine":
+        path = write_phantoms(folder, subjects=6)
+    else:
+        path = (
+            factor_phantom.write_factor_phantom
+            if kind == "factors"
+            else factor_phantom.write_growing_phantom
+        )(folder)
+    typer.echo(f"Wrote {path}.", err=True)
 
 
 @app.command()
@@ -347,6 +371,7 @@ app.command()(modalities.translate)
 app.command()(modalities.register)
 app.command()(lesions.pseudo_healthy)
 app.command()(lesions.paint_lesion)
+app.command()(arithmetic.mix)
 app.command()(attributes.harmonise)
 app.command()(attributes.counterfactual)
 app.command()(attributes.classify)

@@ -90,7 +90,7 @@ class Lesions(NamedTuple):
 
 
 class Swatches(NamedTuple):
-    """Patches `(n, 1, *spatial)`, tiles from all over each one's scan, and the index of its site."""
+    """Patches `(n, 1, *spatial)`, tiles from all over each one's scan, and its site's index."""
 
     image: Tensor
     tiles: Tensor

@@ -52,7 +52,8 @@ def write_factor_phantom(folder: Path, *, count: int = 12_000) -> Path:
 def write_growing_phantom(folder: Path, *, count: int = 300) -> Path:
     """Write four yearly visits of so many hearts, whose walls thicken. The rest of each stays."""
     random, years = np.random.default_rng(0), np.tile(np.arange(4), count)
-    factors = random.uniform(*np.transpose(list(FACTORS.values())), (count, len(FACTORS)))
+    low, high = np.transpose(list(FACTORS.values()))
+    factors = random.uniform(low, high, (count, len(FACTORS)))
     factors[:, 1] = random.uniform(6, 11, count)
     factors = factors.repeat(4, 0)
     factors[:, 1] += years * random.uniform(0.8, 1.8, count).repeat(4)

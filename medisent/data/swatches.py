@@ -20,15 +20,17 @@ CURVE_STEPS = 5
 
 def draw_tiles(image: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """Return in-plane tiles `(TISSUE + DARK, SIDE, SIDE)` of a normalised scan `(x, y, z)`."""
-    x, y, z = (random.integers(n, size=(4 * TISSUE, 1, 1)) for n in image.shape)
+    x, y, z = (random.integers(n, size=(6 * TISSUE, 1, 1)) for n in image.shape)
     offsets = np.arange(SIDE) - SIDE // 2
     rows = (x + offsets[:, None]).clip(0, image.shape[0] - 1)
     tiles = image[rows, (y + offsets).clip(0, image.shape[1] - 1), z].astype(np.float32)
     means = tiles.mean((1, 2))
     bright = np.flatnonzero(means >= min(THRESHOLD, means.max()))
-    return tiles[
-        [*np.resize(bright, TISSUE), *means.argsort()[: len(means) // 4][:: TISSUE // DARK]]
-    ]
+    # The inner half, since skin and fat say more of the field of view than of the contrast.
+    places = np.c_[x[bright, 0], y[bright, 0], z[bright, 0]] / image.shape
+    inner = np.square(places - places.mean(0)).sum(1).argsort(kind="stable")
+    bright = np.sort(bright[inner[: len(inner) // 2 + 1]])
+    return tiles[[*np.resize(bright, TISSUE), *means.argsort()[:TISSUE][:: TISSUE // DARK]]]
 
 
 def draw_swatches(
@@ -53,17 +55,18 @@ def rescan(image: Tensor, tiles: Tensor, *, noise: float) -> tuple[Tensor, Tenso
     def sometimes(chance: float) -> Tensor:
         return uniform(flat, 0, 1) < chance
 
-    softness = uniform(flat, -1, 1) * sometimes(0.5)
+    softness = uniform(flat, -1.2, 1) * sometimes(0.7)
+    width = uniform(flat, 0.5, 1.2)
     deviation = uniform(flat, 0, noise) * sometimes(0.5)
     slopes = (0.45 * torch.randn(len(flat), CURVE_STEPS, device=flat.device)).exp()
     knots = torch.nn.functional.pad(slopes.cumsum(1), (1, 0)) / slopes.sum(1, keepdim=True)
-    power, curved = uniform(flat, -0.4, 0.4).exp(), sometimes(0.75)
+    power, curved = uniform(flat, -0.5, 0.5).exp(), sometimes(0.75)
 
     def changed(own: Tensor) -> Tensor:
         def each(values: Tensor) -> Tensor:
             return values.view(-1, *[1] * (own.ndim - 1))
 
-        own = torch.lerp(own, blur(own, each(0.8 * torch.ones_like(power))), each(softness))
+        own = torch.lerp(own, blur(own, each(width)), each(softness))
         own = (own + each(deviation) * torch.randn_like(own)).abs().clamp(max=1)
         places = (own ** each(power)).flatten(1) * CURVE_STEPS
         below = places.long().clamp(max=CURVE_STEPS - 1)

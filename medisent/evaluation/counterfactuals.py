@@ -182,12 +182,15 @@ def assess(
     summary = pd.DataFrame(
         [_summed(model, own) for _, own in scores.groupby(["set", "of"], sort=False)]
     )
-    table = [[key.replace("_", " ") for key in composition], list(composition.values())]
+    rows: list[list[Any]] = [
+        [key.replace("_", " ") for key in composition],
+        list(composition.values()),
+    ]
     text = "The distance from the real image after one and ten interventions that change nothing."
     blocks = [
         changes_block(pictures[:9]),
         _effect_block(model, scores),
-        Block("Composition", text, table=table),
+        Block("Composition", text, table=rows),
     ]
     headline = {"scans": len(before), "reversibility": float(scores["reversibility"].mean())}
     return Findings(scores, summary.assign(**composition), failures, TEXT, blocks, headline)

@@ -22,7 +22,7 @@ from medisent.evaluation.masks import MaskFolder
 from medisent.evaluation.predictions import predict
 from medisent.evaluation.summary import ALL, summarise
 from medisent.io.atomic import make_folder, refuse_existing
-from medisent.io.tables import write_csv
+from medisent.io.tables import write_table
 from medisent.io.volume import PathLike
 from medisent.metrics.segmentation import check_tolerance, segmentation_scores
 from medisent.reports.agreement import cardiac_blocks
@@ -217,7 +217,7 @@ def _completed(
     for name in set(CARDIAC_OUTPUTS) - set(tables):
         (output_dir / name).unlink(missing_ok=True)  # another evaluation's
     for name, table in ({"scores.csv": scores, "summary.csv": result.summary} | tables).items():
-        write_csv(output_dir / name, table.columns, table.itertuples(index=False))
+        write_table(output_dir / name, table)
     report = output_dir / "report.html"
     write_evaluation_report(
         report,

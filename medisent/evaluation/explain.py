@@ -51,7 +51,7 @@ def explain(
     device: str = "auto",
     overwrite: bool = False,
 ) -> Explanation:
-    """Measure the disentanglement of an `sdnet` run, a translator or a vector code. No label is needed.
+    """Measure the disentanglement of an `sdnet` run, a translator or a vector code.
 
     Args:
         run: A run's folder, or a loaded model.

@@ -11,7 +11,7 @@ import pandas as pd
 from medisent.data.manifest import Row
 from medisent.errors import MedisentError
 from medisent.io.atomic import make_folder, refuse_existing
-from medisent.io.tables import write_csv
+from medisent.io.tables import write_table
 from medisent.reports.page import Block, as_rows, write_page
 from medisent.reports.typeset import as_markdown
 from medisent.tasks.inputs import Input
@@ -84,7 +84,7 @@ def assess(
     if output_dir:
         make_folder(output_dir)
         for path, table in zip(paths, (found.scores, found.summary), strict=False):
-            write_csv(path, table.columns, table.itertuples(index=False))
+            write_table(path, table)
         write_report(paths[2], f"Evaluation of {model.settings.bundle.name}", found)
     return found
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from scipy import ndimage
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from medisent.data.cutting import cut_mirrored
 from medisent.data.grid import NetworkGrid, normalise
 from medisent.data.loading import RowReader
+from medisent.data.orientation import Orientation
 from medisent.data.swatches import THRESHOLD
 from medisent.engine.ranks import ALONE
 from medisent.errors import ManifestError
@@ -33,14 +35,15 @@ from medisent.tasks.outcome import for_each, refuse_if_all_failed
 from medisent.tasks.segmenter import Segmenter
 from medisent.tasks.transforms import load_scan
 
-VERSIONS = ("original", "histogram matching", "harmonised")
+VERSIONS = ("original", "outline", "histogram matching", "harmonised")
 #: The slices of each scan that the probes see, their size, and the most scans of either part.
 SLICES, SIZE, MOST_SCANS = 10, (64, 64), 200
 QUANTILES = np.linspace(0, 1, 101)
 TEXT = (
-    "Two classifiers learn the site afresh from each version of the other subjects' scans: a linear "
-    "one on histograms and texture, and a network. Their accuracy is over slices, with each site "
-    "counting alike. `removed` is the share of the margin over chance that is gone."
+    "Two classifiers learn the site afresh from each version of the other subjects' scans: a "
+    "linear one on histograms and texture, and a network. Their accuracy is over slices, with each "
+    "site counting alike. `removed` is the share of the margin over chance that is gone. "
+    "`outline` is the body's silhouette: what that gives away, no change of contrast can hide."
 )
 
 
@@ -52,6 +55,13 @@ def tissue_quantiles(image: np.ndarray) -> np.ndarray:
 def match_histogram(image: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """Give a normalised scan's tissue these percentiles."""
     return np.interp(image, [0, *tissue_quantiles(image)], [0, *wanted]).astype(np.float32)
+
+
+def outline(image: np.ndarray) -> np.ndarray:
+    """Return the silhouette of a normalised, oriented scan, slice by slice."""
+    in_plane = np.zeros((3, 3, 3), bool)
+    in_plane[..., 1] = ndimage.generate_binary_structure(2, 1)
+    return ndimage.binary_fill_holes(image >= THRESHOLD, in_plane).astype(np.float32)
 
 
 def _slices(model: Model, volume: Volume) -> Tensor:
@@ -101,8 +111,12 @@ def _dice(judge: Segmenter, own: Input, volume: Volume, reader: RowReader) -> fl
 def assess(
     model: Harmoniser, inputs: Sequence[Input], others: Sequence[Input], judge: Model | None
 ) -> Findings:
-    """Harmonise to the run's default site. Probes learn from `others`, and are tested on `inputs`."""
-    segmenter, reader, data = judge and judge.needs(Segmenter), RowReader(), model.settings.data
+    """Harmonise to the default site. Probes learn from `others`, and are tested on `inputs`."""
+    segmenter, reader, data = (
+        judge.needs(Segmenter) if judge else None,
+        RowReader(),
+        model.settings.data,
+    )
     site, inputs, others = (
         model.site(None),
         thinned(inputs, MOST_SCANS),
@@ -130,12 +144,18 @@ def assess(
     def work(own: Input) -> tuple[list[Tensor], list[float], Any]:
         volume, plain = load_scan(own.read(reader)[0]).at(0), normalised(own)
         matched = replace(plain, array=match_histogram(plain.array, wanted[own.row.modality]))
-        versions = volume, matched, model.harmonise(volume, site, modality=own.row.modality)
-        overlaps = [np.nan] * 3
+        turned = Orientation.of(plain)
+        shape = replace(plain, array=turned.undo(outline(turned.apply(plain.array))))
+        versions = volume, shape, matched, model.harmonise(volume, site, modality=own.row.modality)
+        overlaps = [np.nan] * len(VERSIONS)
         if segmenter and own.row.label and own.row.case in tested:
-            overlaps = [_dice(segmenter, own, version, reader) for version in versions]
+            overlaps = [
+                np.nan if v is shape else _dice(segmenter, own, v, reader) for v in versions
+            ]
         name = f"{own.row.case}\n{own.row.domain}"
-        picture = change_of(name, *versions[::2], rescaled=True) if own.row.case in shown else None
+        picture = (
+            change_of(name, volume, versions[-1], rescaled=True) if own.row.case in shown else None
+        )
         return [_slices(model, version) for version in versions], overlaps, picture
 
     results, failures = for_each([*inputs, *others], work, "Harmonising", ALONE)

@@ -30,8 +30,8 @@ MOST_SCANS, MOST_VOXELS = 5000, 50_000_000
 FILLED = 0.8
 MODEL = "model"
 TEXT = (
-    "Each score is from 0 to 1, and higher is better. PCA and ICA have as many dimensions, and learn "
-    "from the other subjects. Z-max needs scans that differ in one factor alone."
+    "Each score is from 0 to 1, and higher is better. PCA and ICA have as many dimensions, and "
+    "learn from the other subjects. Z-max needs scans that differ in one factor alone."
 )
 
 
@@ -52,12 +52,11 @@ def read_views(model: Coder, inputs: Sequence[Input]) -> tuple[Seen, Failures]:
     def work(own: Input) -> list[tuple[Tensor, Input, tuple[int, int]]]:
         frames = enumerate(model.views_of(own, reader), own.row.frame or 0)
         views = [
-            (v, own, (n, at)) for n, f in frames for v, at in zip(f.images, f.slices(), strict=True)
+            (v, (n, at)) for n, f in frames for v, at in zip(f.images, f.slices(), strict=True)
         ]
         step = -(-len(views) // share)
-        return [
-            (image.clone(), *rest) for image, *rest in views[(len(views) - 1) % step // 2 :: step]
-        ]  # type: ignore[misc]
+        kept = views[(len(views) - 1) % step // 2 :: step]
+        return [(image.clone(), own, place) for image, place in kept]
 
     results, failures = for_each(inputs, work, "Reading scans", ALONE)
     refuse_if_all_failed(failures, len(inputs))
@@ -118,7 +117,7 @@ def _walks(model: Coder, images: Tensor, codes: np.ndarray, rebuilt: Tensor) -> 
         moved[:, dim] = np.quantile(codes[:, dim], np.linspace(0.02, 0.98, 9))
         walks[model.outputs[dim]] = middle_slices(torch.from_numpy(model.decode(moved)))[:, 0]
     shown = slice(None, None, -(-len(images) // 9))
-    return Walks(*(middle_slices(own[shown])[:, 0] for own in (images, rebuilt)), walks)
+    return Walks(middle_slices(images[shown])[:, 0], middle_slices(rebuilt[shown])[:, 0], walks)
 
 
 def assess(model: Coder, inputs: Sequence[Input], others: Sequence[Input], *_: Any) -> Findings:

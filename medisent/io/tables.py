@@ -7,13 +7,16 @@ import warnings
 import zipfile
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import charset_normalizer
 
 from medisent import limits
 from medisent.errors import ManifestError, suggest
 from medisent.io.atomic import write_text
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Lines = Iterable[list[str]]
 
@@ -168,3 +171,8 @@ def write_csv(path: Path, columns: Iterable[str], rows: Iterable[Iterable[Any]])
     for row in (columns, *rows):
         writer.writerow(map(inert, row))
     write_text(path, text.getvalue())
+
+
+def write_table(path: Path, table: "pd.DataFrame") -> None:
+    """The same, for a data frame."""
+    write_csv(path, table.columns, table.itertuples(index=False))

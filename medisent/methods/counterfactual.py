@@ -10,15 +10,16 @@ from torch import Tensor, nn
 
 from medisent.data.attributes import Attribute, cell
 from medisent.data.batch import Batch
+from medisent.data.manifest import Row
 from medisent.data.plan import Plan
 from medisent.data.settings import DataSettings
-from medisent.errors import ManifestError
+from medisent.errors import ManifestError, SettingsError
 from medisent.losses.disentanglement import Posterior, gaussian_kl
 from medisent.losses.latent import gaussian_error
 from medisent.methods.base import Update
 from medisent.methods.viewing import ViewMethod, ViewSettings
 from medisent.metrics.similarity import psnr
-from medisent.networks.causal import CausalModel
+from medisent.networks.causal import CausalModel, brightness
 from medisent.settings import Listed, Name, NonNegative, Positive
 
 IMAGE = "image"
@@ -70,6 +71,12 @@ class CounterfactualSettings(ViewSettings):
         names, graph = self.names(), {IMAGE: self.names()} | self.graph
         return [[names.index(own) for own in graph.get(name, ())] for name in [*names, IMAGE]]
 
+    def choose(self, rows: Sequence[Row], data: DataSettings) -> tuple[list[Row], DataSettings]:
+        """A counterfactual is one image."""
+        if data.channels and data.channels[1:]:
+            raise SettingsError("A counterfactual is of one modality. Name one in data.channels.")
+        return super().choose(rows, data)
+
     def resolved(self, plan: Plan) -> Self:
         """Every row must give every attribute."""
         try:
@@ -116,21 +123,26 @@ class CounterfactualMethod(ViewMethod):
     def groups(self) -> dict[str, list[nn.Module]]:
         """The reader learns from real images alone."""
         own = self.network
-        return {"network": [own.encoder, own.generator], "attributes": [own.mechanisms, own.reader]}
+        return {
+            "network": [own.encoder, own.generator],
+            "attributes": [own.mechanisms, own.gain, own.reader],
+        }
 
     def step(self, batch: Batch, progress: float) -> Iterator[Update]:
         """In a quarter of the views, the parents are swapped, and must be read from the result."""
         assert batch.attributes is not None
         network, image, count = self.network, batch.image, -(-len(batch.image) // 4)
         values = as_inputs(batch.attributes, self.about)
-        causes, others = network.causes(values), self._swapped(values, count)
+        # All are another view's: the reader cannot judge a mixture that no image has.
+        causes, others = network.causes(values), [own[-count:] for own in values]
         noise = Posterior.draw(*network.encode(image, causes))
         both = (
             torch.cat([noise.sample, noise.sample[:count]]),
             torch.cat([causes, network.causes(others)]),
         )
         rebuilt, moved = network.decode(*both).split([len(image), count])
-        imagined = (image[:count] + moved - rebuilt[:count]).clamp(min=0)
+        ratio = network.scale(both[1][-count:]) / network.scale(causes[:count])
+        imagined = (moved + ratio * (image - rebuilt)[:count]).clamp(min=0)
         terms = {
             "reconstruction": gaussian_error(rebuilt, image, self.model.deviation),
             "kl": gaussian_kl(noise.mean, noise.log_var),
@@ -139,19 +151,14 @@ class CounterfactualMethod(ViewMethod):
         yield Update("network", terms)
         with torch.autocast("cuda" if image.is_cuda else "cpu", enabled=False):
             surprise = self._surprise(values, self.model.jitter or 0).mean()
-        noisy = image + 0.05 * torch.randn_like(image)  # or faint patterns would fool it
-        yield Update("attributes", {"attributes": surprise, "reader": self._misread(noisy, values)})
-
-    def _swapped(self, values: list[Tensor], count: int) -> list[Tensor]:
-        """Each attribute is another view's, or else stays."""
-        return [
-            torch.where(
-                torch.rand_like(own[:count, :1]) < 0.5,
-                own[:count],
-                own.roll(-count - at, 0)[:count],
-            )
-            for at, own in enumerate(values)
-        ]
+        noisy = image + 0.05 * network.scale(causes) * torch.randn_like(
+            image
+        )  # or faint patterns would fool it
+        gain = (network.gain(causes) - brightness(image).log()).square().mean()
+        yield Update(
+            "attributes",
+            {"attributes": surprise, "gain": gain, "reader": self._misread(noisy, values)},
+        )
 
     def _surprise(self, values: list[Tensor], jitter: float) -> Tensor:
         network = self.network
@@ -166,7 +173,7 @@ class CounterfactualMethod(ViewMethod):
 
     def _misread(self, image: Tensor, values: list[Tensor]) -> Tensor:
         wanted = [values[at] for at in self.network.parents[-1]]
-        read = self.network.reader(image).split([own.shape[1] for own in wanted], 1)
+        read = self.network.read(image)
         errors = [
             (a - b).square().mean()
             if b.shape[1] == 1

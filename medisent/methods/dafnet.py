@@ -85,9 +85,12 @@ class DAFNetMethod(Segmentation):
         """The label is of a patch's first modality, and reaches the others through the warp."""
         network, count = self.network, min(self.model.fused, len(batch.image))
         first, *others = batch.image.split(1, 1)
-        whole, *maps = network.maps([first, *(own[:count] for own in others)])
+        padded, axes = [network.unet.pad(own[:count]) for own in others], [*range(2, first.ndim)]
+        whole, *maps = network.maps([first, *(torch.cat([x, x[:1].flip(axes)]) for x in padded)])
+        # The aligner would hide it if a modality's maps drifted aside. Its mirror image shows it.
+        drifts = [network.anatomy(own[:1]) - network.anatomy(own[-1:]).flip(axes) for own in maps]
         has_first, present = presence(batch.image)[0], presence(batch.image[:count])
-        maps = network.align([whole[:count], *maps], present)
+        maps = network.align([own[:count] for own in (whole, *maps)], present)
 
         def supervised(logits: Tensor, there: Tensor) -> Tensor:
             masks = network.unet.enlarge(logits[:, : network.classes], first.shape[2:]).softmax(1)
@@ -102,6 +105,7 @@ class DAFNetMethod(Segmentation):
             "alone": torch.stack([supervised(*own) for own in further]).mean(),
             "fused": supervised(network.fuse(maps, present), torch.ones_like(present[0])),
             "agreement": torch.stack(apart).mean(),
+            "centring": torch.cat(drifts).square().sum(1).mean(),
         }
         image = first_present(batch.image[:count].split(1, 1), present)
         other = first_present([*maps[1:], reference], [*present[1:], present[0]])

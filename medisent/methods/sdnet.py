@@ -13,10 +13,11 @@ from medisent.data.plan import Plan
 from medisent.data.settings import DataSettings
 from medisent.errors import SettingsError
 from medisent.losses.adversarial import least_squares
-from medisent.losses.disentanglement import disagreement, edge_share
+from medisent.losses.disentanglement import Posterior, disagreement, edge_share
 from medisent.losses.segmentation import dice_cross_entropy
 from medisent.methods.anatomy import Movement, StyleBank, rebuilding_terms, temporal_error
 from medisent.methods.base import ClassAxis, Update
+from medisent.methods.regularisers import Kind, Regulariser
 from medisent.methods.segmentation import Segmentation
 from medisent.methods.settings import RebuildingSettings, Width, Widths
 from medisent.networks.blocks import Binarisation, conv
@@ -24,13 +25,15 @@ from medisent.networks.critics import patch_critic
 from medisent.networks.decoders import FilmDecoder, SpadeDecoder
 from medisent.networks.sdnet import SDNet, StyleEncoder
 from medisent.networks.temporal import TemporalNet
-from medisent.settings import Count
+from medisent.settings import Count, NonNegative
 
 #: By default, the channels beyond one for each class.
 FREE_CHANNELS = 5
 TEMPORAL_WIDTHS = (16, 16, 32, 64)
 #: The share of the run after which the decoder is good enough to render training images.
 FACTORS_START = 0.15
+#: How many styles total correlation takes there to be. Augmentation makes each patch's a new one.
+POPULATION = 10_000
 
 
 class SDNetSettings(RebuildingSettings):
@@ -51,6 +54,11 @@ class SDNetSettings(RebuildingSettings):
         None, description="The segmentor's hidden layers. Default: one, 8 or more wide"
     )
     style_dims: Width = Field(8, description="Length of the style vector")
+    regulariser: Kind = Field(
+        "plain",
+        description="The style's: `plain`, `beta`, `annealed`, `dip_i`, `dip_ii`, `factor` or `tc`",
+    )
+    capacity: NonNegative = Field(14.0, description="For `annealed`: the style's last KL")
     decoder: Literal["film", "spade"] = Field("film", description="`film` or `spade`")
     decoder_width: Width = Field(8, description="The decoder's channels")
     decoder_blocks: Count = Field(2, description="The decoder's residual blocks")
@@ -120,6 +128,9 @@ class SDNetMethod(Segmentation):
         ).to(memory_format=encoder.layout)  # type: ignore[call-overload]
         self.critic = patch_critic(dims, classes, model.critic_widths) if model.adversary else None
         self.bank = StyleBank(model.style_dims) if model.factors else None
+        self.regulariser = Regulariser(
+            model.regulariser, model.style_dims, capacity=model.capacity, population=POPULATION
+        )
         self.temporal = None
         if model.temporal:
             unet = self.encoder(channels, in_channels=channels, widths=TEMPORAL_WIDTHS)
@@ -134,7 +145,8 @@ class SDNetMethod(Segmentation):
     def groups(self) -> dict[str, list[nn.Module]]:
         """The critic has an optimizer of its own."""
         network = [*super().groups()["network"], *filter(None, [self.temporal])]
-        return {"network": network} | ({"critic": [self.critic]} if self.critic else {})
+        groups = {"network": network} | self.regulariser.groups()
+        return groups | ({"critic": [self.critic]} if self.critic else {})
 
     def class_axes(self) -> dict[str, ClassAxis]:
         """Beside the logits, each layer that gives or reads the anatomy channels."""
@@ -195,6 +207,11 @@ class SDNetMethod(Segmentation):
         if self.bank:
             self.bank.add(style.mean)
         terms |= rebuilding | {"smoothness": edge_share(soft[own_rows])}
+        if model.regulariser != "plain":  # these compare styles, so they need the whole batch's
+            anatomy = network.binarise(logits[copies:].detach())[0]
+            style = Posterior.draw(*network.style_encoder(anatomy, batch.image))
+            del terms["kl"]
+            terms |= self.regulariser(style, progress)
         if model.cross_style:
             terms["invariance"] = disagreement(soft[own_rows], soft[copy_rows])
         if movement:
@@ -203,10 +220,13 @@ class SDNetMethod(Segmentation):
         if self.temporal and batch.motion:
             frames = network.binarise(extras[-1])[0]
             terms["temporal"] = temporal_error(self.temporal, frames, batch.motion)
+        yield from self._updates(terms, batch, masks)
+        yield from self.regulariser.updates(style.sample)
+
+    def _updates(self, terms: dict[str, Tensor], batch: Batch, masks: Tensor) -> Iterator[Update]:
         if self.critic is None:
             yield Update("network", terms)
             return
-
         real, fake = self._real_and_fake(batch, masks)
         terms["realism"] = least_squares(self.critic(fake), target=1.0)
         yield Update("network", terms)

@@ -204,16 +204,16 @@ def unibound(codes: Any, factors: Any, *, subjects: Any = None, seed: int = 0) -
         right = (chances * (own[test, None] == forest.classes_)).sum(1)
         return max(1 - np.log(0.995 * right + 0.005 * prior).mean() / np.log(prior).mean(), 0)
 
-    best = information_matrix(codes[train], classes[train]).argmax(0)
-    bounds = [
-        max(share(codes[:, [dim]], own) - share(np.delete(codes, dim, 1), own), 0)
-        for dim, own in zip(best, classes.T, strict=True)
-    ]
+    ranked, bounds = np.argsort(-information_matrix(codes[train], classes[train]), 0), []
+    for dims, own in zip(ranked.T, classes.T, strict=True):
+        # A forest learns less from many inputs, so the runner-up alone bounds the others too.
+        others = max(share(codes[:, dims[1:]], own), share(codes[:, dims[1:2]], own))
+        bounds.append(max(share(codes[:, dims[:1]], own) - others, 0))
     return float(np.mean(bounds))
 
 
 def _runs(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return an order in which equal rows are neighbours, and each place's run: start and length."""
+    """Return an order in which equal rows are neighbours, and each place's run: start, length."""
     _, ids, counts = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
     return (
         np.argsort(ids, kind="stable"),

@@ -9,6 +9,11 @@ from medisent.networks.vae import bounded
 from medisent.networks.vectors import Encoder, Generator, dense
 
 
+def brightness(image: Tensor) -> Tensor:
+    """Return `(B, C)`: the mean of the brightest fiftieth of the voxels."""
+    return image.flatten(2).topk(-(-image[0, 0].numel() // 50))[0].mean(2).clamp(min=0.01)
+
+
 class Flow(nn.Module):
     """A number `(B, 1)` as an invertible function of Gaussian noise, given its parents `(B, P)`.
 
@@ -96,6 +101,9 @@ class CausalModel(nn.Module):
         )
         self.encoder = Encoder(channels, size, widths, 2 * latents, context=given)
         self.generator = Generator(latents + given, size, widths, channels)
+        self.gain = nn.Linear(given, channels)
+        for weights in self.gain.parameters():
+            nn.init.zeros_(weights)
         self.reader = Encoder(channels, size, [max(w // 2, 4) for w in widths], given)
 
     def causes(self, values: Sequence[Tensor], of: int = -1) -> Tensor:
@@ -115,23 +123,37 @@ class CausalModel(nn.Module):
                 changed.add(at)
         return after
 
+    def scale(self, causes: Tensor) -> Tensor:
+        """Return how bright these parents make an image.
+
+        It is linear in logarithms, so it also holds where no training image has such parents.
+        """
+        logs = self.gain(causes).detach().float()
+        return logs.exp().view(*logs.shape, *[1] * len(self.generator.size))
+
+    def read(self, image: Tensor) -> list[Tensor]:
+        """Guess the image's parents from its shapes. Brightness would be a shortcut to them."""
+        level = brightness(image).view(*image.shape[:2], *[1] * (image.ndim - 2))
+        sizes = [self.levels[at] or 1 for at in self.parents[-1]]
+        return list(self.reader(image / level).split(sizes, 1))
+
     def encode(self, image: Tensor, causes: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mean and the log-variance of the image's own noise."""
-        mean, log_var = self.encoder(image, causes).chunk(2, 1)
+        mean, log_var = self.encoder(image / self.scale(causes), causes).chunk(2, 1)
         return mean, bounded(log_var)
 
     def decode(self, noise: Tensor, causes: Tensor) -> Tensor:
         """Return the mean image."""
-        return self.generator(torch.cat([noise, causes], 1))
+        return self.scale(causes) * self.generator(torch.cat([noise, causes], 1))
 
     def change(self, image: Tensor, causes: Tensor, others: Tensor) -> Tensor:
-        """Return what other parents add to an image. What the decoder leaves out stays."""
+        """Return what other parents add to an image. What the decoder leaves out is only scaled."""
         noise = self.encode(image, causes)[0]
-        return self.decode(noise, others) - self.decode(noise, causes)
+        ratio = self.scale(others) / self.scale(causes)
+        return self.decode(noise, others) + ratio * (image - self.decode(noise, causes)) - image
 
     def forward(self, image: Tensor) -> Tensor:
         """Rebuild an image, with the parents that are read from it."""
-        parts = self.reader(image).split([self.levels[at] or 1 for at in self.parents[-1]], 1)
-        read = zip(parts, self.parents[-1], strict=True)
+        read = zip(self.read(image), self.parents[-1], strict=True)
         causes = torch.cat([own.softmax(1) if self.levels[at] else own for own, at in read], 1)
         return self.decode(self.encode(image, causes)[0], causes)

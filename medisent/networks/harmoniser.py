@@ -1,4 +1,4 @@
-"""Anatomy maps and a contrast vector, and the image of both (Dewey et al. 2020; Zuo et al. 2021)."""
+"""Anatomy maps and a contrast vector, and the image of both (Dewey 2020; Zuo 2021)."""
 
 import torch
 from torch import Tensor, nn

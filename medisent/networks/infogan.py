@@ -32,7 +32,8 @@ class InfoGAN(nn.Module):
 
     def forward(self, image: Tensor) -> Tensor:
         """Return the codes, and then the index of the category if there are some."""
-        return with_category(*self.judge(image)[1:], self.categories)
+        _, code, logits = self.judge(image)
+        return with_category(code, logits, self.categories)
 
     def decode(self, code: Tensor) -> Tensor:
         """Return the image of a code as `forward` gives it, with no noise."""

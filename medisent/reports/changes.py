@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from medisent.data.orientation import Orientation
 from medisent.io.volume import Volume
-from medisent.reports.drawing import literal, panels, show
+from medisent.reports.drawing import legend, literal, outline, panels, show
 from medisent.reports.page import Block, as_rows, write_page
 
 WARNING = "These scans are synthetic. They can add or hide findings, such as a scar or a lesion."
@@ -74,3 +74,27 @@ def write_changes_report(
     notices = [WARNING, *(f"{case} gave no output: {why}" for case, why in failures.items())]
     headline = {"scans written": len(table), "drawn here": len(changes)}
     write_page(path, title, blocks, headline=headline, notices=notices)
+
+
+def write_mix_report(
+    path: Path, recipient: Volume, donor: Volume, image: Volume, label: Volume
+) -> None:
+    """Write a page of five slices of both scans and of their mixture."""
+    marked = Orientation.of(label).apply(label.array)
+    places = np.flatnonzero(marked.any((0, 1)))
+    places = np.unique(places[np.linspace(0, len(places) - 1, 5).round().astype(int)])
+    figure, axes = panels(4, len(places), width=2.2, height=2.2)
+    rows = {"recipient": recipient, "donor": donor, "mixed": image, "its label": image}
+    for row, (name, volume) in zip(axes, rows.items(), strict=True):
+        array = Orientation.of(volume).apply(volume.array)
+        low, high = np.percentile(array, (0.5, 99.5))
+        for plot, at in zip(row, places, strict=True):
+            show(plot, array[..., at * array.shape[2] // marked.shape[2]], vmin=low, vmax=high)
+        row[0].set_ylabel(name)
+    for plot, at in zip(axes[-1], places, strict=True):
+        outline(plot, marked[..., at], len(label.classes), linewidths=0.6)
+    legend(figure, list(label.classes))
+    headline = {"labelled slices": int(marked.any((0, 1)).sum())}
+    write_page(
+        path, "A mixed scan", [Block("Slices", figure=figure)], headline=headline, notices=[WARNING]
+    )

@@ -46,6 +46,14 @@ class Findings(NamedTuple):
         return f"{name} (seen)" if name in self.seen else name
 
 
+def write_tables(folder: Path, tables: dict[str, Table]) -> None:
+    """Write each into `tables/`, as CSV, Markdown and LaTeX."""
+    for stem, table in tables.items():
+        write_csv(folder / f"tables/{stem}.csv", table[0], table[1:])
+        write_text(folder / f"tables/{stem}.md", as_markdown(table))
+        write_text(folder / f"tables/{stem}.tex", as_latex(table))
+
+
 def write_study_report(folder: Path, name: str, findings: Findings) -> str:
     """Write `report.html` and `tables/`, and return the main table as Markdown."""
     tables = {
@@ -54,10 +62,7 @@ def write_study_report(folder: Path, name: str, findings: Findings) -> str:
         "classes": _classes(findings),
         "disentanglement": _codes(findings.runs),
     }
-    for stem, table in tables.items():
-        write_csv(folder / f"tables/{stem}.csv", table[0], table[1:])
-        write_text(folder / f"tables/{stem}.md", as_markdown(table))
-        write_text(folder / f"tables/{stem}.tex", as_latex(table))
+    write_tables(folder, tables)
     blocks = [
         Block(
             "Dice by domain",

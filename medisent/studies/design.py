@@ -19,7 +19,6 @@ from medisent.bundle.catalogue import (
 from medisent.bundle.settings import Settings, check_section, check_settings, merge, nest
 from medisent.data.classes import parse_classes
 from medisent.errors import MedisentError, SettingsError, suggest
-from medisent.methods.settings import SegmentationSettings
 from medisent.resources import CONFIGS
 from medisent.settings import Count, Listed, Positive, Section
 
@@ -29,6 +28,8 @@ Names = Annotated[list[str], Listed, Field(min_length=1)]
 Word = Annotated[str, Field(pattern=r"^[^\r\n]+$")]
 #: The settings that a study varies, so that no method may have its own.
 VARIED = {("data", "labelled"): "labelled", ("training", "seed"): "seeds"}
+#: What the methods of a study may do.
+TASKS = ("segmentation", "classification", "encoding")
 
 
 class _Layered(Section):
@@ -82,7 +83,7 @@ class StudyFile(_Layered):
     jobs: Count = 1
     slurm: Slurm = Slurm()
     tolerance_mm: Positive = 2.0
-    phantom: Annotated[int, Field(ge=2, le=100)] | None = None
+    phantom: Annotated[int, Field(ge=2, le=100)] | Literal["factors"] | None = None
 
 
 class Contender(NamedTuple):
@@ -101,6 +102,11 @@ class Contender(NamedTuple):
     adapt_norm: bool = False
     masks: str | None = None
     classes: str | None = None
+
+    @property
+    def task(self) -> str:
+        """One of `TASKS`."""
+        return self.settings.model.TASK if self.settings else "segmentation"
 
     @property
     def kind(self) -> str:
@@ -124,6 +130,11 @@ class Design(NamedTuple):
     baseline: str
     levels: dict[str, Any]
     seeds: list[int]
+
+    @property
+    def makes_masks(self) -> bool:
+        """Whether its methods segment. Otherwise they all classify, or all encode."""
+        return self.methods[self.baseline].task == "segmentation"
 
 
 def study_names() -> list[str]:
@@ -170,6 +181,13 @@ def _design(path: Path, content: dict[str, Any], overrides: Mapping[str, Any]) -
             raise SettingsError(f"in the method {name!r}: {error}") from error
     if (baseline := file.baseline or next(iter(file.methods))) not in methods:
         raise SettingsError(f"the baseline {baseline!r} is no method. {suggest(baseline, methods)}")
+    task = methods[baseline].task
+    if other := next((own for own in methods.values() if own.task != task), None):
+        raise SettingsError(
+            f"{baseline} is for {task}, but {other.name} for {other.task}. Give each its own study."
+        )
+    if task != "segmentation" and any(levels):
+        raise SettingsError(f"`labelled` has no meaning for {task}. Remove it.")
     unet = find_bundle("unet")
     checked = [check_settings(unet, {"data": {"labelled": own}}).data.labelled for own in levels]
     names = [str(len(own) if isinstance(own, list) else own or 1.0) for own in checked]
@@ -232,15 +250,16 @@ def _contender(
         parent = others.get(own.weights_of)
         if parent is None or parent.settings is None or parent.weights_of:
             raise SettingsError(f"{own.weights_of!r} is no method that this study trains. Add it.")
-        free = parent.settings.model.AT_INFERENCE
+        if not (free := parent.settings.model.AT_INFERENCE):
+            raise SettingsError(f"the weights of {own.weights_of} have only one use. Remove it.")
         if values["data"] or values["training"] or set(values["model"]) - set(free):
             raise SettingsError(f"with `weights_of`, set only model's {', '.join(free)}.")
         settings = check_settings(parent.settings.bundle, parent.given, values)
     else:
         values = merge(around[0], values, around[1])
         settings = check_settings(find_bundle(own.bundle or name), values)
-    if not isinstance(settings.model, SegmentationSettings):
+    if settings.model.TASK not in TASKS:
         raise SettingsError(f"{settings.bundle.name} makes no masks to compare. Remove it.")
-    if own.adapt_norm and settings.model.norm != "batch":
+    if own.adapt_norm and getattr(settings.model, "norm", None) != "batch":
         raise SettingsError("`adapt_norm` needs model.norm to be `batch`. Change one of them.")
     return Contender(name, settings, values, own.weights_of, own.adapt_norm)

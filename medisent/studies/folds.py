@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from medisent.data.classes import classes_text
 from medisent.data.manifest import COLUMNS, Row
 from medisent.errors import ManifestError, suggest
 from medisent.io.tables import write_csv
@@ -27,15 +28,17 @@ class Fold(NamedTuple):
         return {row.domain for row in self.tests} & {row.domain for row in self.sources}
 
 
-def make_folds(rows: Sequence[Row], study: StudyFile) -> list[Fold]:
-    """Return the folds of the study's protocol."""
+def make_folds(rows: Sequence[Row], study: StudyFile, *, masks: bool = True) -> list[Fold]:
+    """Return the folds of the study's protocol. Unless `masks` are learnt, rows need no label."""
+    if not (masks or any(row.domain for row in rows)):
+        rows = [replace(row, domain="unnamed") for row in rows]
     rows = _with_domains(rows, study.by.lower())
     if study.protocol == "official":
         tests = [row for row in rows if row.split == "test"]
         # A domain with no labelled training scan is unseen, so it may not pick the checkpoint.
-        taught = {row.domain for row in rows if row.label and row.split in ("train", "")}
+        taught = {row.domain for row in rows if _counts(row, masks) and row.split in ("train", "")}
         sources = [row for row in rows if row.split != "val" or row.domain in taught]
-        return [_fold("official", sources, tests, study)]
+        return [_fold("official", sources, tests, study, masks)]
 
     present = {row.domain.casefold(): row.domain for row in rows}
     if len(present) < 2:
@@ -50,16 +53,20 @@ def make_folds(rows: Sequence[Row], study: StudyFile) -> list[Fold]:
                 "`domains` can be changed with --set domains=NAME."
             )
     chosen = [present[name.casefold()] for name in study.domains or ()]
-    chosen = list(dict.fromkeys(chosen)) or sorted({row.domain for row in rows if row.label})
+    chosen = list(dict.fromkeys(chosen)) or sorted(
+        {row.domain for row in rows if _counts(row, masks)}
+    )
     folds = []
     for domain, name in zip(chosen, _folder_names(chosen), strict=True):
         own, rest = ([row for row in rows if (row.domain == domain) == side] for side in (1, 0))
         sources, tests = (rest, own) if study.protocol == "leave_one_out" else (own, rest)
         if study.test_sources:
             tests = [row for row in sources if row.split == "test"] + tests
-        if study.protocol == "one_source" and not study.domains and not _teaches(sources, study):
+        if study.protocol == "one_source" and not (
+            study.domains or _teaches(sources, study, masks)
+        ):
             continue
-        folds.append(_fold(name, sources, tests, study))
+        folds.append(_fold(name, sources, tests, study, masks))
     if not folds:
         raise ManifestError("No domain has labelled training rows. Fill in the `label` column.")
     return folds
@@ -91,13 +98,19 @@ def _folder_names(domains: Sequence[str]) -> list[str]:
     return names
 
 
-def _teaches(rows: Sequence[Row], study: StudyFile) -> bool:
-    return any(row.label and (row.split or "train") in study.train_on for row in rows)
+def _counts(row: Row, masks: bool) -> bool:
+    return bool(row.label) or not masks
 
 
-def _fold(name: str, sources: Sequence[Row], tests: Sequence[Row], study: StudyFile) -> Fold:
+def _teaches(rows: Sequence[Row], study: StudyFile, masks: bool) -> bool:
+    return any(_counts(row, masks) and (row.split or "train") in study.train_on for row in rows)
+
+
+def _fold(
+    name: str, sources: Sequence[Row], tests: Sequence[Row], study: StudyFile, masks: bool
+) -> Fold:
     # Someone scanned in two domains is tested, and so is not trained on.
-    tested = {row.person for row in tests if row.label}
+    tested = {row.person for row in tests if _counts(row, masks)}
     sources = [
         replace(row, split="train") if row.split in study.train_on else row
         for row in sources
@@ -108,7 +121,7 @@ def _fold(name: str, sources: Sequence[Row], tests: Sequence[Row], study: StudyF
             f"The fold {name!r} has no labelled scan to test on. Fill in the `label` column; the "
             "protocol `official` tests the rows whose `split` is test."
         )
-    if not _teaches(sources, study):
+    if not _teaches(sources, study, masks):
         raise ManifestError(
             f"The fold {name!r} leaves no labelled scan to train on. Check the `split` and "
             f"`{study.by}` columns: tested subjects and test rows are never trained on."
@@ -129,14 +142,16 @@ def subject_names(rows: Sequence[Row]) -> dict[tuple[int, str], str]:
 def write_rows(path: Path, rows: Sequence[Row]) -> None:
     """Write rows as a manifest with absolute paths."""
     names = subject_names(rows)
+    attributes = list({name: None for row in rows for name in row.attributes})
 
     def cells(row: Row) -> list[object]:
         own = {
             "subject": names[row.person],
             "image": os.path.abspath(row.image),
             "label": row.label and os.path.abspath(row.label),
-            "classes": " ".join(f"{k}={'+'.join(map(str, v))}" for k, v in row.classes.items()),
+            "classes": classes_text(row.classes),
         }
-        return [own.get(name, getattr(row, name)) for name in COLUMNS] + ["yes" * row.is_healthy]
+        further = [row.attributes.get(name, "") for name in attributes]
+        return [own.get(name, getattr(row, name)) for name in COLUMNS] + further
 
-    write_csv(path, [*COLUMNS, "healthy"], map(cells, rows))
+    write_csv(path, [*COLUMNS, *attributes], map(cells, rows))

@@ -15,7 +15,7 @@ from medisent.data.loading import RowReader
 from medisent.errors import ImageError, MedisentError
 from medisent.evaluation.evaluate import IDENTITY, evaluate_rows, view_case
 from medisent.evaluation.masks import MaskFolder
-from medisent.io.tables import write_csv
+from medisent.io.tables import write_table
 from medisent.reports.cases import CaseView
 from medisent.reports.study import Findings, write_study_report
 from medisent.studies import comparison
@@ -45,6 +45,18 @@ class Study:
     differences: pd.DataFrame
     runs: pd.DataFrame
     failures: Failures
+
+    def write(self, folder: Path) -> None:
+        """Write the tables."""
+        for name in TABLES:
+            write_table(folder / name, getattr(self, name.removesuffix(".csv")))
+
+
+def training_facts(result: dict[str, Any]) -> dict[str, Any]:
+    """Return what `runs.csv` says of a run's training."""
+    training = dict(result["training"])
+    subjects = {f"{part}_subjects": count for part, count in training.pop("subjects").items()}
+    return training | subjects
 
 
 def mask_folder(run: Run, folder: Path) -> MaskFolder:
@@ -89,9 +101,7 @@ def conclude(
         pd.DataFrame(records),
         failures,
     )
-    for name in TABLES:
-        table = getattr(result, name.removesuffix(".csv"))
-        write_csv(folder / name, table.columns, table.itertuples(index=False))
+    result.write(folder)
     findings = Findings(
         result.scores,
         result.summary,
@@ -121,9 +131,7 @@ def _outcome(
     result = read_run_file(folder / "runs" / run.place() / RESULT)
     text = dict.fromkeys((*IDENTITY, "class"), str)
     scores = pd.read_csv(io.StringIO(result["scores"]), converters=text)
-    training = result["training"]
-    subjects = {f"{part}_subjects": count for part, count in training.pop("subjects").items()}
-    return scores, result["failures"], training | subjects | result["codes"]
+    return scores, result["failures"], training_facts(result) | result["codes"]
 
 
 def _worst_views(scores: pd.DataFrame, runs: Sequence[Run], folder: Path) -> list[CaseView]:

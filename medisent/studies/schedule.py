@@ -15,7 +15,6 @@ from medisent.bundle.catalogue import Layer
 from medisent.bundle.runs import read_run_file
 from medisent.bundle.settings import merge
 from medisent.data.manifest import Row
-from medisent.data.modalities import choose_modalities
 from medisent.data.selection import limit_labels, split_rows
 from medisent.data.survey import Facts
 from medisent.errors import MedisentError, SettingsError
@@ -73,8 +72,7 @@ class Run(NamedTuple):
         """Return the fold's rows as training will take them: a target modality's have no labels."""
         settings = self.method.settings
         assert settings is not None
-        needed = settings.model.TWO_MODALITIES
-        return choose_modalities(self.fold.sources, settings.data, needed=needed)[0]
+        return settings.model.choose(self.fold.sources, settings.data)[0]
 
     def subjects(self) -> tuple[int, int, int]:
         """Return how many subjects train, how many of those with labels, and how many validate."""
@@ -82,7 +80,10 @@ class Run(NamedTuple):
         share, rows = self.method.settings.data.validation, self.sources()
         named = self.labelled if isinstance(self.labelled, list) else ()
         keep = [row for row in rows if row.person[1] in map(str.casefold, named)]
-        training, validation = split_rows(rows, validation=share, seed=self.seed, keep=keep)
+        masks = self.method.task == "segmentation"
+        training, validation = split_rows(
+            rows, validation=share, seed=self.seed, keep=keep, masks=masks
+        )
         labelled = [r for r in limit_labels(training, self.labelled, seed=self.seed) if r.label]
         return _people(training), _people(labelled), _people(validation)
 
@@ -143,13 +144,14 @@ def settings_digest(run: Run, design: Design) -> str:
     return _digest(methods, method.adapt_norm, run.labelled, run.seed, design.file.tolerance_mm)
 
 
-def scans_digest(fold: Fold, facts: Mapping[str, Facts]) -> str:
+def scans_digest(fold: Fold, facts: Mapping[str, Facts], *, attributes: bool = False) -> str:
     """Return a hash of a fold's voxels and rows. Paths are no part of it, so data may move."""
 
     def identity(row: Row) -> object:
         own = facts[row.case]
         about = row.case, row.subject, row.domain, row.modality, row.phase, row.split, row.classes
-        return *about, own.image_digest, own.label_digest, [f"{s:.3f}" for s in own.spacing_mm]
+        voxels = own.image_digest, own.label_digest, [f"{s:.3f}" for s in own.spacing_mm]
+        return *about, *voxels, *[row.attributes] * attributes
 
     return _digest(*(list(map(identity, rows)) for rows in (fold.sources, fold.tests)))
 
@@ -157,7 +159,8 @@ def scans_digest(fold: Fold, facts: Mapping[str, Facts]) -> str:
 def is_done(run: Run, design: Design, folder: Path) -> bool:
     """Return whether a run has scored all of its scans, with the settings that it has now."""
     own = folder / "runs" / run.place()
-    if run.method.masks or not ((own / RESULT).exists() and run.masks(folder).is_dir()):
+    lacks_masks = design.makes_masks and not run.masks(folder).is_dir()
+    if run.method.masks or lacks_masks or not (own / RESULT).exists():
         return False
     same = read_run_file(own / JOB)["settings_sha256"] == settings_digest(run, design)
     return same and not read_run_file(own / RESULT)["failures"]

@@ -15,15 +15,17 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from medisent.bundle.runs import FORMAT_VERSION, read_run_file
+from medisent.data.factor_phantom import write_factor_phantom
 from medisent.data.loading import RowReader
 from medisent.data.manifest import Manifests, missing_files, read_manifest, refuse
 from medisent.data.phantom import write_phantoms
 from medisent.data.survey import Facts, survey_row
 from medisent.engine.devices import choose_device
-from medisent.errors import ManifestError, MedisentWarning, OutputError, RunError
+from medisent.errors import ManifestError, MedisentWarning, OutputError, RunError, SettingsError
 from medisent.io.atomic import make_folder, refuse_existing, write_json
 from medisent.io.volume import PathLike
 from medisent.progress import map_in_threads
+from medisent.studies import maskless
 from medisent.studies.design import Design, read_design
 from medisent.studies.folds import Fold, make_folds, write_rows
 from medisent.studies.nnunet import export_nnunet
@@ -93,7 +95,9 @@ def study(
         warnings.warn(notice, MedisentWarning, stacklevel=2)
 
     own = [run for run in runs if not run.method.masks]
-    scans = {fold.name: scans_digest(fold, facts) for fold in folds}
+    scans = {
+        fold.name: scans_digest(fold, facts, attributes=not plan.makes_masks) for fold in folds
+    }
     jobs = {str(run): _job(run, plan, folder, device, scans[run.fold.name]) for run in own}
     with _locked(folder):
         if cluster:  # an earlier command's jobs may still be at work
@@ -112,7 +116,9 @@ def study(
                 (place / RESULT).unlink(missing_ok=True)
                 write_json(place / JOB, jobs[name])
             failures |= cluster.run(places) if cluster else run_workers(places, plan.file.jobs)
-        return conclude(plan, runs, folder, failures, notices)
+        return (conclude if plan.makes_masks else maskless.conclude)(
+            plan, runs, folder, failures, notices
+        )
 
 
 def dry_run(
@@ -141,7 +147,8 @@ def export(
     overwrite: bool,
 ) -> None:
     """Write each fold of a study in nnU-Net's layout, below `nnunet/`, and train nothing."""
-    plan = read_design(str(design), overrides)
+    if not (plan := read_design(str(design), overrides)).makes_masks:
+        raise SettingsError(f"The study {plan.name} makes no masks. Leave --export-nnunet out.")
     with tempfile.TemporaryDirectory() as scratch:
         runs = _runs(plan, manifest, dataset_dir, Path(scratch))
         export_nnunet(runs, output_dir / "nnunet", overwrite=overwrite)
@@ -153,7 +160,10 @@ def _runs(
     if not manifest:
         if not plan.file.phantom:
             raise ManifestError(f"The study {plan.name} needs a manifest. Give it after the name.")
-        manifest = write_phantoms(folder / "data", subjects=plan.file.phantom, held_out="")
+        if plan.file.phantom == "factors":
+            manifest = write_factor_phantom(folder / "data")
+        else:
+            manifest = write_phantoms(folder / "data", subjects=plan.file.phantom, held_out="")
     rows = read_manifest(manifest, dataset_dir)
     targets = {own.settings.data.target for own in plan.methods.values() if own.settings}
     if len(targets) == 1 and plan.file.protocol == "official":  # no run reads these labels
@@ -162,7 +172,7 @@ def _runs(
             for row in rows
         ]
     refuse(missing_files(rows))
-    return make_runs(plan, make_folds(rows, plan.file))
+    return make_runs(plan, make_folds(rows, plan.file, masks=plan.makes_masks))
 
 
 def _survey(folds: Sequence[Fold]) -> dict[str, Facts]:
@@ -235,6 +245,7 @@ def _job(run: Run, plan: Design, folder: Path, device: str, scans_sha256: str) -
         "values": json.loads(json.dumps(run.values(), default=str)),
         "trains": run.trains,
         "adapt_norm": run.method.adapt_norm,
+        "floor": run.method.name == plan.baseline and run.seed == plan.seeds[0],
         "device": device,
         "tolerance_mm": plan.file.tolerance_mm,
     }

@@ -15,10 +15,11 @@ from typing import Any
 
 from medisent.bundle import runs
 from medisent.bundle.launch import train
-from medisent.data.manifest import read_manifest
+from medisent.data.manifest import Row, read_manifest
 from medisent.errors import MedisentError, RunError
 from medisent.evaluation.codes import code_scores
 from medisent.evaluation.evaluate import evaluate_rows
+from medisent.evaluation.findings import assess
 from medisent.evaluation.masks import MaskFolder
 from medisent.io.atomic import write_json
 from medisent.studies.schedule import JOB, RESULT
@@ -40,8 +41,25 @@ def work(folder: Path) -> None:
     if not (about.exists() and (provenance := runs.read_run_file(about))["finished"]):
         raise RunError("The run whose weights this uses has not finished. Repeat the command.")
     changes = {} if job["trains"] else {"model": job["values"]["model"]}
-    model = load(weights, job["device"], overrides=changes).needs(Segmenter)
-    rows = read_manifest(fold / "test.csv")
+    model, rows = load(weights, job["device"], overrides=changes), read_manifest(fold / "test.csv")
+    if isinstance(model, Segmenter):
+        result = _score_masks(model, rows, masks, job)
+    else:
+        others = read_manifest(fold / "train.csv") if job["floor"] else []
+        found = assess(
+            model, model.inputs(rows, "all", None), others, None, folder / "test", overwrite=True
+        )
+        result = {name: getattr(found, name).to_csv(index=False) for name in ("scores", "summary")}
+        result["failures"] = found.failures
+    training = {key: provenance[key] for key in ("steps", "minutes", "subjects")}
+    write_json(
+        folder / RESULT, {"format_version": runs.FORMAT_VERSION, "training": training} | result
+    )
+
+
+def _score_masks(
+    model: Segmenter, rows: list[Row], masks: Path, job: dict[str, Any]
+) -> dict[str, Any]:
     inputs = [own for own in model.inputs(rows, "all", None) if own.row.label]
     failures: dict[str, str] = {}
     inputs.sort(key=lambda own: own.row.domain)
@@ -57,14 +75,11 @@ def work(folder: Path) -> None:
         tolerance_mm=job["tolerance_mm"],
         overwrite=False,
     )
-    result = {
-        "format_version": runs.FORMAT_VERSION,
+    return {
         "scores": scored.scores.to_csv(index=False),
         "failures": failures | scored.failures,
         "codes": code_scores(model, inputs) if job["trains"] else {},
-        "training": {key: provenance[key] for key in ("steps", "minutes", "subjects")},
     }
-    write_json(folder / RESULT, result)
 
 
 def _end_with_parent() -> None:

@@ -20,6 +20,8 @@ from medisent.tasks.loading import load
 logger = logging.getLogger(__name__)
 
 FORMATS = ("onnx", "torchscript", "bundle")
+#: The tasks that need a site or attributes beside the image.
+UNTRACED = ("harmonisation", "counterfactual")
 #: What a zipped bundle takes from the run as it is. Nothing else can get into it.
 COPIED = (
     runs.WEIGHTS, runs.STYLES, "LICENSE", "docs/README.md", "docs/data_license.txt",
@@ -30,7 +32,7 @@ COPIED = (
 def export(
     run: PathLike,
     output_dir: PathLike,
-    formats: str | Sequence[str] = FORMATS,
+    formats: str | Sequence[str] | None = None,
     *,
     overwrite: bool = False,
 ) -> dict[str, Path]:
@@ -39,35 +41,44 @@ def export(
     Args:
         run: The folder that training wrote, or `cardiac_cine`.
         output_dir: Gets `model.onnx`, `model.ts` and `<run's name>.zip`.
-        formats: Some of `onnx`, `torchscript` and `bundle`.
+        formats: Some of `onnx`, `torchscript` and `bundle`. By default all that suit the run.
         overwrite: Whether existing files may be replaced.
     """
-    folder, wanted = find_run(run), _chosen(formats)
+    folder, wanted = find_run(run), _chosen(FORMATS if formats is None else formats)
+    model = load(folder, "cpu")
+    if not (traced := model.settings.model.TASK not in UNTRACED):
+        if formats is not None and wanted != ["bundle"]:
+            raise SettingsError(
+                f"A {model.settings.bundle.name} run takes more than an image, so one graph cannot "
+                "stand for it. Give --format bundle."
+            )
+        wanted = ["bundle"]
     name = re.sub(r"[^\w-]", "_", folder.resolve().name)
     files = dict(zip(FORMATS, ("model.onnx", "model.ts", f"{name}.zip"), strict=True))
     paths = {kind: Path(output_dir).expanduser() / files[kind] for kind in wanted}
     refuse_existing(*paths.values(), overwrite=overwrite)
     if "onnx" in wanted:
         require_extra("Export to ONNX", "onnx", "onnx", "onnxruntime")
-    model = load(folder, "cpu")
     configs, data = _configs(folder, model.settings), model.settings.data
     described = {f"{own}.json": configs[f"configs/{own}.json"] for own in ("metadata", "inference")}
     channels = model.settings.model.channels(data)
-    images, made, errors = graphs.sample_images(channels, data.patch_size or []), {}, {}
+    fixed, made, errors = model.settings.model.FIXED_SIZE, {}, {}
+    images = graphs.sample_images(channels, data.patch_size or [], fixed=fixed)
     if "onnx" in wanted:
         made["onnx"], errors["ONNX"] = graphs.to_onnx(model.network, images, described)
-    if wanted != ["onnx"]:
+    if traced and wanted != ["onnx"]:
         script = graphs.to_torchscript(model.network, images, described)
         made["torchscript"], errors["TorchScript"] = script
     if "bundle" in wanted:
         content = {own: (folder / own).read_bytes() for own in COPIED if (folder / own).exists()}
         content |= {own: text.encode() for own, text in configs.items()}
-        made["bundle"] = _zipped(name, content | {"models/model.ts": made["torchscript"]})
+        content |= {"models/model.ts": made["torchscript"]} if traced else {}
+        made["bundle"] = _zipped(name, content)
     for kind, path in paths.items():
         write_bytes(path, made[kind])
         logger.info("Wrote %s.", path)
-    differences = ", ".join(f"{kind} {error:.1e}" for kind, error in errors.items())
-    logger.info("Largest difference from torch, at three sizes: %s.", differences)
+    if differences := ", ".join(f"{kind} {error:.1e}" for kind, error in errors.items()):
+        logger.info("Largest difference from torch, at three sizes: %s.", differences)
     return paths
 
 

@@ -19,6 +19,8 @@ from medisent.tasks.transforms import Scan, load_scan
 
 #: How many sets of tiles a scan's contrast is the mean of.
 DRAWS = 16
+#: The share of the remaining gap that a correction adds.
+DAMPING = 0.8
 
 
 class Look(NamedTuple):
@@ -57,8 +59,8 @@ class Harmoniser(Model):
         if (domain, modality) not in self.sites:
             own = " and ".join(own or "unnamed" for name, own in self.sites if name == domain)
             raise SettingsError(
-                f"Of {domain}, this run knows {own} scans, and this one is {modality or 'unnamed'}. "
-                "Say which it is with --modality or the `modality` column, or choose another --site."
+                f"Of {domain}, this run knows {own} scans, and this is {modality or 'unnamed'}. "
+                "Name it with --modality or the `modality` column, or choose another --site."
             )
         index, parts = self.sites.index((domain, modality)), self._parts
         return Look(parts[0].typical[index : index + 1], parts[1].sites[index].span)
@@ -66,7 +68,7 @@ class Harmoniser(Model):
     def look_of(self, volume: Volume) -> Look:
         """Return the contrast of one scan."""
         zero, unit = intensity_scale(volume.array, self.settings.data)
-        image, random = self._image(volume, 0, (zero, zero + unit)), np.random.default_rng(0)
+        image, random = self._image(volume, (zero, zero + unit)), np.random.default_rng(0)
         tiles = np.stack([draw_tiles(image[0].numpy(), random) for _ in range(DRAWS)])
         measures = measure_tiles(torch.from_numpy(tiles), DARK).mean(0, True)
         return Look(measures.to(self.device), (zero, zero + unit))
@@ -96,28 +98,38 @@ class Harmoniser(Model):
         )
         return self.rendered(load_scan(scan, series), look)
 
-    @torch.inference_mode()
     def rendered(self, volume: Volume, look: Look) -> Volume:
-        """Only the change goes through the network's grid, so finer detail and outliers stay."""
-        own, network, frames = self.look_of(volume), self._parts[0], []
-        grid = NetworkGrid.of(volume, self.settings.data.spacing_mm or ())
-
-        def render(images: Tensor) -> Tensor:
-            return network.render(network.anatomy(images, own.measures), look.measures)
-
-        for frame in track(range(volume.frames), "Harmonising frames"):
-            image = self._image(volume, frame, own.span)[None]
-            made = blend_widely(image.to(self.device), render, self.settings.model.spatial_dims)
-            values = (volume.at(frame).array.astype(np.float32) - own.span[0]) / np.ptp(own.span)
-            frames.append(values + grid.values((made.cpu() - image)[0, 0]))
+        """The first frame is rendered and measured, and the request corrected by the gap."""
+        own, asked, tried = self.look_of(volume), look.measures, []
+        for _ in range(self._parts[1].corrections + 1):
+            first = self._frame(volume.at(0), own, asked)
+            gap = look.measures - self.look_of(replace(volume.at(0), array=first)).measures
+            tried.append((float(gap.norm()), asked, first))
+            asked = asked + DAMPING * gap
+        _, asked, first = min(tried, key=lambda each: each[0])
+        later = track(range(1, volume.frames), "Harmonising frames")
+        frames = [first, *(self._frame(volume.at(frame), own, asked) for frame in later)]
         array = np.stack(frames, -1).reshape(volume.array.shape) * np.ptp(look.span) + look.span[0]
         array = array.clip(min=0) if look.span[0] >= 0 else array
         return replace(volume, array=array.astype(np.float32), classes={}, flags=(), synthetic=True)
+
+    @torch.inference_mode()
+    def _frame(self, volume: Volume, own: Look, measures: Tensor) -> np.ndarray:
+        """Only the change goes through the network's grid, so finer detail and outliers stay."""
+        network, image = self._parts[0], self._image(volume, own.span)[None]
+
+        def render(images: Tensor) -> Tensor:
+            return network.render(network.anatomy(images, own.measures), measures)
+
+        made = blend_widely(image.to(self.device), render, self.settings.model.spatial_dims)
+        grid = NetworkGrid.of(volume, self.settings.data.spacing_mm or ())
+        values = (volume.array.astype(np.float32) - own.span[0]) / np.ptp(own.span)
+        return values + grid.values((made.cpu() - image)[0, 0])
 
     @property
     def _parts(self) -> tuple[Any, Any]:
         return self.network, self.settings.model
 
-    def _image(self, volume: Volume, frame: int, span: tuple[float, float]) -> Tensor:
+    def _image(self, volume: Volume, span: tuple[float, float]) -> Tensor:
         data = self.settings.data.model_copy(update={"normalisation": "window", "window": span})
-        return NetworkGrid.of(volume, data.spacing_mm or ()).image([volume.at(frame)], data)
+        return NetworkGrid.of(volume, data.spacing_mm or ()).image([volume.at(0)], data)

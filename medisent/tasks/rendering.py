@@ -14,13 +14,13 @@ from medisent.data.loading import RowReader
 from medisent.engine.ranks import ALONE, Ranks
 from medisent.errors import SettingsError
 from medisent.io.atomic import make_folder, refuse_existing
+from medisent.io.tables import write_table
 from medisent.io.volume import Volume
 from medisent.reports.changes import Change, change_of, write_changes_report
 from medisent.tasks.harmoniser import Harmoniser
 from medisent.tasks.imaginer import Counterfactual, Imaginer
 from medisent.tasks.inputs import Input, refuse_replacing
 from medisent.tasks.outcome import Failures, for_each, refuse_if_all_failed
-from medisent.tasks.tabulating import write_table
 from medisent.tasks.transforms import load_scan
 
 logger = logging.getLogger(__name__)

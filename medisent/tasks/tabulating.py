@@ -12,7 +12,7 @@ import torch
 from medisent.data.loading import RowReader
 from medisent.engine.ranks import ALONE, Ranks
 from medisent.io.atomic import make_folder, refuse_existing
-from medisent.io.tables import write_csv
+from medisent.io.tables import write_table
 from medisent.reports.classification import Evidence, write_classification_report
 from medisent.tasks.inputs import Input
 from medisent.tasks.outcome import Failures, for_each, refuse_if_all_failed
@@ -30,11 +30,6 @@ def view_table(own: Input, slices: Sequence[np.ndarray]) -> pd.DataFrame:
     frames = np.arange(first, first + len(slices)).repeat(list(map(len, slices)))
     about = {name: getattr(own.row, name) for name in ("case", "subject", "domain")}
     return pd.DataFrame(about | {"frame": frames, "slice": np.concatenate(slices)})
-
-
-def write_table(path: Path, table: pd.DataFrame) -> None:
-    """Write a table as CSV."""
-    write_csv(path, table.columns, table.itertuples(index=False))
 
 
 def _reserve(paths: Sequence[Path], overwrite: bool, ranks: Ranks) -> None:

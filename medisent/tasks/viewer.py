@@ -152,7 +152,7 @@ class Coder(Viewer):
 
     @torch.inference_mode()
     def intervene(self, codes: Any, concept: str, value: float) -> np.ndarray:
-        """For CausalVAE: set a concept, in its deviations from the mean, and let the rest follow."""
+        """For CausalVAE: set a concept, in deviations from its mean, and let the rest follow."""
         if concept not in (concepts := self.outputs[: len(self.options.names())]):
             raise RunError(
                 f"This run's concepts are {', '.join(concepts) or 'none'}, not {concept!r}."

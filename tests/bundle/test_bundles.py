@@ -70,14 +70,9 @@ def test_bundles_pass_monais_own_checks(name, run):
 
 @pytest.mark.parametrize("name", recipe_names())
 def test_recipes_are_valid(name):
-    bundle = find_bundle(
-        {
-            "munit": "munit",
-            "t1": "registration",
-            "lgg": "pseudo_healthy",
-            "pseudo": "pseudo_healthy",
-        }.get(name.split("_")[0], "sdnet")
-    )
+    homes = {"munit": "munit", "t1": "registration", "acdc_counterfactual": "counterfactual"}
+    homes |= {"lgg": "pseudo_healthy", "pseudo": "pseudo_healthy", "lgg_fusion": "dafnet"}
+    bundle = find_bundle(homes.get(name) or homes.get(name.split("_")[0], "sdnet"))
     assert check_settings(bundle, read_recipe(name)) != check_settings(bundle)
 
 

@@ -36,6 +36,12 @@ BUNDLES = {
     "munit": ("modalities", MUNIT | {"model.shared": False, "data.source": "a"}),
     "registration": ("pairs", REGISTRATION | {"data.source": "a", "data.target": "b"}),
     "pseudo_healthy": ("heads", SMALL | {"model.critic_steps": 2, "training.steps": 6}),
+    "dafnet": ("pairs", TINY),
+    "harmonisation": ("blobs", TINY),
+    "midnet": ("blobs", TINY | {"model.target": "domain", "model.independence": "mine"}),
+    "counterfactual": ("blobs", TINY | {"model.graph": {"image": ["domain"]}}),
+    "vae": ("blobs", TINY | {"model.objective": "factor"}),
+    "infogan": ("blobs", TINY),
 }
 #: With these, no term depends on which other patches are in the batch, but for the batch's Dice.
 PLAIN = TINY | {"model.norm": "group", "training.steps": 3}

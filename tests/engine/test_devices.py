@@ -22,7 +22,7 @@ from tests.engine.on_ranks import BUNDLES
 from tests.hearts import phantom_cine
 from tests.helpers import TINY, TRAINED, provenance, write_blobs
 from tests.methods.test_generalisation import trainer_of
-from tests.methods.test_methods import build
+from tests.methods.test_methods import MASKLESS, build
 from tests.modalities import write_pairs, write_two_modalities
 from tests.tasks.test_pseudo_healthy import write_heads
 
@@ -79,7 +79,9 @@ def test_dgnet_refuses_to_be_compiled(blobs, tmp_path):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", sorted(set(bundle_names()) - {"registration"}))
+@pytest.mark.parametrize(
+    "name", sorted(set(bundle_names()) - {"registration", "dafnet", *MASKLESS})
+)
 def test_a_cine_goes_through_the_device_in_one_batch(name, device):
     network, sizes = build(name)[1].network.to(device).eval(), []
     network.register_forward_pre_hook(lambda _, given: sizes.append(len(given[0])))

@@ -90,7 +90,7 @@ def test_monai_algo_trains_and_evaluates_a_bundle_as_it_is(blobs, run, tmp_path)
 @pytest.mark.parametrize("name", bundle_names())
 def test_the_style_networks_exist_and_the_output_does_not_depend_on_them(name):
     method = build(name)[1].eval()
-    image = torch.rand(1, 1 + (name == "registration"), 16, 16)
+    image = torch.rand(1, 1 + (name in ("registration", "dafnet")), 16, 16)
     before, state = method.network(image), method.network.state_dict()
     for part in method.STYLE:
         own = [tensor for key, tensor in state.items() if f"{key}.".startswith(f"{part}.")]

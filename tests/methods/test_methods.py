@@ -6,15 +6,21 @@ import medisent
 from medisent.bundle.catalogue import bundle_names, find_bundle, read_recipe
 from medisent.bundle.settings import check_settings
 from medisent.data.augmentation import apply_gamma
-from medisent.data.batch import Batch, Lesions, Sides
+from medisent.data.batch import Batch, Lesions, Sides, Swatches
+from medisent.data.swatches import DARK, SIDE, TISSUE
 from medisent.evaluation.explain import solidity
 from medisent.evaluation.probes import encode
 from tests.helpers import TINY, TRAINED, blob, read_rows
 
+MASKLESS = ("counterfactual", "harmonisation", "infogan", "midnet", "vae")
+OBJECTIVES = "plain", "beta", "annealed", "dip_i", "dip_ii", "factor", "joint", "ml", "rf"
+OBJECTIVES += "pro_vlae", "causal", "lie"
+
 
 def build(bundle, *layers, **model):
     widths = {} if bundle == "registration" else {"widths": [8, 16]}
-    given = {"model": widths | model, "data": {"classes": ["a", "b"]}}
+    data = {"classes": ["a", "b"]} if bundle not in MASKLESS else {"patch_size": 16}
+    given = {"model": widths | model, "data": data}
     settings = check_settings(find_bundle(bundle), *layers, given)
     return settings, settings.build()
 
@@ -23,16 +29,23 @@ def batch_for(method, unlabelled=1, device="cpu"):
     torch.manual_seed(0)
     unlabelled *= bool(method.streams.unlabelled)
     count, size = 3 + unlabelled, [16] * method.model.spatial_dims
+    count += count == 3 and method.model.TASK == "encoding"  # a whole group
     twice = method.streams.restyled and min(method.streams.restyled + unlabelled, count)
     label, annotated = torch.randint(3, (count, *size)), torch.ones(count, 2, dtype=bool)
     label[:unlabelled], annotated[:unlabelled] = -1, False
-    image, zeros = torch.rand(count, 1, *size), torch.zeros(count, dtype=int)
+    image, zeros = torch.rand(count, 1 + method.model.FUSES, *size), torch.zeros(count, dtype=int)
     tensors = image, label, annotated, image[:twice] ** 2, zeros, zeros
     two = image[:2], image[:2] ** 2, torch.arange(2), label[-1:], annotated[-1:]
     sides, pairs = Sides(*(t.to(device) for t in two)), torch.rand(1, 2, *size).to(device)
     hinted = torch.rand(3, 3, *size)
     four = hinted[:1], annotated[-1:, 0], hinted[1:], label[-2:]
     more = {"sides": sides, "pairs": pairs, "lesions": Lesions(*(t.to(device) for t in four))}
+    tiles = image, torch.rand(count, TISSUE + DARK, SIDE, SIDE), torch.arange(count) % 2
+    columns = 3 if method.model.TASK == "counterfactual" else 2
+    more["swatches"] = Swatches(*(tensor.to(device) for tensor in tiles))
+    more["attributes"] = (torch.rand(count, columns) < 0.5).float().to(device)
+    if getattr(method.model, "time", None):
+        more["growth"] = image[:4].unflatten(0, (2, 2)).to(device)
     return Batch(*(tensor.to(device) for tensor in tensors), unlabelled, **more)
 
 
@@ -50,6 +63,13 @@ VARIANTS = [(name, {}) for name in bundle_names()] + [
     ("munit", {"strategy": "translation", "decoder": "spade", "consistency": 1}),
     ("registration", {"diffeomorphic": True}),
     ("pseudo_healthy", {"paired": False, "gated": False, "adversary": "wgan_gp"}),
+    ("dafnet", {"fusion": "max", "aligned": False}),
+    ("midnet", {"independence": "mine"}),
+    ("midnet", {"plain": True}),
+    ("infogan", {"contrastive": True, "orojar": True, "categories": 3}),
+    ("vae", {"time": "year"}),
+    *(("vae", {"objective": name}) for name in OBJECTIVES),
+    *(("sdnet", {"regulariser": name}) for name in (*OBJECTIVES[1:6], "tc")),
 ]
 
 
@@ -67,9 +87,10 @@ def test_contract(bundle, model, dims):
             g.isfinite().all() for g in torch.autograd.grad(sum(update.terms.values()), weights)
         )
     assert not groups
-    image, channels = (batch.pairs, dims) if bundle == "registration" else (batch.image, 3)
-    output = method.network.eval()(image)
-    assert output.shape == (len(image), channels, *image.shape[2:])
+    image = batch.pairs if bundle == "registration" else batch.image
+    output, channels = method.network.eval()(image), len(settings.model.outputs(settings.data))
+    size = () if bundle in ("vae", "infogan", "midnet") else image.shape[2:]
+    assert output.shape == (len(image), channels, *size)
     assert torch.equal(output, method.network(image))
 
 

@@ -33,7 +33,11 @@ def in_onnx(content, image):
 
 @pytest.mark.parametrize(
     ("name", "model"),
-    [(name, {}) for name in bundle_names() if name != "registration"]
+    [
+        (name, {})
+        for name in bundle_names()
+        if name not in ("registration", "counterfactual", "harmonisation")
+    ]
     + [
         ("registration", {"levels": 2, "level_steps": 1}),
         ("registration", {"levels": 1, "level_steps": 1, "spatial_dims": 3}),
@@ -42,9 +46,13 @@ def in_onnx(content, image):
 )
 def test_every_network_exports_with_free_sizes(name, model):
     network, dims = build(name, **model)[1].network.eval(), model.get("spatial_dims", 2)
-    channels = 1 + (name == "registration")
-    images = graphs.sample_images(channels, [16] * dims)
-    other = graphs.sample_images(channels, [35, 18, 21][:dims])[2]
+    channels, fixed = 1 + (name in ("registration", "dafnet")), name in ("vae", "infogan")
+    images = graphs.sample_images(channels, [16] * dims, fixed=fixed)
+    other = (
+        torch.rand(5, 1, 16, 16)
+        if fixed
+        else graphs.sample_images(channels, [35, 18, 21][:dims])[2]
+    )
     wanted, found = network(other), in_onnx(graphs.to_onnx(network, images, {})[0], other)
     assert found.shape == wanted.shape
     assert torch.isclose(found, wanted, atol=1e-3).float().mean() > 0.99

@@ -1,0 +1,109 @@
+"""Comparing the runs of a study whose methods classify or encode. The unit is the run."""
+
+import io
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from medisent.bundle.runs import read_run_file
+from medisent.errors import MedisentError
+from medisent.evaluation.summary import ALL
+from medisent.metrics import factors
+from medisent.reports.runs import write_runs_report
+from medisent.studies.design import Design
+from medisent.studies.results import Study, training_facts
+from medisent.studies.schedule import RESULT, Run
+from medisent.tasks.outcome import Failures, listing, noting_failure
+
+logger = logging.getLogger(__name__)
+
+KEYS = ["method", "seed", "fold", "domain"]
+#: The score that leads each task's report, and columns that are counts and not scores.
+MAIN, COUNTS = {"classification": "auc", "encoding": "mig"}, ["subjects", "slices"]
+
+
+def conclude(
+    design: Design, runs: Sequence[Run], folder: Path, failed: Failures, notices: Sequence[str]
+) -> Study:
+    """Write the tables and the report, from every run but the failed ones."""
+    failures, parts, records, codes = dict(failed), [], [], {}
+    task = design.methods[design.baseline].task
+    for run in (run for run in runs if str(run) not in failed):
+        with noting_failure(str(run), failures):
+            result = read_run_file(folder / "runs" / run.place() / RESULT)
+            own = pd.read_csv(io.StringIO(result["summary"]), converters={"domain": str})
+            keys = {"method": run.method.name, "seed": run.seed, "fold": run.fold.name}
+            if task == "encoding":
+                # PCA and ICA stand as methods of their own.
+                names = own.pop("code").replace("model", run.method.name)
+                own = own.assign(**keys | {"method": names}, domain=run.fold.name)
+                table = pd.read_csv(io.StringIO(result["scores"]))
+                codes[run.method.name, run.fold.name, run.seed] = table.iloc[:, 4:].to_numpy()
+            else:
+                own = own[own["domain"] != ALL].assign(**keys)
+            parts.append(own[[*KEYS, *own.columns.drop(KEYS)]])
+            records.append(keys | training_facts(result))
+            failures |= {f"{run}, {case}": cause for case, cause in result["failures"].items()}
+    if not parts:
+        raise MedisentError(f"None of the {len(runs)} runs gave scores:\n{listing(failures)}")
+    scores = pd.concat(parts, ignore_index=True).drop_duplicates(KEYS)
+    if ranks := _udr(codes):
+        own_keys = scores[["method", "fold", "seed"]].itertuples(index=False, name=None)
+        scores["udr"] = [ranks.get(key, np.nan) for key in own_keys]
+    main = MAIN[task] if MAIN[task] in scores else "psnr"
+    study = Study(
+        scores,
+        _summary(scores),
+        _differences(scores, design.baseline, main),
+        pd.DataFrame(records),
+        failures,
+    )
+    study.write(folder)
+    notices = [*notices, *(f"{name} is in no score: {why}" for name, why in failures.items())]
+    tables = study.scores, study.summary, study.differences
+    logger.info(write_runs_report(folder, design.name, *tables, main=main, notices=notices))
+    logger.info("Report: %s", folder / "report.html")
+    return study
+
+
+def _udr(codes: dict[tuple[str, str, int], np.ndarray]) -> dict[tuple[str, str, int], float]:
+    """Rank each run against its method's other seeds. Half a mean's variance stands for its KL."""
+    found: dict[tuple[str, str, int], float] = {}
+    for pair in {key[:2] for key in codes}:
+        own = {key: value for key, value in codes.items() if key[:2] == pair}
+        if len(own) > 1 and len(set(map(len, own.values()))) == 1:
+            with noting_failure("", {}):  # too few views
+                ranks = factors.udr([*own.values()], kls=[v.var(0) / 2 for v in own.values()])
+                found |= dict(zip(own, ranks.tolist(), strict=True))
+    return found
+
+
+def _by_seed(scores: pd.DataFrame) -> pd.DataFrame:
+    """Return the means over folds, and as `all` those over domains, for a seed that has each."""
+    measures = scores.columns.drop([*KEYS, *COUNTS], errors="ignore")
+    each = scores.groupby(["method", "seed", "domain"], sort=False)[measures].mean()
+    seeds, count = each.groupby(["method", "seed"], sort=False), scores["domain"].nunique()
+    whole = seeds.mean().where(seeds.count() == count).assign(domain=ALL).reset_index()
+    return pd.concat([whole, each.reset_index()]) if count > 1 else whole
+
+
+def _summary(scores: pd.DataFrame) -> pd.DataFrame:
+    groups = _by_seed(scores).drop(columns="seed").groupby(["method", "domain"], sort=False)
+    table = groups.mean().join(groups.std().add_suffix("_sd"))
+    return pd.concat([groups.size().rename("seeds"), table], axis=1).reset_index()
+
+
+def _differences(scores: pd.DataFrame, baseline: str, main: str) -> pd.DataFrame:
+    table = _by_seed(scores)
+    base = table.loc[table["method"] == baseline, ["seed", "domain", main]]
+    pairs = table[table["method"] != baseline].merge(
+        base, on=["seed", "domain"], suffixes=("", "_base")
+    )
+    gains = (pairs[main] - pairs[f"{main}_base"]).groupby(
+        [pairs["method"], pairs["domain"]], sort=False
+    )
+    found = gains.agg(seeds="count", difference="mean", low="min", high="max")
+    return found.reset_index().assign(baseline=baseline, score=main)

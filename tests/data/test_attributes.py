@@ -1,0 +1,47 @@
+"""A manifest's further columns, however they were typed."""
+
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from medisent import MedisentError
+from medisent.data.attributes import as_number, cell, describe, moment
+from medisent.data.manifest import Row
+
+
+def rows(*cells):
+    return [Row(str(n), str(n), Path(), attributes={"x": str(own)}) for n, own in enumerate(cells)]
+
+
+@given(st.floats(allow_nan=False, allow_infinity=False))
+def test_a_number_reads_with_a_point_or_a_comma(number):
+    assert as_number(repr(number)) == as_number(f" {number!r} ".replace(".", ",")) == number
+
+
+def test_spellings_of_one_category_are_one_level():
+    typed = rows("DCM", "dcm", "nor", "N/A", "")
+    about = describe("x", typed)
+    assert about.levels == ("DCM", "nor")
+    assert [about.shown(about.parse(cell(row, "x"))) for row in typed] == [
+        "DCM",
+        "DCM",
+        "nor",
+        None,
+        None,
+    ]
+    assert describe("x", rows(10, "2.0", "2", "1,0")).levels == ("1", "2", "10")
+
+
+def test_many_or_broken_numbers_are_no_categories():
+    assert {describe("x", own).kind for own in (rows(*range(13)), rows(1, 2.5))} == {"number"}
+    with pytest.raises(MedisentError, match="'7O' is no number"):
+        describe("x", rows(*range(20), "7O"))
+
+
+def test_dates_give_an_order_only_as_iso():
+    early, late, unclear = rows("2023-12-31", "2024-01-02", "01/02/2024")
+    assert moment(late, "x") - moment(early, "x") == 2
+    with pytest.raises(MedisentError, match="no order in time"):
+        moment(unclear, "x")

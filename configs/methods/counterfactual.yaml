@@ -27,7 +27,9 @@ training:
   weights:
     reconstruction: 1
     kl: 3
-    effectiveness: 30
+    independence: 1000
+    sparsity: 10
+    effectiveness: 50
     attributes: 1
     gain: 1
     reader: 1

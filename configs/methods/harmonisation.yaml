@@ -15,7 +15,7 @@ data:
   artefacts: {}
   patch_size: [48]
 training:
-  minutes: 10
+  minutes: 6
   keep: last
   muon_rate: 0.005
   learning_rate: 0.001

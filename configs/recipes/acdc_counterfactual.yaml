@@ -4,7 +4,7 @@ model:
     lv_ml: [group, phase]
     image: [lv_ml]
   centred: label
-  latents: 48
+  latents: 4
   widths: [16, 32, 48]
 data:
   normalisation: percentile
@@ -13,6 +13,6 @@ data:
   rotation_degrees: 30
   gamma: 1.3
 training:
-  minutes: 8
-  batch_size: 32
-  weights: {effectiveness: 300}
+  minutes: 4
+  batch_size: 64
+  weights: {effectiveness: 100, independence: 3000, sparsity: 0}

@@ -3,7 +3,7 @@ protocol: official
 phantom: factors
 seeds: [0, 1, 2]
 jobs: 2
-training: {minutes: 2.5}
+training: {minutes: 2}
 methods:
   plain: {bundle: vae, model: {objective: plain}}
   beta: {bundle: vae, model: {objective: beta}}

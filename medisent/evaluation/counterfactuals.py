@@ -136,7 +136,6 @@ def assess(
         )
     (test, failures), reader = _read(model, inputs), RowReader()
     read, before = _reader(model, _read(model, others)[0]), test.values
-    lowest = -np.inf if model.settings.data.normalisation == "zscore" else 0
 
     def measured(images: Tensor, do: Callable[[int], dict[str, Any]]) -> Tensor:
         values = read(images, test.owners)
@@ -152,8 +151,8 @@ def assess(
     for index, (name, about) in enumerate(model.attributes.items()):
         after = model.intervened(before, {index: before[donors, index]})
         there = before[test.owners], after[test.owners]
-        made = (test.images + model.change(test.images, *there)).clamp(min=lowest)
-        undone = (made + model.change(made, *there[::-1])).clamp(min=lowest)
+        made = (test.images + model.change(test.images, *there)).clamp(min=0)
+        undone = (made + model.change(made, *there[::-1])).clamp(min=0)
         found = measured(made, lambda at: {name: about.shown(float(after[at, index]))})  # noqa: B023
         moved, left = (
             torch.zeros(len(before)).index_add(

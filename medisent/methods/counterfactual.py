@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 import torch
 from pydantic import BeforeValidator, Field, field_validator
 from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
 
 from medisent.data.attributes import Attribute, cell
 from medisent.data.batch import Batch
@@ -14,7 +15,7 @@ from medisent.data.manifest import Row
 from medisent.data.plan import Plan
 from medisent.data.settings import DataSettings
 from medisent.errors import ManifestError, SettingsError
-from medisent.losses.disentanglement import Posterior, gaussian_kl
+from medisent.losses.disentanglement import Posterior, gaussian_kl, hsic
 from medisent.losses.latent import gaussian_error
 from medisent.methods.base import Update
 from medisent.methods.viewing import ViewMethod, ViewSettings
@@ -72,9 +73,11 @@ class CounterfactualSettings(ViewSettings):
         return [[names.index(own) for own in graph.get(name, ())] for name in [*names, IMAGE]]
 
     def choose(self, rows: Sequence[Row], data: DataSettings) -> tuple[list[Row], DataSettings]:
-        """A counterfactual is one image."""
+        """A counterfactual is one image, with no value below 0."""
         if data.channels and data.channels[1:]:
             raise SettingsError("A counterfactual is of one modality. Name one in data.channels.")
+        if data.normalisation == "zscore":
+            raise SettingsError("Counterfactuals need data.normalisation `window` or `percentile`.")
         return super().choose(rows, data)
 
     def resolved(self, plan: Plan) -> Self:
@@ -143,10 +146,17 @@ class CounterfactualMethod(ViewMethod):
         rebuilt, moved = network.decode(*both).split([len(image), count])
         ratio = network.scale(both[1][-count:]) / network.scale(causes[:count])
         imagined = (moved + ratio * (image - rebuilt)[:count]).clamp(min=0)
+        # The aim is what the reader finds in the other view: shapes need show no more than that.
+        with torch.no_grad():
+            shown = [
+                own if own.shape[1] == 1 else own.softmax(1) for own in network.read(image[-count:])
+            ]
         terms = {
             "reconstruction": gaussian_error(rebuilt, image, self.model.deviation),
             "kl": gaussian_kl(noise.mean, noise.log_var),
-            "effectiveness": self._misread(imagined, others),
+            "independence": hsic(noise.mean, causes),
+            "sparsity": network.reliance(),
+            "effectiveness": self._misread(imagined, shown),
         }
         yield Update("network", terms)
         with torch.autocast("cuda" if image.is_cuda else "cpu", enabled=False):
@@ -157,7 +167,11 @@ class CounterfactualMethod(ViewMethod):
         gain = (network.gain(causes) - brightness(image).log()).square().mean()
         yield Update(
             "attributes",
-            {"attributes": surprise, "gain": gain, "reader": self._misread(noisy, values)},
+            {
+                "attributes": surprise,
+                "gain": gain,
+                "reader": self._misread(noisy, [values[at] for at in network.parents[-1]]),
+            },
         )
 
     def _surprise(self, values: list[Tensor], jitter: float) -> Tensor:
@@ -171,14 +185,10 @@ class CounterfactualMethod(ViewMethod):
             [own.surprise(v, network.causes(values, at)) for at, (own, v) in each]
         ).sum(0)
 
-    def _misread(self, image: Tensor, values: list[Tensor]) -> Tensor:
-        wanted = [values[at] for at in self.network.parents[-1]]
-        read = self.network.read(image)
+    def _misread(self, image: Tensor, wanted: list[Tensor]) -> Tensor:
         errors = [
-            (a - b).square().mean()
-            if b.shape[1] == 1
-            else -(b * a.log_softmax(1)).sum(1).mean() / 10
-            for a, b in zip(read, wanted, strict=True)
+            (a - b).square().mean() if b.shape[1] == 1 else cross_entropy(a, b) / 10
+            for a, b in zip(self.network.read(image), wanted, strict=True)
         ]
         return torch.stack(errors).sum()
 

@@ -24,7 +24,7 @@ from medisent.networks.sdnet import StyleEncoder
 from medisent.settings import per_axis
 
 #: The patches of a step that are rebuilt.
-DECODED = 2
+DECODED = 1
 
 
 class DAFNetSettings(SegmentationSettings):
@@ -37,7 +37,7 @@ class DAFNetSettings(SegmentationSettings):
     fusion: Fusion = Field("learned", description="A `learned` correction, or the `max` anatomy")
     aligned: bool = Field(True, description="Align the anatomies before fusing them")
     fused: int = Field(
-        3, ge=1, le=1024, description="Patches of a batch whose further modalities are read"
+        2, ge=1, le=1024, description="Patches of a batch whose further modalities are read"
     )
 
     @model_validator(mode="after")

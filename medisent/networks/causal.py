@@ -5,8 +5,16 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
+from medisent.fields import warp
+from medisent.networks.aligner import Aligner
 from medisent.networks.vae import bounded
 from medisent.networks.vectors import Encoder, Generator, dense
+
+
+#: How far above its brightness a decoded image can go.
+HEADROOM = 1.2
+#: How much finer the residue's movement is than the aligner's usual one.
+FINER = 3.0
 
 
 def brightness(image: Tensor) -> Tensor:
@@ -104,6 +112,7 @@ class CausalModel(nn.Module):
         self.gain = nn.Linear(given, channels)
         for weights in self.gain.parameters():
             nn.init.zeros_(weights)
+        self.aligner = Aligner()
         self.reader = Encoder(channels, size, [max(w // 2, 4) for w in widths], given)
 
     def causes(self, values: Sequence[Tensor], of: int = -1) -> Tensor:
@@ -144,13 +153,25 @@ class CausalModel(nn.Module):
 
     def decode(self, noise: Tensor, causes: Tensor) -> Tensor:
         """Return the mean image."""
-        return self.scale(causes) * self.generator(torch.cat([noise, causes], 1))
+        shapes = (self.generator(torch.cat([noise, causes], 1)) - 1).sigmoid()
+        return HEADROOM * self.scale(causes) * shapes
+
+    def reliance(self) -> Tensor:
+        """Return the summed size of the decoder's weights for each parent of the image."""
+        sizes = [self.levels[at] or 1 for at in self.parents[-1]]
+        weights = next(self.generator.parameters())[:, -sum(sizes) :]
+        return torch.stack([own.norm() for own in weights.split(sizes, 1)]).sum()
 
     def change(self, image: Tensor, causes: Tensor, others: Tensor) -> Tensor:
-        """Return what other parents add to an image. What the decoder leaves out is only scaled."""
-        noise = self.encode(image, causes)[0]
-        ratio = self.scale(others) / self.scale(causes)
-        return self.decode(noise, others) + ratio * (image - self.decode(noise, causes)) - image
+        """Return what other parents add to an image.
+
+        What the decoder leaves out moves with what it draws, or old edges would stay as ghosts.
+        """
+        noise, old, new = self.encode(image, causes)[0], self.scale(causes), self.scale(others)
+        before, after = self.decode(noise, causes) / old, self.decode(noise, others) / new
+        field = self.aligner(before, after, [FINER] * (image.ndim - 2))
+        change = new * (after + warp(image / old - before, field)) - image
+        return change * (causes != others).any(1).view(-1, *[1] * (image.ndim - 1))
 
     def forward(self, image: Tensor) -> Tensor:
         """Rebuild an image, with the parents that are read from it."""

@@ -11,43 +11,13 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from medisent.fields import along_axes, gaussian_weights, regrid, warp
+from medisent.fields import warp
+from medisent.networks.aligner import Aligner
 from medisent.networks.blocks import conv
-from medisent.networks.matcher import Step
 from medisent.networks.sdnet import StyleEncoder
 from medisent.networks.unet import UNet
 
 Fusion = Literal["learned", "max"]
-#: For each step of the alignment: the anatomies' blur, and its window, in the finest voxels.
-SCHEDULE = ((6.0, 30.0), (4.0, 24.0), (2.0, 18.0), (1.0, 14.0))
-#: The field has a point for so many of the anatomy's voxels along each axis.
-COARSER = 4
-
-
-class Aligner(nn.Module):
-    """Finds the smooth field that best matches two anatomies. It has nothing to learn."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.steps = nn.ModuleList(Step(window, learnt=False) for _, window in SCHEDULE)
-
-    @torch.no_grad()
-    def forward(self, moving: Tensor, fixed: Tensor, steps: Sequence[float]) -> Tensor:
-        """Match channel probabilities whose voxels are `steps` of the finest ones long."""
-        size = fixed.shape[2:]
-        extent = [n * step for n, step in zip(size, steps, strict=True)]
-        field = fixed.new_zeros(fixed.shape[0], len(size), *(n // COARSER + 1 for n in size))
-        with torch.autocast("cuda" if field.is_cuda else "cpu", enabled=False):
-            for (sigma, _), step in zip(SCHEDULE, self.steps, strict=True):
-                blurs = [
-                    gaussian_weights(n, n, field.new_ones(()) * sigma / length)
-                    for n, length in zip(size, extent, strict=True)
-                ]
-                # Blurring flattens the slopes, against which the step's damping is set.
-                both = [(8 + 4 * sigma) * along_axes(own, blurs) for own in (moving, fixed)]
-                trusted = (torch.cat([own, torch.ones_like(own[:, :1])], 1) for own in both)
-                field = field + step(*trusted, field, extent)
-        return regrid(field, size)
 
 
 class DAFNet(nn.Module):

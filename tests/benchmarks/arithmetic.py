@@ -35,6 +35,7 @@ def mixes(run, healthy, rare, folder):
         yield replace(
             row,
             subject=f"mixed_{row.subject}",
+            case=name,
             image=image.save(folder / f"{name}.nii.gz", overwrite=True),
             label=label.save(folder / f"{name}_gt.nii.gz", overwrite=True),
             classes={key: (value,) for key, value in model.classes.items()},
@@ -52,7 +53,11 @@ def main(manifest, folder, *seeds):
             if not (run := folder / f"{name}_{seed}").exists():
                 added = []
                 if name == "copies":
-                    added = [replace(r, subject=f"copy{n}") for n in range(EACH) for r in rare]
+                    added = [
+                        replace(r, subject=f"copy{n}", case=f"copy{n}_{r.case}")
+                        for n in range(EACH)
+                        for r in rare
+                    ]
                 elif name == "mixes":
                     added = list(mixes(first, healthy, rare, folder / f"scans_{seed}"))
                 write_rows(listed := folder / f"{name}_{seed}.csv", common + rare + added)

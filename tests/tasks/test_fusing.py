@@ -7,7 +7,7 @@ import torch
 import medisent
 from medisent.fields import warp
 from medisent.metrics.segmentation import dice
-from medisent.networks.dafnet import Aligner
+from medisent.networks.aligner import Aligner
 from tests.helpers import TINY, read_rows, save, write_rows
 
 AFFINE = np.diag([1.5, 1.5, 6, 1])

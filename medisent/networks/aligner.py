@@ -1,0 +1,40 @@
+"""Matching two sets of maps by a smooth field, with no learning."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from medisent.fields import along_axes, gaussian_weights, regrid
+from medisent.networks.matcher import Step
+
+#: For each step of the alignment: the maps' blur, and its window, in the finest voxels.
+SCHEDULE = ((6.0, 30.0), (4.0, 24.0), (2.0, 18.0), (1.0, 14.0))
+#: The field has a point for so many of the maps' voxels along each axis.
+COARSER = 4
+
+
+class Aligner(nn.Module):
+    """Finds the smooth field that takes the moving maps to the fixed ones."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps = nn.ModuleList(Step(window, learnt=False) for _, window in SCHEDULE)
+
+    @torch.no_grad()
+    def forward(self, moving: Tensor, fixed: Tensor, steps: Sequence[float]) -> Tensor:
+        """Match maps of about 0 to 1, whose voxels are `steps` of the finest ones long."""
+        size = fixed.shape[2:]
+        extent = [n * step for n, step in zip(size, steps, strict=True)]
+        field = fixed.new_zeros(fixed.shape[0], len(size), *(n // COARSER + 1 for n in size))
+        with torch.autocast("cuda" if field.is_cuda else "cpu", enabled=False):
+            for (sigma, _), step in zip(SCHEDULE, self.steps, strict=True):
+                blurs = [
+                    gaussian_weights(n, n, field.new_ones(()) * sigma / length)
+                    for n, length in zip(size, extent, strict=True)
+                ]
+                # Blurring flattens the slopes, against which the step's damping is set.
+                both = [(8 + 4 * sigma) * along_axes(own, blurs) for own in (moving, fixed)]
+                trusted = (torch.cat([own, torch.ones_like(own[:, :1])], 1) for own in both)
+                field = field + step(*trusted, field, extent)
+        return regrid(field, size)

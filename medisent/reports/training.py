@@ -37,7 +37,7 @@ def training_blocks(history: History) -> list[Block]:
         axes[0, 0].plot(*curve(name), ".-", color=colour(index), label=literal(name[4:]))
     axes[0, 0].legend(frameon=False, fontsize=9)
     tidy(axes[0, 0], "", "step")
-    text = "3D Dice of the averaged weights on the validation subjects, on the network's grid."
+    text = "Scores of the averaged weights on the validation subjects, on the network's grid."
     return [Block("Validation", text, figure), losses]
 
 

@@ -276,3 +276,34 @@ def test_a_run_of_a_later_format_is_refused(moved):
     (moved / "provenance.json").write_text('{"format_version": 99}')
     with pytest.raises(MedisentError, match="Upgrade"):
         medisent.load(moved)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "options", "written"),
+    [
+        ("harmonisation", {}, {"site": "b"}, "harmonised.csv"),
+        ("midnet", {"model::target": "domain"}, {}, "scans.csv"),
+        ("infogan", {"model::categories": 3}, {}, "codes.csv"),
+        (
+            "counterfactual",
+            {"model::graph": {"lv_ml": ["domain"]}, "model::centred": "label"},
+            {"do": "domain=b"},
+            "counterfactuals.csv",
+        ),
+    ],
+)
+def test_bundles_without_masks_train_resume_tune_and_infer(
+    blobs, tmp_path, name, settings, options, written
+):
+    run, out, given = tmp_path / "run", tmp_path / "out", {"manifest": str(blobs)}
+    for steps in (2, 4):
+        typed = TYPED | settings | {"training::steps": steps, "resume": True}
+        bundle_run(BUNDLES / name / "configs/train.json", **given, **typed, output_dir=str(run))
+    assert provenance(run)["steps"] == 4
+    tuned = medisent.train(str(run), blobs, tmp_path / "tuned", None, {"training.steps": 1})
+    given |= {"bundle_root": str(tuned), "output_dir": str(out)}
+    bundle_run(tuned / "configs/inference.json", **given, **options)
+    assert {row["subject"] for row in read_rows(out / written)} == {"s5", "s6", "s7"}
+    if name == "midnet":
+        bundle_run(tuned / "configs/evaluate.json", **given, overwrite=True)
+        assert [row["domain"] for row in read_rows(out / "summary.csv")] == ["all", "a", "b"]

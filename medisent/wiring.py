@@ -102,7 +102,8 @@ def network(bundle: str, model: dict[str, Any], data: dict[str, Any]) -> nn.Modu
 @_refusing
 def inferer(bundle: str, model: dict[str, Any]) -> Inferer:
     """Return the sliding-window inferer."""
-    return _settings(bundle, model=model).model.inferer()
+    data = find_bundle(bundle).values["data"]
+    return _settings(bundle, model=model, data=data).model.inferer()
 
 
 @_refusing

@@ -16,6 +16,7 @@ from medisent.bundle.tuning import Donor
 from medisent.io.atomic import write_text
 from medisent.methods.viewing import ViewSettings
 from medisent.resources import BUNDLES, CONFIGS
+from medisent.settings import per_axis
 
 WIRING = {
     "train": ("common", "train"),
@@ -76,7 +77,7 @@ def _metadata(settings: Settings) -> dict[str, Any]:
             "type": "image",
             **own,
             "num_channels": len(channels),
-            "spatial_shape": data.patch_size or [64] * settings.model.spatial_dims,
+            "spatial_shape": per_axis(data.patch_size or [64], settings.model.spatial_dims),
             "dtype": "float32",
             "is_patch_data": not views,
             "channel_def": {str(index): name for index, name in enumerate(channels)},

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,25 +17,8 @@ from medisent.data.cutting import Cutter, choose, send
 from medisent.data.manifest import Row
 from medisent.data.pseudo import PseudoLabels
 from medisent.data.settings import DataSettings
-from medisent.data.views import Views
+from medisent.data.views import Sampling, Views
 from medisent.errors import ManifestError
-
-
-class Sampling(NamedTuple):
-    """How a method's batches are made up.
-
-    Attributes:
-        balanced: Whether each level of the first attribute is drawn as often.
-        unknown: Whether the views that lack it then count as one more level, or are left out.
-        group: `subject`, or the attribute that each run of `group_size` views has in common.
-        time: The attribute that orders a subject's scans, if the batch is to have `growth`.
-    """
-
-    balanced: bool = False
-    unknown: bool = True
-    group: str | None = None
-    group_size: int = 1
-    time: str | None = None
 
 
 def stored_size(data: DataSettings) -> tuple[int, ...]:

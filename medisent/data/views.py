@@ -28,6 +28,23 @@ from medisent.progress import track
 VOXELS_AT_ONCE = 2**18
 
 
+class Sampling(NamedTuple):
+    """How a method's batches are made up.
+
+    Attributes:
+        balanced: Whether each level of the first attribute is drawn as often.
+        unknown: Whether the views that lack it then count as one more level, or are left out.
+        group: `subject`, or the attribute that each run of `group_size` views has in common.
+        time: The attribute that orders a subject's scans, if the batch is to have `growth`.
+    """
+
+    balanced: bool = False
+    unknown: bool = True
+    group: str | None = None
+    group_size: int = 1
+    time: str | None = None
+
+
 class Framing(NamedTuple):
     """Where a scan's views are, and what is known of each.
 

@@ -41,7 +41,9 @@ class CounterfactualSettings(ViewSettings):
         description="Each attribute's causes. Those of `image` are by default all",
     )
     latents: int = Field(16, ge=1, le=512, description="The length of the image's own noise")
-    deviation: Positive = Field(0.1, description="Of the Gaussian likelihood of each voxel")
+    deviation: Positive = Field(
+        0.1, description="Of each voxel's likelihood, as a share of the brightness"
+    )
     jitter: NonNegative | None = Field(
         None, description="Noise on the numbers, in deviations. Default: less for more subjects"
     )
@@ -144,26 +146,25 @@ class CounterfactualMethod(ViewMethod):
             torch.cat([causes, network.causes(others)]),
         )
         rebuilt, moved = network.decode(*both).split([len(image), count])
-        ratio = network.scale(both[1][-count:]) / network.scale(causes[:count])
-        imagined = (moved + ratio * (image - rebuilt)[:count]).clamp(min=0)
-        # The aim is what the reader finds in the other view: shapes need show no more than that.
+        # The aim is what the reader finds in the other view as it is rebuilt. Any higher aim
+        # would make the decoder exaggerate.
         with torch.no_grad():
-            shown = [
-                own if own.shape[1] == 1 else own.softmax(1) for own in network.read(image[-count:])
-            ]
+            read = network.read(rebuilt[-count:])
+            shown = [own if own.shape[1] == 1 else own.softmax(1) for own in read]
+        scale = network.scale(causes)  # so that a dim image counts as much as a bright one
         terms = {
-            "reconstruction": gaussian_error(rebuilt, image, self.model.deviation),
+            "reconstruction": gaussian_error(rebuilt / scale, image / scale, self.model.deviation),
             "kl": gaussian_kl(noise.mean, noise.log_var),
-            "independence": hsic(noise.mean, causes),
+            # Of the sample: HSIC is blind to scale, so it would shrink the means to nothing.
+            "independence": hsic(noise.sample, causes),
             "sparsity": network.reliance(),
-            "effectiveness": self._misread(imagined, shown),
+            "effectiveness": self._misread(moved, shown),
         }
         yield Update("network", terms)
         with torch.autocast("cuda" if image.is_cuda else "cpu", enabled=False):
             surprise = self._surprise(values, self.model.jitter or 0).mean()
-        noisy = image + 0.05 * network.scale(causes) * torch.randn_like(
-            image
-        )  # or faint patterns would fool it
+        # A reader of clean images would be fooled by faint patterns.
+        noisy = image + 0.05 * scale * torch.randn_like(image)
         gain = (network.gain(causes) - brightness(image).log()).square().mean()
         yield Update(
             "attributes",

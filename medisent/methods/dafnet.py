@@ -88,7 +88,7 @@ class DAFNetMethod(Segmentation):
         padded, axes = [network.unet.pad(own[:count]) for own in others], [*range(2, first.ndim)]
         whole, *maps = network.maps([first, *(torch.cat([x, x[:1].flip(axes)]) for x in padded)])
         # The aligner would hide it if a modality's maps drifted aside. Its mirror image shows it.
-        drifts = [network.anatomy(own[:1]) - network.anatomy(own[-1:]).flip(axes) for own in maps]
+        drifts = [self._shapes(own[:1]) - self._shapes(own[-1:]).flip(axes) for own in maps]
         has_first, present = presence(batch.image)[0], presence(batch.image[:count])
         maps = network.align([own[:count] for own in (whole, *maps)], present)
 
@@ -110,6 +110,11 @@ class DAFNetMethod(Segmentation):
         image = first_present(batch.image[:count].split(1, 1), present)
         other = first_present([*maps[1:], reference], [*present[1:], present[0]])
         yield Update("network", terms | self._rebuilding(image, reference, other))
+
+    def _shapes(self, maps: Tensor) -> Tensor:
+        """The anatomy and the background. A mirror would swap classes that have sides."""
+        background = maps[:, : self.network.classes].softmax(1)[:, :1]
+        return torch.cat([self.network.anatomy(maps), background], 1)
 
     def _rebuilding(self, image: Tensor, own: Tensor, other: Tensor) -> dict[str, Tensor]:
         """Rebuild an image from its own anatomy, and from another modality's aligned one."""

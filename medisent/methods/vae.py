@@ -14,7 +14,7 @@ from medisent.data.batch import Batch
 from medisent.data.manifest import Row
 from medisent.data.plan import Plan
 from medisent.data.settings import DataSettings
-from medisent.data.view_batches import Sampling
+from medisent.data.views import Sampling
 from medisent.errors import SettingsError
 from medisent.losses import latent
 from medisent.losses.disentanglement import Posterior, gaussian_kl

@@ -13,8 +13,7 @@ from medisent.data.attributes import Attribute, describe, with_volumes
 from medisent.data.manifest import Row
 from medisent.data.plan import Plan, plan_without_masks
 from medisent.data.settings import DataSettings
-from medisent.data.view_batches import Sampling
-from medisent.data.views import Framing, Views
+from medisent.data.views import Framing, Sampling, Views
 from medisent.errors import SettingsError
 from medisent.methods.base import Mapper, Method
 from medisent.methods.settings import ModelSettings, Widths

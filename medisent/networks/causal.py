@@ -10,7 +10,6 @@ from medisent.networks.aligner import Aligner
 from medisent.networks.vae import bounded
 from medisent.networks.vectors import Encoder, Generator, dense
 
-
 #: How far above its brightness a decoded image can go.
 HEADROOM = 1.2
 #: How much finer the residue's movement is than the aligner's usual one.

@@ -67,7 +67,7 @@ class DAFNet(nn.Module):
         maps = self.unet.decode([torch.cat(own) for own in zip(*levels, strict=True)])
         maps = maps.float().contiguous()
         if not self.training:
-            return list(maps.unflatten(0, (len(images), -1)).unbind(0))
+            return list(maps.view(len(images), -1, *maps.shape[1:]).unbind(0))
         return list(maps.split(list(map(len, images))))
 
     def anatomy(self, maps: Tensor) -> Tensor:

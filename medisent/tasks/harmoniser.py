@@ -68,10 +68,12 @@ class Harmoniser(Model):
     def look_of(self, volume: Volume) -> Look:
         """Return the contrast of one scan."""
         zero, unit = intensity_scale(volume.array, self.settings.data)
-        image, random = self._image(volume, (zero, zero + unit)), np.random.default_rng(0)
+        return Look(self._measured(volume, (zero, zero + unit)), (zero, zero + unit))
+
+    def _measured(self, volume: Volume, span: tuple[float, float]) -> Tensor:
+        image, random = self._image(volume, span), np.random.default_rng(0)
         tiles = np.stack([draw_tiles(image[0].numpy(), random) for _ in range(DRAWS)])
-        measures = measure_tiles(torch.from_numpy(tiles), DARK).mean(0, True)
-        return Look(measures.to(self.device), (zero, zero + unit))
+        return measure_tiles(torch.from_numpy(tiles), DARK).mean(0, True).to(self.device)
 
     def harmonise(
         self,
@@ -103,7 +105,8 @@ class Harmoniser(Model):
         own, asked, tried = self.look_of(volume), look.measures, []
         for _ in range(self._parts[1].corrections + 1):
             first = self._frame(volume.at(0), own, asked)
-            gap = look.measures - self.look_of(replace(volume.at(0), array=first)).measures
+            # Scaling it anew would hide an offset, which would then grow with each correction.
+            gap = look.measures - self._measured(replace(volume.at(0), array=first), (0, 1))
             tried.append((float(gap.norm()), asked, first))
             asked = asked + DAMPING * gap
         _, asked, first = min(tried, key=lambda each: each[0])

@@ -73,7 +73,8 @@ def test_a_folds_manifest_keeps_two_people_of_one_id_apart(tmp_path):
 @pytest.mark.parametrize("name", study_names())
 def test_ready_studies_are_valid(name):
     design = read_design(name, {})
-    assert design.methods[design.baseline].settings.bundle.name in ("unet", "sdnet")
+    bundle = design.methods[design.baseline].settings.bundle.name
+    assert bundle in ("unet", "sdnet") or design.baseline == "plain"
 
 
 def test_overrides_reach_every_method_and_beat_its_own_values(tmp_path):

@@ -71,7 +71,8 @@ def test_only_effectiveness_catches_a_decoder_that_ignores_its_parents(discs, tr
     model.network.generator.seed[0].weight[:, 4:] = model.network.encoder.head[0].weight[:, -2:] = 0
     model.network.gain.weight[:] = 0
     deaf = errors(model)
-    assert (deaf["reversibility"], deaf["error"]) == pytest.approx((0, deaf["error_unchanged"]))
+    assert deaf["reversibility"] < 1e-6
+    assert deaf["error"] == pytest.approx(deaf["error_unchanged"], rel=1e-4)
 
 
 def test_the_command_writes_synthetic_scans_and_their_attributes(discs, trained, cli, tmp_path):

@@ -40,7 +40,7 @@ class CounterfactualSettings(ViewSettings):
         max_length=100,
         description="Each attribute's causes. Those of `image` are by default all",
     )
-    latents: int = Field(16, ge=1, le=512, description="The length of the image's own noise")
+    latents: int = Field(24, ge=1, le=512, description="The length of the image's own noise")
     deviation: Positive = Field(
         0.1, description="Of each voxel's likelihood, as a share of the brightness"
     )

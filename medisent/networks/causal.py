@@ -13,7 +13,9 @@ from medisent.networks.vectors import Encoder, Generator, dense
 #: How far above its brightness a decoded image can go.
 HEADROOM = 1.2
 #: How much finer the residue's movement is than the aligner's usual one.
-FINER = 3.0
+FINER = 6.0
+#: How quickly the residue fades where the decoded image changes.
+FADE = 2.0
 
 
 def brightness(image: Tensor) -> Tensor:
@@ -164,12 +166,15 @@ class CausalModel(nn.Module):
     def change(self, image: Tensor, causes: Tensor, others: Tensor) -> Tensor:
         """Return what other parents add to an image.
 
-        What the decoder leaves out moves with what it draws, or old edges would stay as ghosts.
+        What the decoder leaves out moves with what it draws, and fades where that changes.
+        Otherwise old edges would stay as ghosts.
         """
         noise, old, new = self.encode(image, causes)[0], self.scale(causes), self.scale(others)
         before, after = self.decode(noise, causes) / old, self.decode(noise, others) / new
         field = self.aligner(before, after, [FINER] * (image.ndim - 2))
-        change = new * (after + warp(image / old - before, field)) - image
+        pool = nn.functional.max_pool2d if image.ndim == 4 else nn.functional.max_pool3d
+        kept = (-FADE * pool((after - before).abs(), 3, 1, 1)).exp()
+        change = new * (after + kept * warp(image / old - before, field)) - image
         return change * (causes != others).any(1).view(-1, *[1] * (image.ndim - 1))
 
     def forward(self, image: Tensor) -> Tensor:

@@ -58,6 +58,13 @@ def test_an_effect_follows_its_cause_but_not_the_other_way(trained):
     assert "beyond" in model.counterfactual(scan, known, {"radius": 9}).flags[0]
 
 
+def test_the_code_holds_what_the_attributes_do_not(trained):
+    network, causes = medisent.load(trained).network, torch.zeros(2, 2)
+    images = torch.tensor(np.stack([disc(4.25, 0.7, by) for by in (-1, 1)])).movedim(3, 1)
+    left, right = network.decode(network.encode(images, causes)[0], causes)
+    assert torch.cosine_similarity((left - right).ravel(), -images.diff(dim=0).ravel(), 0) > 0.7
+
+
 def test_only_effectiveness_catches_a_decoder_that_ignores_its_parents(discs, trained, tmp_path):
     def errors(model, **options):
         summary = medisent.evaluate(discs, model, **options).summary.set_index(["set", "of"])

@@ -28,11 +28,11 @@ def mix(
     """Render a new labelled scan from two, with an sdnet run; marked as synthetic."""
     from medisent.io.atomic import refuse_existing
     from medisent.reports.changes import write_mix_report
-    from medisent.tasks.inputs import refuse_replacing
+    from medisent.tasks.inputs import files_of, refuse_replacing
 
     names = "mixed.nii.gz", "mixed_gt.nii.gz", "report.html"
     paths = [output.expanduser() / name for name in names]
-    refuse_replacing(paths, [], recipient, donor, *labels or ())
+    refuse_replacing(paths, files_of([], recipient, donor, *labels or ()))
     refuse_existing(*paths, overwrite=overwrite)
     own, scans = medisent.load(model, device), [medisent.read_volume(p) for p in (recipient, donor)]
     made = medisent.mix(

@@ -66,9 +66,9 @@ def paint_lesion(
 ) -> None:
     """Paint a mask's lesion into a scan, marked as synthetic."""
     from medisent.io.atomic import refuse_existing
-    from medisent.tasks.inputs import refuse_replacing
+    from medisent.tasks.inputs import files_of, refuse_replacing
 
-    refuse_replacing([output := output.expanduser()], [], scan, mask)
+    refuse_replacing([output := output.expanduser()], files_of([], scan, mask))
     refuse_existing(output, overwrite=overwrite)
     medisent.load(model, device).paint(scan, mask, series=series).save(output, overwrite=overwrite)
     typer.echo(f"Wrote {output}.", err=True)

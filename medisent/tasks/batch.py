@@ -17,7 +17,7 @@ from medisent.io.volume import Volume, save_volume, voxel_digest
 from medisent.networks.munit import TARGET
 from medisent.reports.page import is_page
 from medisent.tasks import measuring
-from medisent.tasks.inputs import Input
+from medisent.tasks.inputs import Input, files_of, refuse_replacing
 from medisent.tasks.outcome import Failures, for_each, noting_failure, refuse_if_all_failed
 from medisent.tasks.segmenter import Segmenter
 from medisent.tasks.segs import remove_segs, write_segs
@@ -69,13 +69,11 @@ def segment_all(
         if measures and has_lv:
             measuring.earlier_rows(table, overwrite=overwrite)
         make_folder(output_dir)
-    reader = RowReader()
-    sources = {p.resolve() for own in inputs for p in (own.row.image, own.row.label) if p}
+    reader, sources = RowReader(), files_of(inputs)
 
     def work(own: Input) -> _Done:
         path = output_dir / f"{own.row.case}.nii.gz"
-        if path.resolve() in sources:
-            raise OutputError(f"{path} is one of the inputs. Choose another output folder.")
+        refuse_replacing([path], sources)
         volumes, model = own.read(reader), segmenter.expecting(own.row.modality, TARGET)
         page, measured, problem = path.with_name(f"{own.row.case}.html"), None, Failures()
         made = _write_mask(model, volumes, path, page, reports=reports, overwrite=overwrite)

@@ -10,7 +10,7 @@ from medisent.engine.ranks import ALONE, Ranks
 from medisent.io.atomic import make_folder, refuse_existing
 from medisent.reports.synthesis import SynthesisView, synthesis_view, write_synthesis_report
 from medisent.tasks.healer import Healer
-from medisent.tasks.inputs import Input, refuse_replacing
+from medisent.tasks.inputs import Input, files_of, refuse_replacing
 from medisent.tasks.outcome import Failures, for_each, refuse_if_all_failed
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ def heal_all(
     }
     outputs = [output_dir / "report.html", *(path for own in paths.values() for path in own)]
     with ranks.agreeing():
-        refuse_replacing(outputs, inputs)
+        refuse_replacing(outputs, files_of(inputs))
         refuse_existing(*outputs, overwrite=overwrite)
         make_folder(output_dir)
     reader, counter = RowReader(), itertools.count()

@@ -83,10 +83,15 @@ def of_modality(inputs: Sequence[Input], modality: str | None) -> list[Input]:
     return [own._replace(row=replace(own.row, modality=name)) for own in chosen]
 
 
-def refuse_replacing(outputs: Sequence[Path], inputs: Sequence[Input], *more: Path | None) -> None:
-    """Raise if an output is one of the scans, their labels or the further files."""
-    files = [path for own in inputs for path in (own.row.image, own.row.label)]
-    sources = {path.resolve() for path in (*files, *more) if path}
+def files_of(inputs: Sequence[Input], *more: Path | None) -> set[Path]:
+    """Return where the scans' channels and labels are, and the further files."""
+    rows = [row for own in inputs for row in (own.row, *own.row.extra)]
+    files = [path for row in rows for path in (row.image, row.label)]
+    return {path.resolve() for path in (*files, *more) if path}
+
+
+def refuse_replacing(outputs: Sequence[Path], sources: set[Path]) -> None:
+    """Raise if an output is one of the `files_of` the inputs."""
     for path in outputs:
         if path.resolve() in sources:
             raise OutputError(f"{path} is one of the inputs. Choose another output folder.")

@@ -15,7 +15,7 @@ from medisent.io.read import read_label
 from medisent.io.resample import resample
 from medisent.io.volume import Volume
 from medisent.reports.registration import Alignment, write_registration_report
-from medisent.tasks.inputs import Input, refuse_replacing
+from medisent.tasks.inputs import Input, files_of, refuse_replacing
 from medisent.tasks.outcome import Failures, for_each, refuse_if_all_failed
 from medisent.tasks.registrar import Registrar, Registration
 from medisent.tasks.transforms import load_scan
@@ -76,7 +76,7 @@ def _claim(
     """Return the paths of `OUTPUTS` and then of the labels, if all may be written."""
     names = unique_names([(f"warped_{formats.stem(path)}", path) for path in labels])
     paths = [folder / name for name in (*OUTPUTS, *(f"{name}.nii.gz" for name in names))]
-    refuse_replacing(paths, [], *sources)
+    refuse_replacing(paths, files_of([], *sources))
     refuse_existing(*paths, overwrite=overwrite)
     return paths
 

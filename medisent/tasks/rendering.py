@@ -19,7 +19,7 @@ from medisent.io.volume import Volume
 from medisent.reports.changes import Change, change_of, write_changes_report
 from medisent.tasks.harmoniser import Harmoniser
 from medisent.tasks.imaginer import Counterfactual, Imaginer
-from medisent.tasks.inputs import Input, refuse_replacing
+from medisent.tasks.inputs import Input, files_of, refuse_replacing
 from medisent.tasks.outcome import Failures, for_each, refuse_if_all_failed
 from medisent.tasks.transforms import load_scan
 
@@ -45,7 +45,7 @@ def _render_all(
     paths = {own.row.case: output_dir / f"{own.row.case}.nii.gz" for own in inputs}
     others = output_dir / table, output_dir / "report.html"
     with ranks.agreeing():
-        refuse_replacing(list(paths.values()), inputs, reference)
+        refuse_replacing(list(paths.values()), files_of(inputs, reference))
         refuse_existing(*paths.values(), *others, overwrite=overwrite)
         make_folder(output_dir)
     reader, shown = RowReader(), {own.row.case for own in inputs[:: -(-len(inputs) // SHOWN)]}

@@ -14,7 +14,7 @@ from medisent.io.atomic import make_folder, refuse_existing
 from medisent.io.volume import Volume
 from medisent.reports.cases import CaseView, case_view
 from medisent.reports.translation import write_translation_report
-from medisent.tasks.inputs import Input, of_modality, refuse_replacing
+from medisent.tasks.inputs import Input, files_of, of_modality, refuse_replacing
 from medisent.tasks.outcome import Failures, for_each, refuse_if_all_failed
 from medisent.tasks.transforms import load_scan
 from medisent.tasks.translator import Translator
@@ -42,7 +42,7 @@ def translate_all(
     inputs, like = of_modality(inputs, source), load_scan(reference) if reference else None
     paths = {own.row.case: output_dir / f"{own.row.case}.nii.gz" for own in inputs}
     with ranks.agreeing():
-        refuse_replacing(list(paths.values()), inputs, reference)
+        refuse_replacing(list(paths.values()), files_of(inputs, reference))
         refuse_existing(*paths.values(), report := output_dir / "report.html", overwrite=overwrite)
         make_folder(output_dir)
     reader, counter = RowReader(), itertools.count()

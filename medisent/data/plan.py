@@ -137,7 +137,7 @@ def _digest(
         own = facts[row.case]
         spacing = [f"{step:.3f}" for step in own.spacing_mm]
         label, side = row.label and own.label_digest, [row.modality] * bool(data.target)
-        side += [spelling(cell(row, name)) for name in attributes]
+        side += [spelling(cell(row, name)) for name in attributes] + ["healthy"] * row.is_healthy
         return [own.image_digest, spacing, label, row.classes, row.domain, *side]
 
     used = json.dumps([list(map(identity, rows)) for rows in parts])

@@ -35,7 +35,7 @@ def change_of(name: str, before: Volume, after: Volume, *, rescaled: bool = Fals
     old, new = (
         (own - low) / (high - low or 1) for own, (low, high) in zip((old, new), spans, strict=True)
     )
-    most = np.abs(new - old).sum((0, 1)).argmax()
+    most = np.abs((new - old) * (new + old)).sum((0, 1)).argmax()  # air counts for little
     return Change(name, old[..., most], new[..., most])
 
 

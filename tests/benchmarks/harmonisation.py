@@ -35,7 +35,7 @@ def compare(model, vendors, seeds):
             versions = {
                 "original": plain,
                 "histogram matching": replace(plain, array=match_histogram(plain.array, wanted)),
-                "harmonised": scaled(model.harmonise(scan, TARGET)),
+                "harmonised": scaled(model.harmonise(scan, f"vendor {TARGET}")),
             }
             for name, own in versions.items():
                 placed = resample(own, truth.array.shape, truth.affine)

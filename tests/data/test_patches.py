@@ -49,6 +49,14 @@ def test_test_rows_are_never_opened_and_change_nothing(tmp_path):
     assert (after.digest, after.data) == (before.digest, before.data)
 
 
+def test_marking_a_scan_healthy_changes_what_a_run_may_resume_on(blobs, tmp_path):
+    def digest(value):
+        rows = [row | {"healthy": value} for row in read_rows(blobs)]
+        return plan_of(write_rows(tmp_path / "m.csv", rows)).digest
+
+    assert plan_of(blobs).digest == digest("no") != digest("yes")
+
+
 def test_one_image_in_training_and_validation_is_warned_of(blobs, tmp_path):
     rows = read_rows(blobs)
     rows[4] |= {key: rows[0][key] for key in ("image", "label")}

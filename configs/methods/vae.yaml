@@ -4,6 +4,8 @@ references:
   - Kingma and Welling, Auto-encoding variational Bayes, ICLR 2014
   - Chen et al., Isolating sources of disentanglement in variational autoencoders, NeurIPS 2018
   - Zhao et al., Longitudinal self-supervised learning, Medical Image Analysis 71, 2021
+model:
+  widths: [8, 16, 32]
 data:
   rotation_degrees: 0
   mirror: false
@@ -15,10 +17,10 @@ data:
   gin: 0
   artefacts: {}
 training:
-  minutes: 4
+  minutes: 5
   batch_size: 64
   optimizer: adamw
-  learning_rate: 0.001
+  learning_rate: 0.002
   weight_decay: 0
   clip: 300
   keep: last
@@ -31,9 +33,9 @@ training:
     dip_ii: 30
     critic_tc: 20
     code_critic: 1
-    code_information: 1
-    total_correlation: 12
-    dimension_kl: 1
+    code_information: 0.5
+    total_correlation: 8
+    dimension_kl: 0.5
     category_capacity: 30
     relevance: 10
     relevance_entropy: 1

@@ -72,10 +72,17 @@ def main(manifest, folder, *seeds):
             if not (run := Path(folder, f"{name}_{seed}")).exists():
                 given = {"data.channels": channels, "training.seed": seed}
                 medisent.train(bundle, data / "all.csv", run, "lgg_fusion", given)
-            for given in ("both", "flair", "t1") if bundle == "dafnet" else ("both",):
-                scores = medisent.evaluate(data / f"{given}.csv", run).scores
-                found.append(scores.assign(run=name, given=given, seed=seed))
-    table = pd.concat(found)
+            for largest in (True, False):
+                model = medisent.load(run, overrides={"model.largest_component": largest})
+                for given in ("both", "flair", "t1") if bundle == "dafnet" else ("both",):
+                    scores = medisent.evaluate(data / f"{given}.csv", model).scores
+                    found.append(scores.assign(run=name, given=given, seed=seed, largest=largest))
+    for largest, table in pd.concat(found).groupby("largest"):
+        print("The largest piece of each mask:" if largest else "Whole masks:")
+        compare(table)
+
+
+def compare(table):
     print(table.pivot_table("dice", ["run", "given"], "seed", margins=True).round(3))
     both = table[table["given"] == "both"].pivot_table("dice", "subject", "run")
     for name in ("unet_flair", "unet_stacked"):

@@ -188,7 +188,7 @@ class CounterfactualMethod(ViewMethod):
 
     def _misread(self, image: Tensor, wanted: list[Tensor]) -> Tensor:
         errors = [
-            (a - b).square().mean() if b.shape[1] == 1 else cross_entropy(a, b) / 10
+            (a - b).square().mean() if b.shape[1] == 1 else cross_entropy(a, b) / 2
             for a, b in zip(self.network.read(image), wanted, strict=True)
         ]
         return torch.stack(errors).sum()

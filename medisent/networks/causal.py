@@ -158,10 +158,13 @@ class CausalModel(nn.Module):
         return HEADROOM * self.scale(causes) * shapes
 
     def reliance(self) -> Tensor:
-        """Return the summed size of the decoder's weights for each parent of the image."""
+        """Return the summed size of the decoder's weights for each number among its parents.
+
+        A category is free, or the decoder would drop it and have the code carry it.
+        """
         sizes = [self.levels[at] or 1 for at in self.parents[-1]]
-        weights = next(self.generator.parameters())[:, -sum(sizes) :]
-        return torch.stack([own.norm() for own in weights.split(sizes, 1)]).sum()
+        weights = next(self.generator.parameters())[:, -sum(sizes) :].split(sizes, 1)
+        return torch.stack([own.norm() * (own.shape[1] == 1) for own in weights]).sum()
 
     def change(self, image: Tensor, causes: Tensor, others: Tensor) -> Tensor:
         """Return what other parents add to an image.

@@ -8,6 +8,7 @@ import medisent
 from medisent.fields import warp
 from medisent.metrics.segmentation import dice
 from medisent.networks.aligner import Aligner
+from tests.bundle.test_bundles import _restore_logging, bundle_run  # noqa: F401
 from tests.helpers import TINY, read_rows, save, write_rows
 
 AFFINE = np.diag([1.5, 1.5, 6, 1])
@@ -86,3 +87,10 @@ def test_either_modality_alone_is_segmented_on_its_own_grid(manifest, trained, c
         tmp_path / "m.csv", [row for row in read_rows(manifest) if row["modality"] == "a"]
     )
     assert medisent.evaluate(only, trained).scores.query("`class` == 'disc'")["dice"].mean() > 0.9
+
+
+def test_the_bundle_gives_the_mask_of_the_api(manifest, trained, tmp_path):
+    given = {"bundle_root": str(trained), "manifest": str(manifest), "output_dir": str(tmp_path)}
+    bundle_run(trained / "configs/inference.json", **given)
+    mask = medisent.load(trained).segment({n: manifest.with_name(f"23{n}.nii") for n in "ab"})
+    np.testing.assert_array_equal(medisent.read_volume(tmp_path / "23a.nii.gz").array, mask.array)

@@ -141,13 +141,18 @@ def describe(name: str, rows: Sequence[Row]) -> Attribute:
     if len(levels) < 2:
         raise ManifestError(f"Every training row has the same {name}, so leave that attribute out.")
     numbers = np.array([number for key in levels if (number := as_number(key)) is not None])
-    if len(numbers) > FEW and len(numbers) < len(levels):
+    is_measure = len(numbers) > FEW or (numbers % 1).any()
+    if len(levels) > FEW and all(re.fullmatch(r"[+-]?[\d.,]+ ?\D{1,5}", key) for key in levels):
+        raise ManifestError(
+            f"{cells[0][0].place}: the {name} {cells[0][1]!r} has a unit. Give the numbers alone."
+        )
+    if is_measure and min(len(levels) / 2, FEW) < len(numbers) < len(levels):
         row, text = next(own for own in cells if as_number(own[1]) is None)
         raise ManifestError(
             f"{row.place}: the {name} {text!r} is no number, though the other rows' are. Correct "
             "it, or leave the cell empty."
         )
-    if len(numbers) == len(levels) and (len(numbers) > FEW or (numbers % 1).any()):
+    if len(numbers) == len(levels) and is_measure:
         values = np.array([as_number(text) for _, text in cells], float)
         scaled = np.log(values) if values.min() > 0 else values
         about = {"span": (values.min(), values.max()), "centre": scaled.mean()}

@@ -38,6 +38,11 @@ def test_many_or_broken_numbers_are_no_categories():
     assert {describe("x", own).kind for own in (rows(*range(13)), rows(1, 2.5))} == {"number"}
     with pytest.raises(MedisentError, match="'7O' is no number"):
         describe("x", rows(*range(20), "7O"))
+    with pytest.raises(MedisentError, match="'#VALUE!' is no number"):
+        describe("x", rows(70.5, 82, "#VALUE!"))
+    with pytest.raises(MedisentError, match="'040Y' has a unit"):
+        describe("x", rows(*(f"0{age}Y" for age in range(40, 60))))
+    assert describe("x", rows("1.5T", "3T")).kind == "category"
 
 
 def test_dates_give_an_order_only_as_iso():

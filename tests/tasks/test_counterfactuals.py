@@ -7,7 +7,7 @@ from torch.nn.functional import one_hot
 
 import medisent
 from medisent import MedisentError
-from medisent.networks.causal import Choice, Flow
+from medisent.networks.causal import CausalModel, Choice, Flow
 from tests.helpers import read_rows, save, write_rows
 
 GRAPH = {"brightness": ["radius"], "image": ["radius", "brightness"]}
@@ -136,3 +136,10 @@ def test_a_category_changes_only_to_one_that_gained_on_it():
     assert choice.rerun(had, even, even).equal(had)
     assert choice.rerun(had, even, skewed).argmax(1).tolist() == [2, 2, 2]
     assert choice.rerun(had, skewed, even).argmax(1).tolist()[:2] == [0, 1]
+
+
+def test_sparsity_presses_on_numbers_and_spares_categories():
+    network = CausalModel([3, 0], [[], [], [0, 1]], (1, [8, 8], [4]), 2)
+    network.reliance().backward()
+    pressed = network.generator.seed[0].weight.grad.any(0)
+    assert pressed.tolist() == [False] * (2 + 3) + [True]

@@ -39,6 +39,9 @@ class DAFNetSettings(SegmentationSettings):
     fused: int = Field(
         2, ge=1, le=1024, description="Patches of a batch whose further modalities are read"
     )
+    fused_steps: float = Field(
+        0.25, gt=0, le=1, description="The share of steps that read them, at twice the cost"
+    )
 
     @model_validator(mode="after")
     def _learns_from_labels(self) -> Self:
@@ -85,18 +88,22 @@ class DAFNetMethod(Segmentation):
         """The label is of a patch's first modality, and reaches the others through the warp."""
         network, count = self.network, min(self.model.fused, len(batch.image))
         first, *others = batch.image.split(1, 1)
-        padded, axes = [network.unet.pad(own[:count]) for own in others], [*range(2, first.ndim)]
-        whole, *maps = network.maps([first, *(torch.cat([x, x[:1].flip(axes)]) for x in padded)])
-        # The aligner would hide it if a modality's maps drifted aside. Its mirror image shows it.
-        drifts = [self._shapes(own[:1]) - self._shapes(own[-1:]).flip(axes) for own in maps]
         has_first, present = presence(batch.image)[0], presence(batch.image[:count])
-        maps = network.align([own[:count] for own in (whole, *maps)], present)
 
         def supervised(logits: Tensor, there: Tensor) -> Tensor:
             masks = network.unet.enlarge(logits[:, : network.classes], first.shape[2:]).softmax(1)
             label = torch.where(there[:, 0] > 0, batch.label[: len(masks)], -1)
             return dice_cross_entropy(masks, label, batch.annotated[: len(masks)])
 
+        if torch.rand(()) >= self.model.fused_steps:
+            whole = network.unet.decode(network.unet.encode(first)).float()
+            yield Update("network", {"segmentation": supervised(whole, has_first)})
+            return
+        padded, axes = [network.unet.pad(own[:count]) for own in others], [*range(2, first.ndim)]
+        whole, *maps = network.maps([first, *(torch.cat([x, x[:1].flip(axes)]) for x in padded)])
+        # The aligner would hide it if a modality's maps drifted aside. Its mirror image shows it.
+        drifts = [self._shapes(own[:1]) - self._shapes(own[-1:]).flip(axes) for own in maps]
+        maps = network.align([own[:count] for own in (whole, *maps)], present)
         further = list(zip(maps[1:], present[1:], strict=True))
         fixed = network.anatomy(reference := first_present(maps, present))
         apart = [((network.anatomy(own) - fixed).square() * there).sum(1) for own, there in further]

@@ -36,7 +36,7 @@ BUNDLES = {
     "munit": ("modalities", MUNIT | {"model.shared": False, "data.source": "a"}),
     "registration": ("pairs", REGISTRATION | {"data.source": "a", "data.target": "b"}),
     "pseudo_healthy": ("heads", SMALL | {"model.critic_steps": 2, "training.steps": 6}),
-    "dafnet": ("pairs", TINY),
+    "dafnet": ("pairs", TINY | {"model.fused_steps": 0.5}),
     "harmonisation": ("blobs", TINY),
     "midnet": ("blobs", TINY | {"model.target": "domain", "model.independence": "mine"}),
     "counterfactual": ("blobs", TINY | {"model.graph": {"image": ["domain"]}}),

@@ -55,7 +55,7 @@ def updates(method, batch):
     return (update for progress in stages for update in method.step(batch, progress))
 
 
-VARIANTS = [(name, {}) for name in bundle_names()] + [
+VARIANTS = [(name, {}) for name in bundle_names() if name != "dafnet"] + [
     ("sdnet", {"adversary": True, "binarisation": "gumbel", "decoder": "spade"}),
     ("sdnet", {"adversary": True, "binarisation": "round", "tied": False, "cross_style": False}),
     ("sdnet", {"consistency": 3, "domain_adversary": True, "mixstyle": 1, "factors": 1}),
@@ -63,7 +63,8 @@ VARIANTS = [(name, {}) for name in bundle_names()] + [
     ("munit", {"strategy": "translation", "decoder": "spade", "consistency": 1}),
     ("registration", {"diffeomorphic": True}),
     ("pseudo_healthy", {"paired": False, "gated": False, "adversary": "wgan_gp"}),
-    ("dafnet", {"fusion": "max", "aligned": False}),
+    ("dafnet", {"fused_steps": 1}),
+    ("dafnet", {"fused_steps": 1, "fusion": "max", "aligned": False}),
     ("midnet", {"independence": "mine"}),
     ("midnet", {"plain": True}),
     ("infogan", {"contrastive": True, "orojar": True, "categories": 3}),
@@ -102,6 +103,16 @@ def test_no_tensor_is_made_on_the_wrong_device(bundle, model, monkeypatch):
     monkeypatch.setattr(torch, "pdist", lambda rows: rows.sum(1))
     made = list(updates(method, batch_for(method, device="meta")))
     assert all(term.is_meta for update in made for term in update.terms.values())
+
+
+def test_dafnet_reads_further_modalities_in_only_its_share_of_the_steps():
+    method = build("dafnet", fused_steps=0.25)[1]
+    batch = batch_for(method)
+    batch.image.requires_grad_()
+    losses = (sum(next(method.step(batch, 0.5)).terms.values()) for _ in range(40))
+    read = np.array([torch.autograd.grad(x, batch.image)[0].any((0, 2, 3)) for x in losses])
+    assert read[:, 0].all()
+    assert 4 <= read[:, 1].sum() <= 16
 
 
 def test_the_published_recipe_has_the_published_terms():

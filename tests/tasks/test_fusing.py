@@ -51,6 +51,7 @@ def manifest(tmp_path_factory):
 @pytest.fixture(scope="module")
 def trained(manifest, tmp_path_factory):
     given = SMALL | {"training.steps": 250, "training.learning_rate": 0.01, "training.keep": "last"}
+    given |= {"model.fused_steps": 1}
     return medisent.train("dafnet", manifest, tmp_path_factory.mktemp("dafnet"), None, given)
 
 

@@ -50,7 +50,7 @@ class HarmonisationSettings(ModelSettings):
     """The `model` section of the `harmonisation` bundle."""
 
     TASK = "harmonisation"
-    AT_INFERENCE = ("corrections",)
+    AT_INFERENCE = ("match_levels",)
 
     widths: Widths = Field([16, 32, 48], description="Of the U-Net that gives the decoder context")
     width: Width = Field(12, description="Of the encoder and the decoder")
@@ -58,9 +58,7 @@ class HarmonisationSettings(ModelSettings):
     contrast_dims: Width = Field(12, description="Length of the contrast vector")
     added_noise: NonNegative = Field(0.04, description="The most that a simulated scanner adds")
     translated: Count = Field(4, description="Patches of a batch rendered for another site")
-    corrections: int = Field(
-        3, ge=0, le=20, description="Times that a result is measured, and rendered nearer the site"
-    )
+    match_levels: bool = Field(True, description="End with a curve to the site's tissue levels")
     sites: list[Site] | None = Field(None, description="Default: the training rows' domains")
 
     def plan(self, rows: Sequence[Row], data: DataSettings, seed: int) -> Plan:

@@ -30,6 +30,11 @@ def measure_tiles(tiles: Tensor, dark: int) -> Tensor:
     return torch.cat([6 * quantiles(tiles, LEVELS) - 3, 1.5 * logs + 4], 1)
 
 
+def levels_of(measures: Tensor) -> Tensor:
+    """Return the tissue's brightness at each of `LEVELS`, from its measures."""
+    return (measures[:, : len(LEVELS)] + 3) / 6
+
+
 class HarmonisingNet(nn.Module):
     """Reads anatomy with a scan's own contrast in mind, and renders it in any other.
 

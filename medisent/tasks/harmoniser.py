@@ -11,7 +11,7 @@ from medisent.data.grid import NetworkGrid, intensity_scale
 from medisent.data.swatches import DARK, draw_tiles
 from medisent.errors import SettingsError, suggest
 from medisent.io.volume import Volume
-from medisent.networks.harmoniser import measure_tiles
+from medisent.networks.harmoniser import levels_of, measure_tiles
 from medisent.networks.inference import blend_widely
 from medisent.progress import track
 from medisent.tasks.model import Model
@@ -19,8 +19,10 @@ from medisent.tasks.transforms import Scan, load_scan
 
 #: How many sets of tiles a scan's contrast is the mean of.
 DRAWS = 16
-#: The share of the remaining gap that a correction adds.
-DAMPING = 0.8
+#: How many of the tissue's levels are matched. The brightest quarter, with any lesion, is not.
+MATCHED = 7
+#: The most that the curve stretches or squeezes contrast, or it could split one tissue in two.
+STEEPEST = 2.0
 
 
 class Look(NamedTuple):
@@ -28,6 +30,15 @@ class Look(NamedTuple):
 
     measures: Tensor
     span: tuple[float, float]
+
+
+def level_curve(image: np.ndarray, own: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Take rising levels between 0 and 1 towards others. Values beyond keep their differences."""
+    given, asked = (np.r_[0, levels.clip(0, 1), 1] for levels in (own, wanted))
+    made = [0.0]
+    for step, level in zip(np.diff(given), asked[1:], strict=True):
+        made.append(np.clip(level, made[-1] + step / STEEPEST, made[-1] + step * STEEPEST))
+    return image + np.interp(image, given, made - given)
 
 
 class Harmoniser(Model):
@@ -101,18 +112,14 @@ class Harmoniser(Model):
         return self.rendered(load_scan(scan, series), look)
 
     def rendered(self, volume: Volume, look: Look) -> Volume:
-        """The first frame is rendered and measured, and the request corrected by the gap."""
-        own, asked, tried = self.look_of(volume), look.measures, []
-        for _ in range(self._parts[1].corrections + 1):
-            first = self._frame(volume.at(0), own, asked)
-            # Scaling it anew would hide an offset, which would then grow with each correction.
-            gap = look.measures - self._measured(replace(volume.at(0), array=first), (0, 1))
-            tried.append((float(gap.norm()), asked, first))
-            asked = asked + DAMPING * gap
-        _, asked, first = min(tried, key=lambda each: each[0])
-        later = track(range(1, volume.frames), "Harmonising frames")
-        frames = [first, *(self._frame(volume.at(frame), own, asked) for frame in later)]
-        array = np.stack(frames, -1).reshape(volume.array.shape) * np.ptp(look.span) + look.span[0]
+        """All frames get the first one's curve, so that they stay comparable."""
+        own, frames = self.look_of(volume), track(range(volume.frames), "Harmonising frames")
+        array = np.stack([self._frame(volume.at(at), own, look.measures) for at in frames], -1)
+        if self._parts[1].match_levels:
+            made = self.look_of(replace(volume.at(0), array=array[..., 0]))
+            levels = (levels_of(each.measures)[0, :MATCHED].cpu().numpy() for each in (made, look))
+            array = level_curve((array - made.span[0]) / np.ptp(made.span), *levels)
+        array = array.reshape(volume.array.shape) * np.ptp(look.span) + look.span[0]
         array = array.clip(min=0) if look.span[0] >= 0 else array
         return replace(volume, array=array.astype(np.float32), classes={}, flags=(), synthetic=True)
 

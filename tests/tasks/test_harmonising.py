@@ -6,6 +6,7 @@ import pytest
 import medisent
 from medisent import MedisentError
 from medisent.data.manifest import read_manifest
+from medisent.tasks.harmoniser import level_curve
 from tests.helpers import TINY, blob, oblique, reorder, save, write_rows
 
 SMALL = TINY | {"model.width": 8, "model.translated": 2, "data.patch_size": 16}
@@ -56,6 +57,17 @@ def test_a_new_subject_comes_near_its_true_scan_at_the_other_site(trained, sourc
     ):
         assert np.abs(made.array - truth).mean() < 0.5 * plain
     assert np.abs(model.harmonise(volume, source).array - scan).mean() < 0.05 * scan.max()
+
+
+def test_the_curve_meets_levels_within_reach_and_bounds_its_slope_otherwise():
+    own, near, values = np.array([0.2, 0.4, 0.6]), [0.3, 0.45, 0.7], np.linspace(-1, 2, 301)
+    assert level_curve(np.r_[-0.5, own, 1.5], own, np.array(near)) == pytest.approx(
+        [-0.5, *near, 1.5]
+    )
+    for seed in range(50):
+        given, wanted = np.sort(np.random.default_rng(seed).uniform(-0.1, 1.1, (2, 7)))
+        slopes = np.diff(level_curve(values, given, wanted)) / np.diff(values)
+        assert 0.499 < slopes.min() <= slopes.max() < 2.001
 
 
 def test_the_way_a_scan_is_stored_does_not_count(trained):

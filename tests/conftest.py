@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from tests.helpers import TRAINED, write_blobs
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 torch.set_num_threads(1)
+gc.set_threshold(50_000)  # at the default, a twentieth of the time goes to sweeping modules
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -49,7 +49,7 @@ def outline(axes: Axes, mask: np.ndarray, count: int, **style: Any) -> None:
 
 def tidy(axes: Axes, title: str, xlabel: str = "") -> None:
     """Give a plot its titles, a light grid and no box."""
-    axes.set_title(literal(title), fontsize=10)
+    axes.set_title(literal(title), fontsize=10, y=1)
     axes.set_xlabel(xlabel, fontsize=9)
     axes.tick_params(labelsize=8)
     axes.spines[["top", "right"]].set_visible(False)

@@ -5,10 +5,33 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from medisent.reports.drawing import colour, literal, panels, tidy
+import numpy as np
+from matplotlib.figure import Figure
+
+from medisent.reports.drawing import colour, literal, tidy
 from medisent.reports.page import Block, write_page
 
 History = Sequence[Mapping[str, float]]
+
+
+def _plots(rows: int, columns: int, width: float, height: float) -> tuple[Figure, np.ndarray]:
+    """Margins are fixed, in inches: a layout engine would take longer than all the drawing."""
+    figure = Figure(figsize=(columns * width, rows * height))
+    left, right, below, above = 0.7, 0.15, 0.45, 0.35
+    inner = width - left - right, height - below - above
+    spacing = {
+        "left": left / (columns * width),
+        "right": 1 - right / (columns * width),
+        "bottom": below / (rows * height),
+        "top": 1 - above / (rows * height),
+        "wspace": width / inner[0] - 1,
+        "hspace": height / inner[1] - 1,
+    }
+    axes = figure.subplots(rows, columns, squeeze=False, gridspec_kw=spacing)
+    for own in axes.flat:
+        own.xaxis.set_label_coords(0.5, -0.25 / inner[1])
+        own.yaxis.set_label_coords(0, 0.5)
+    return figure, axes
 
 
 def training_blocks(history: History) -> list[Block]:
@@ -21,7 +44,7 @@ def training_blocks(history: History) -> list[Block]:
         rows = [row for row in history if name in row]
         return [row["step"] for row in rows], [row[name] for row in rows]
 
-    figure, axes = panels(math.ceil(len(terms) / 4), min(len(terms), 4), width=2.6, height=1.9)
+    figure, axes = _plots(math.ceil(len(terms) / 4), min(len(terms), 4), 2.6, 2.1)
     for own, name in zip(axes.flat, terms, strict=False):
         own.plot(*curve(name), color=colour(9), linewidth=1.2)
         tidy(own, name, "step")
@@ -31,7 +54,7 @@ def training_blocks(history: History) -> list[Block]:
     if not scores:
         return [Block("Validation", "No subject validated, so the last weights were kept."), losses]
 
-    figure, axes = panels(1, 1, width=7, height=2.8)
+    figure, axes = _plots(1, 1, 7, 3.2)
     axes[0, 0].plot(*curve(scores[0]), "o-", color="black", label=f"mean {scores[0][4:]}")
     for index, name in enumerate(scores[1:]):
         axes[0, 0].plot(*curve(name), ".-", color=colour(index), label=literal(name[4:]))

@@ -79,12 +79,11 @@ class Harmoniser(Model):
     def look_of(self, volume: Volume) -> Look:
         """Return the contrast of one scan."""
         zero, unit = intensity_scale(volume.array, self.settings.data)
-        return Look(self._measured(volume, (zero, zero + unit)), (zero, zero + unit))
-
-    def _measured(self, volume: Volume, span: tuple[float, float]) -> Tensor:
+        span = zero, zero + unit
         image, random = self._image(volume, span), np.random.default_rng(0)
         tiles = np.stack([draw_tiles(image[0].numpy(), random) for _ in range(DRAWS)])
-        return measure_tiles(torch.from_numpy(tiles), DARK).mean(0, True).to(self.device)
+        measures = measure_tiles(torch.from_numpy(tiles), DARK).mean(0, True)
+        return Look(measures.to(self.device), span)
 
     def harmonise(
         self,

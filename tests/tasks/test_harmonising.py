@@ -54,6 +54,7 @@ def test_a_new_subject_comes_near_its_true_scan_at_the_other_site(trained, sourc
     for made in (
         model.harmonise(volume, target.upper()),
         model.harmonise(volume, reference=reference),
+        medisent.load(trained, overrides={"model.match_levels": False}).harmonise(volume, target),
     ):
         assert np.abs(made.array - truth).mean() < 0.5 * plain
     assert np.abs(model.harmonise(volume, source).array - scan).mean() < 0.05 * scan.max()

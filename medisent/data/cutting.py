@@ -1,6 +1,7 @@
 """Cutting randomly placed and warped patches from cached scans."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -52,6 +53,24 @@ def cut_mirrored(array: np.ndarray, centre: Sequence[int], size: Sequence[int]) 
     return array
 
 
+def end_weights(label: np.ndarray) -> np.ndarray:
+    """Weigh the slices on both sides of each place where a class starts or ends.
+
+    A wide end, such as a heart's base, decides more of the volume than a pointed one. So it counts
+    by its width.
+
+    Example:
+        >>> end_weights(np.ones((2, 2, 1), int) * [0, 0, 1, 1, 1, 0]).tolist()
+        [0.0, 2.0, 2.0, 0.0, 2.0, 2.0]
+    """
+    weights = np.zeros(label.shape[2])
+    for index in range(1, label.max() + 1):
+        widths = np.sqrt((label == index).sum((0, 1)))
+        steps = np.abs(np.diff(widths)) * np.diff(widths > 0)
+        weights += np.pad(steps, (0, 1)) + np.pad(steps, (1, 0))
+    return weights
+
+
 class Cutter:
     """The geometry of patches: first the warps, then crops that hold them, then the patches."""
 
@@ -59,6 +78,8 @@ class Cutter:
         assert data.patch_size is not None
         self.data, self.patch_size = data, data.patch_size
         self.spacings_mm = sorted({round(case.spacing_mm, 2) for case in cases})
+        self.labelled = {case.stem for case in cases if any(case.annotated)}
+        self.end_weights: dict[Path, np.ndarray] = {}
 
     def warps(self, count: int, random: np.random.Generator) -> np.ndarray:
         """Draw a matrix for each patch."""
@@ -118,4 +139,12 @@ class Cutter:
             if point and (width > 1 or any_slice < 0.5):
                 place = point[axis] + round((jitter[axis] - 0.5) * 0.4 * width)
             centre.append(min(max(place, margin), length - margin - 1))
+        share = self.data.ends if point and case.stem in self.labelled else 0
+        if share and random.random() < share and (weights := self._end_weights(case)).any():
+            centre[2] = int(random.choice(len(weights), p=weights / weights.sum()))
         return centre
+
+    def _end_weights(self, case: Case) -> np.ndarray:
+        if case.stem not in self.end_weights:
+            self.end_weights[case.stem] = end_weights(case.label())
+        return self.end_weights[case.stem]

@@ -58,6 +58,9 @@ class DataSettings(Section):
         {}, description="Windows of single `channels`, in place of `normalisation`"
     )
     foreground: Share = Field(0.8, description="Share of patches placed on a labelled structure")
+    ends: Share = Field(
+        0.0, description="Chance that such a patch is on a class's last slice, or just beyond it"
+    )
     rotation_degrees: Annotated[float, Field(ge=0, le=180)] | None = Field(
         None,
         description="Largest rotation about the slice axis. Default: 180 or 15, as for `mirror`",

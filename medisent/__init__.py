@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from medisent.api import evaluate
     from medisent.apps.cardiac.measures import measure
     from medisent.apps.segmentation.sdnet.arithmetic import mix
-    from medisent.bundle.launch import train
     from medisent.evaluation.explain import explain
     from medisent.io.dicom.seg_write import write_seg
     from medisent.io.labels import read_label
@@ -26,10 +25,13 @@ if TYPE_CHECKING:
     from medisent.studies.study import study
     from medisent.tasks.export import export
     from medisent.tasks.loading import load
+    from medisent.training import train
 
 # onnxruntime and MLflow report their use to their makers, unless told so before they are imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+# What Apple's GPUs have no kernel for then runs on the CPU.
+os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
 import_gdcm_past_dl()
 
 __version__ = "0.2.0"
@@ -67,7 +69,7 @@ _HOMES = {
     "read_label": "io.labels",
     "read_volume": "io.read",
     "study": "studies.study",
-    "train": "bundle.launch",
+    "train": "training",
     "write_seg": "io.dicom.seg_write",
 }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 def evaluate(
     manifest: Manifests,
-    model: PathLike | Model | None = None,
+    model: PathLike | Sequence[PathLike] | Model | None = None,
     *,
     masks: PathLike | None = None,
     output_dir: PathLike | None = None,
@@ -44,7 +45,8 @@ def evaluate(
 
     Args:
         manifest: A path or a `DataFrame`, or a list of them.
-        model: A run's folder, or a loaded model. A registration's warped labels are scored.
+        model: A run's folder, a list of them for their ensemble, or a loaded model. A
+            registration's warped labels are scored.
         masks: Instead of a model, a folder of masks named `<case>.nii.gz`.
         output_dir: Where to write `scores.csv`, `summary.csv` and `report.html`, if anywhere.
         split: `train`, `val`, `test` or `all`. By default `test`, or all if no row is marked so.

@@ -48,7 +48,7 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.stem not in LONGEST)
 
 
-def work_here(folders, jobs):
+def work_here(folders, jobs, gpus):
     for folder in folders.values():
         work(folder)
     return {}

@@ -11,3 +11,4 @@ options:
   seg_nrrd: false
   phases: null
   report: true
+  probabilities: false

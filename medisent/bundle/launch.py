@@ -15,35 +15,21 @@ from medisent.errors import unwrapped
 from medisent.io.volume import PathLike
 
 
-def train(
-    bundle: PathLike,
+def train_run(
+    bundle: str,
     manifest: Manifests,
-    output_dir: PathLike,
-    recipe: PathLike | None = None,
-    overrides: Mapping[str, Any] | None = None,
+    output_dir: Path,
+    recipe: PathLike | None,
+    overrides: Mapping[str, Any],
     *,
     dataset_dir: PathLike | None = None,
-    device: str = "auto",
-    resume: bool = False,
+    device: str,
+    resume: bool,
     overwrite: bool = False,
-    trust: bool = False,
+    trust: bool,
 ) -> Path:
-    """Train a bundle, and return the run's folder.
-
-    Args:
-        bundle: One that `medisent bundles` lists, such as `sdnet`. A trained one, or a run's
-            folder, is fine-tuned.
-        manifest: A path or a `DataFrame`, or a list of them.
-        output_dir: The run's folder.
-        recipe: A recipe's name, or a YAML file with `model`, `data` and `training` sections.
-        overrides: Settings that beat the recipe's, such as `{"training.minutes": 20}`.
-        dataset_dir: Where the manifest's relative paths start, if not at the manifest.
-        device: `auto`, `cpu`, `cuda` or `cuda:N`.
-        resume: Go on from the folder's last checkpoint, if it has one.
-        overwrite: Start afresh in a folder that holds a run.
-        trust: Whether the settings, or a run to fine-tune, may name any code.
-    """
-    bundle, overrides = bundle_or_donor(str(bundle), overrides or {})
+    """Train one network, and return the run's folder. `medisent.train` describes the arguments."""
+    bundle, overrides = bundle_or_donor(bundle, overrides)
     config = ConfigParser.load_config_file(find_bundle(bundle).folder / "configs/train.json")
     # Built here, because paths would not survive in a config, where `#`, `@` and `$` are syntax.
     session = Session(

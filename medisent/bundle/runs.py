@@ -21,6 +21,8 @@ from medisent.reports.page import fill
 FORMAT_VERSION = 1
 WEIGHTS = "models/model.pt"
 STYLES, CALIBRATION = FITTED = "models/styles.json", "models/calibration.json"
+#: In place of all these, a run with folds has a list of their runs.
+ENSEMBLE = "ensemble.json"
 CHECKPOINT = "state/checkpoint.pt"
 #: The settings and data that the checkpoint belongs to.
 STATE = "state/run.json"
@@ -72,6 +74,11 @@ def unfinished(provenance: Mapping[str, Any]) -> str:
 
 def trained_values(folder: Path) -> tuple[str, Layer]:
     """Return the bundle of a run, and its `model` and `data` sections."""
+    if (folder / ENSEMBLE).exists():
+        raise RunError(
+            f"{folder} is an ensemble of folds, but this needs one network. Give one fold, such "
+            f"as {folder / read_run_file(folder / ENSEMBLE)['members'][0]}."
+        )
     config = folder / "configs/inference.json"
     if not config.is_file():
         bundled = " That bundle has no weights until it is trained." * (

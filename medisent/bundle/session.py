@@ -28,7 +28,7 @@ from medisent.engine.ranks import join
 from medisent.engine.record import Record
 from medisent.engine.trainer import TRACKING, Job, Trainer
 from medisent.errors import OutputError, RunError
-from medisent.io.atomic import PARTIAL, make_folder, write_bytes
+from medisent.io.atomic import PARTIAL, make_folder, write_bytes, write_json
 from medisent.io.volume import PathLike
 from medisent.reports.training import write_training_report
 
@@ -112,6 +112,9 @@ class Session:
         self._check_ranks_alike()
         if resuming and before:
             self._check_unchanged(before, stored["data_sha256"])
+        chosen = (name.removeprefix("model.") for name in self.plan.choices)
+        given = request.settings.model
+        planned = [key for key in chosen if key in given.AT_INFERENCE and given.is_open(key)]
         self.facts: dict[str, Any] = {
             "recipe": Path(recipe).name if recipe else stored.get("recipe"),
             "manifest_sha256": manifest_sha256(manifest),
@@ -119,6 +122,7 @@ class Session:
             "federation": None,
             "started_from": donor.facts() if donor else stored.get("started_from"),
             "cohorts": self._cohorts(donor, stored),
+            "planned": stored.get("planned", []) if stored else planned,
         }
         self.prepared, self.donor = prepared, donor
         self.check_free = partial(self._stored, bundle, resume=resume, overwrite=overwrite)
@@ -187,6 +191,8 @@ class Session:
         state = self.folder / runs.STATE
         if resume and overwrite:
             raise RunError("A run cannot be both resumed and overwritten. Ask for one of the two.")
+        if (self.folder / runs.ENSEMBLE).exists():
+            raise OutputError(f"{self.folder} holds folds. Add --folds, or choose another folder.")
         if resume and state.exists():
             stored = runs.read_run_file(state)
             if stored["bundle"] != bundle:
@@ -280,7 +286,16 @@ class Session:
 
     def conclude(self, record: Record) -> None:
         """Write what needs the last weights and the whole history."""
-        self.settings.build().to(self.job.device).finish(self.folder, record, *self.start())
+        sampler, validation = self.start()
+        method = self.settings.build().to(self.job.device)
+        changes, facts = method.revision(record, validation, self.facts["planned"])
+        settings = self.settings._replace(model=self.settings.model.model_copy(update=changes))
+        if changes:
+            write_configs(settings, self.folder, self.folder)
+            method = settings.build().to(self.job.device)
+        method.finish(self.folder, record, sampler, validation)
+        self.provenance |= facts
+        write_json(self.folder / "provenance.json", self.provenance)
         write_training_report(
             report := self.folder / "report.html", record.history, self.provenance
         )

@@ -177,6 +177,10 @@ def train(
     output: Output,
     recipe: Annotated[str | None, Option(metavar="NAME_OR_FILE", help="Settings.")] = None,
     assignments: Set = None,
+    folds: Annotated[
+        int | None, Option(help="Cross-validate. The run is then the ensemble of so many folds.")
+    ] = None,
+    slurm: Annotated[bool, Option("--slurm", help="Submit the folds as a job array.")] = False,
     resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint.")] = False,
     dataset_dir: DatasetDir = None,
     device: Device = "auto",
@@ -190,6 +194,8 @@ def train(
         output,
         recipe,
         parse_overrides(assignments),
+        folds=folds,
+        slurm=slurm,
         dataset_dir=dataset_dir,
         device=device,
         resume=resume,
@@ -204,7 +210,8 @@ def evaluate(
     manifests: Manifests,
     output: Output,
     model: Annotated[
-        Path | None, Option(metavar="RUN", help="A run to score, or cardiac_cine.")
+        list[Path] | None,
+        Option(metavar="RUN", help="A run to score, or cardiac_cine. Repeat it for an ensemble."),
     ] = None,
     masks: Annotated[Path | None, Option(metavar="DIR", help="Or a folder of masks.")] = None,
     classes: Annotated[
@@ -225,11 +232,12 @@ def evaluate(
     """Score a model, or a folder of masks, against the labels or attributes."""
     from medisent.tasks.batch import exit_code
 
-    if assignments and model is None:
+    if assignments and not model:
         raise SettingsError("--set changes a model's settings, so it needs --model.")
+    overrides = parse_overrides(assignments)
     result = medisent.evaluate(
         manifests,
-        model and medisent.load(model, device, overrides=parse_overrides(assignments), trust=trust),
+        medisent.load(model, device, overrides=overrides, trust=trust) if model else None,
         masks=masks,
         output_dir=output,
         split=split,
@@ -299,7 +307,7 @@ def study(
     ] = False,
     trust: Trust = False,
 ) -> None:
-    """Compare methods on held-out domains. A rerun carries on."""
+    """Compare methods on held-out domains or folds. A rerun carries on."""
     from medisent.studies import study as studies
     from medisent.tasks.batch import exit_code
 

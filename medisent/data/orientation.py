@@ -56,3 +56,15 @@ class Orientation(NamedTuple):
     def undo(self, array: np.ndarray) -> np.ndarray:
         """Take a 3D array from the oriented order back to the file's."""
         return np.flip(array, self.flips).transpose(np.argsort(self.order))
+
+
+def side_letters(direction: np.ndarray) -> str:
+    """Name a direction in RAS by its one or two main parts, as viewers do.
+
+    Example:
+        >>> side_letters(np.array([-0.8, 0.1, 0.5]))
+        'LH'
+    """
+    shares = np.abs(direction) / np.linalg.norm(direction)
+    axes = [axis for axis in np.argsort(-shares)[:2] if shares[axis] > 0.3]
+    return "".join(("LPF", "RAH")[int(direction[axis] > 0)][axis] for axis in axes)

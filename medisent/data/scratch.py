@@ -26,8 +26,8 @@ class Scratch:
 
 
 def _remove(folder: Path, lock: FileLock) -> None:
+    lock.release()  # first, since Windows removes no open file
     shutil.rmtree(folder, ignore_errors=True)
-    lock.release()
 
 
 def _remove_orphans() -> None:

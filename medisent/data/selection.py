@@ -73,7 +73,7 @@ def stack_channels(
     return stacked, incomplete
 
 
-def _shuffled_people(rows: Sequence[Row], seed: object) -> list[tuple[int, str]]:
+def shuffled_people(rows: Sequence[Row], seed: object) -> list[tuple[int, str]]:
     """Order people at random, whatever the order of rows, taking from each domain in turn."""
     by_domain = defaultdict(list)
     for person, domain in {row.person: row.domain for row in rows}.items():
@@ -102,7 +102,7 @@ def split_rows(
         return training, [row for row in marked if row in usable and validation]
     kept = {row.person for row in keep}
     free = [row for row in training if row in usable and not row.split and row.person not in kept]
-    people = _shuffled_people(free, f"validation {seed}")
+    people = shuffled_people(free, f"validation {seed}")
     labelled = len({row.person for row in training if row in usable})
     drawn = set(people[: min(max(round(validation * len(people)), 1), max(labelled - 1, 0))])
     return (
@@ -117,7 +117,7 @@ def limit_labels(
     """Return the rows with the labels of all but the chosen subjects removed."""
     if labelled is None:
         return list(rows)
-    people = _shuffled_people([row for row in rows if row.label], f"labelled {seed}")
+    people = shuffled_people([row for row in rows if row.label], f"labelled {seed}")
     if isinstance(labelled, list):
         ids = {subject for _, subject in people}
         if unknown := [name for name in labelled if name_key(name) not in ids]:

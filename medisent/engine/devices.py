@@ -7,6 +7,7 @@ import platform
 import numpy as np
 import torch
 
+from medisent.engine.ranks import world_size
 from medisent.errors import SettingsError
 
 #: As in glibc's malloc.h.
@@ -14,12 +15,13 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def choose_device(name: str | torch.device = "auto") -> torch.device:
-    """Return the named device; for `auto`, a CUDA GPU if there is one, and else the CPU.
+    """Return the named device; for `auto`, a CUDA GPU, or else Apple's, or else the CPU.
 
     Under `torchrun`, each rank of a node takes a GPU of its own.
     """
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        has_mps = torch.backends.mps.is_available() and world_size() == 1  # ranks cannot share it
+        name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
     if name == "cuda" and "LOCAL_RANK" in os.environ:
         name = f"cuda:{os.environ['LOCAL_RANK']}"
     try:
@@ -31,6 +33,12 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
             "CUDA build of torch and check `nvidia-smi`."
         ) from error
     return device
+
+
+def visible_gpus() -> list[str]:
+    """Return the CUDA GPUs that this process may use, as `CUDA_VISIBLE_DEVICES` names them."""
+    count, given = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    return given.split(",")[:count] if given else list(map(str, range(count)))
 
 
 def keep_freed_memory() -> None:

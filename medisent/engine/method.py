@@ -1,7 +1,7 @@
 """What the trainer asks of a method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -98,6 +98,12 @@ class Method(nn.Module, ABC):
 
     def update_sampler(self, sampler: Any, progress: float) -> None:
         """After each step, the averaged weights may change what later batches hold."""
+
+    def revision(
+        self, record: Record, validation: Sequence[Any], planned: Collection[str]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return which of the `planned` model settings validation changes, and facts to record."""
+        return {}, {}
 
     def finish(self, folder: Path, record: Record, sampler: Any, validation: Sequence[Any]) -> None:
         """Add to a finished run's folder what needs its kept weights and its scans."""

@@ -20,6 +20,13 @@ from medisent.errors import ManifestError, MedisentWarning
 from medisent.io.volume import Volume
 
 
+class Certainty(NamedTuple):
+    """For each voxel: the probability of the mask's class there, and the entropy from 0 to 1."""
+
+    confidence: np.ndarray
+    uncertainty: np.ndarray
+
+
 class Pair(NamedTuple):
     """An image, with its reference and prediction as indices into `names`.
 
@@ -27,6 +34,7 @@ class Pair(NamedTuple):
         extras: Further columns of `scores.csv`, with a value for each class.
         mask: The prediction as it was given, with its flags.
         is_sparse: Whether the reference skips slices, so that it has no surface and no volume.
+        certainty: The model's, if the reference labels all of its classes.
     """
 
     image: Volume
@@ -36,6 +44,7 @@ class Pair(NamedTuple):
     extras: dict[str, list[float]]
     mask: Volume
     is_sparse: bool = False
+    certainty: Certainty | None = None
 
 
 def compare(

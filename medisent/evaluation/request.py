@@ -52,6 +52,7 @@ class Evaluation:
         measures: For subjects whose `lv` is labelled at ED and ES, as in `agreement_subjects.csv`.
         agreement: Their bias and limits of agreement, as in `agreement.csv`.
         flags: For masks that were checked, a row for each case, as in `flags.csv`.
+        uncertainty: For a model that segments, a row for each case, as in `uncertainty.csv`.
         notices: What a reader of the scores must know, such as who was left out.
         views: Internal: slices of the best, median and worst case, if a report was written.
     """
@@ -65,6 +66,7 @@ class Evaluation:
     measures: pd.DataFrame | None = None
     agreement: pd.DataFrame | None = None
     flags: pd.DataFrame | None = None
+    uncertainty: pd.DataFrame | None = None
     notices: list[str] = field(default_factory=list)
 
     def tables(self) -> dict[str, pd.DataFrame | None]:
@@ -75,6 +77,7 @@ class Evaluation:
             "agreement_subjects.csv": self.measures,
             "agreement.csv": self.agreement,
             "flags.csv": self.flags,
+            "uncertainty.csv": self.uncertainty,
             "synthesis.csv": self.synthesis,
             "leakage.csv": pd.DataFrame([self.leakage]) if self.leakage else None,
         }

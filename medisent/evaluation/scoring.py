@@ -15,9 +15,11 @@ from medisent.data.sparse import sparse_notice
 from medisent.errors import ManifestError, MedisentWarning
 from medisent.evaluation.predictions import Pair
 from medisent.evaluation.request import Evaluation, EvaluationRequest
-from medisent.evaluation.summary import ALL, summarise
+from medisent.evaluation.summary import ALL, VOLUMES, summarise
 from medisent.io.atomic import make_folder, refuse_existing
 from medisent.io.tables import write_table
+from medisent.io.volume import PICTURE, voxel_ml
+from medisent.metrics.lesions import count_lesions
 from medisent.metrics.segmentation import segmentation_scores
 from medisent.reports.cases import CaseView, case_view
 from medisent.reports.evaluation import write_evaluation_report
@@ -109,10 +111,14 @@ def _records(row: Row, pair: Pair, tolerance_mm: float) -> list[dict[str, Any]]:
     for index, name in enumerate(pair.names, 1):
         masks = pair.prediction == index, pair.reference == index
         found = segmentation_scores(*masks, pair.image.spacing_mm, tolerance_mm=tolerance_mm)
+        lesions, each_ml = count_lesions(*masks), voxel_ml(pair.image)
+        each_ml = math.nan if pair.image.header == PICTURE else each_ml
+        scores = found._asdict() | lesions._asdict() | {"lesion_f1": lesions.f1}
+        scores |= {key: mask.sum() * each_ml for key, mask in zip(VOLUMES, masks, strict=True)}
         if pair.is_sparse:
-            found = found._replace(**{key: math.nan for key in found._fields if key != "dice"})
+            scores = dict.fromkeys(scores, math.nan) | {"dice": found.dice}
         extras = {key: values[index - 1] for key, values in pair.extras.items()}
-        records.append(identity | {"class": name} | found._asdict() | extras)
+        records.append(identity | {"class": name} | scores | extras)
     return records
 
 
@@ -162,4 +168,5 @@ def best_to_worst(scores: pd.DataFrame) -> dict[str, str]:
 
 def view_case(title: str, pair: Pair) -> CaseView:
     """Return slices of a scan with its reference and prediction."""
-    return case_view(title, pair.image, pair.reference, pair.prediction, pair.names)
+    uncertainty = pair.certainty.uncertainty if pair.certainty else None
+    return case_view(title, pair.image, pair.reference, pair.prediction, pair.names, uncertainty)

@@ -3,9 +3,24 @@
 import numpy as np
 import pandas as pd
 
+from medisent.metrics.lesions import LesionCounts
 from medisent.metrics.segmentation import SegmentationScores
 
 ALL = "all"
+#: The columns of the prediction's volume, and of the reference's.
+VOLUMES = ("volume_ml", "reference_ml")
+
+
+def lesions_and_volumes(scores: pd.DataFrame) -> dict[str, float]:
+    """Return the lesions of all rows together, their F1, and the mean error of the volumes.
+
+    Stored scores of a study may lack these columns.
+    """
+    scores = scores.reindex(columns=[*LesionCounts._fields, *VOLUMES])
+    lesions = LesionCounts(*(scores[name].sum(min_count=1) for name in LesionCounts._fields))
+    errors = scores[VOLUMES[0]] - scores[VOLUMES[1]]
+    volumes = {"volume_bias_ml": errors.mean(), "volume_error_ml": errors.abs().mean()}
+    return lesions._asdict() | {"lesion_f1": lesions.f1} | volumes
 
 
 def summarise(scores: pd.DataFrame) -> pd.DataFrame:
@@ -28,4 +43,5 @@ def summarise(scores: pd.DataFrame) -> pd.DataFrame:
                 "both_empty": int(cases["dice"].isna().sum()),
             }
             rows.append({"domain": domain, "class": name, **mean, **counts})
+            rows[-1] |= lesions_and_volumes(cases)
     return pd.DataFrame(rows)

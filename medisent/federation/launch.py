@@ -84,6 +84,15 @@ def _by_domain(rows: Sequence[Row]) -> dict[str, list[Row]]:
     return {name: [row for row in rows if row.domain == name] for name in names}
 
 
+def _kill_with_children(process: "subprocess.Popen[bytes]") -> None:
+    if sys.platform == "win32":
+        subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True)
+    else:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
 def _simulate(folder: Path, runs: Sequence[Path]) -> None:
     homes, log = [run.parent for run in runs], folder / "flare.log"
     command = [sys.executable, "-P", "-m", "nvflare.cli", "simulator", "job", "-w", "flare"]
@@ -104,9 +113,7 @@ def _simulate(folder: Path, runs: Sequence[Path]) -> None:
                 if share := sum(map(trained_share, runs)):
                     progress.update(share / len(runs))
     finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        _kill_with_children(process)
     for home in homes:
         if (home / REFUSAL).exists():
             raise RunError(

@@ -8,9 +8,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
+from filelock import SoftFileLock, Timeout
+
 from medisent.errors import OutputError
 
 PARTIAL = ".partial"
+LOCK_SECONDS = 60
 
 
 def refuse_existing(*paths: Path, overwrite: bool) -> None:
@@ -52,6 +55,19 @@ def atomic_file(path: Path) -> Iterator[IO[bytes]]:
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keep other processes from a file that is read, changed and written again."""
+    lock = path.with_name(f".{path.name}.lock")
+    try:
+        with SoftFileLock(lock, timeout=LOCK_SECONDS):
+            yield
+    except Timeout as error:
+        raise OutputError(
+            f"Another process is writing {path}. If none is, remove {lock} and run this again."
+        ) from error
 
 
 def write_bytes(path: Path, content: bytes | memoryview) -> None:

@@ -107,7 +107,7 @@ def labels_among(files: Sequence[Path], folder: Path) -> set[Path]:
             or name.lower().endswith(".seg")
             or LABEL_NAME.fullmatch(name)
             or any(part.lower() in LABEL_FOLDERS for part in file.relative_to(folder).parts[:-1])
-            or {"classes", "copy"} & set(read_note(file))
+            or {"classes", "copy", "map"} & set(read_note(file))
         )
 
     return set(filter(is_label, files))

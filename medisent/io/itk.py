@@ -1,6 +1,7 @@
 """SimpleITK's images, and NRRD and MetaImage files through them."""
 
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -116,7 +117,7 @@ def to_image(array: np.ndarray, affine: np.ndarray) -> sitk.Image:
 
 @contextmanager
 def _under_suffix(path: Path, suffixes: list[str]) -> Iterator[Path]:
-    """ITK insists on a file on disk with the usual suffix, so any other gets a link or a copy."""
+    """ITK insists on a file on disk with the usual suffix, so any other gets a copy."""
     content = archives.seekable(path)
     if isinstance(content, Path) and path.suffix in suffixes:
         yield path
@@ -124,7 +125,7 @@ def _under_suffix(path: Path, suffixes: list[str]) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         stand_in = Path(folder, f"image{suffixes[0]}")
         if isinstance(content, Path):
-            stand_in.symlink_to(path.resolve())
+            shutil.copyfile(path, stand_in)
         elif path.suffix.lower() == suffixes[1]:
             raise ImageError(f"{path}: its voxels are in a file of their own. Unpack the zip.")
         else:

@@ -209,6 +209,8 @@ def write_nifti(
         image = kind(array, None, dtype=array.dtype)
         for field in GEOMETRY_FIELDS:
             image.header[field] = like[field]
+        further = image.header["pixdim"][4 : array.ndim + 1]  # axes that the source may lack
+        further[further == 0] = 1
     else:
         image = _placed(kind, array, affine)
         if frame_ms and array.ndim == 4:

@@ -10,7 +10,16 @@ from matplotlib.figure import Figure
 
 from medisent.data.orientation import Orientation
 from medisent.io.volume import Volume
-from medisent.reports.drawing import legend, literal, outline, panels, show
+from medisent.reports.drawing import (
+    Bearings,
+    colour_bar,
+    legend,
+    literal,
+    mark,
+    outline,
+    panels,
+    show,
+)
 from medisent.reports.page import Block, as_rows, write_page
 
 WARNING = "These scans are synthetic. They can add or hide findings, such as a scar or a lesion."
@@ -22,6 +31,7 @@ class Change(NamedTuple):
     name: str
     before: np.ndarray
     after: np.ndarray
+    bearings: Bearings | None = None
 
 
 def change_of(name: str, before: Volume, after: Volume, *, rescaled: bool = False) -> Change:
@@ -37,7 +47,7 @@ def change_of(name: str, before: Volume, after: Volume, *, rescaled: bool = Fals
         for array, (low, high) in zip((old, new), spans, strict=True)
     )
     most = np.abs((new - old) * (new + old)).sum((0, 1)).argmax()  # air counts for little
-    return Change(name, old[..., most], new[..., most])
+    return Change(name, old[..., most], new[..., most], Bearings.of(before))
 
 
 def draw_changes(changes: Sequence[Change]) -> Figure:
@@ -48,6 +58,8 @@ def draw_changes(changes: Sequence[Change]) -> Figure:
         column[0].set_title(literal(change.name[:40]), fontsize=7)
         show(column[1], change.after, vmin=0, vmax=1)
         show(column[2], change.after - change.before, cmap="RdBu_r", vmin=-0.5, vmax=0.5)
+        mark(column[0], change.bearings)
+    colour_bar(axes[2], "share of the range")
     for row, title in zip(axes, ("real", "synthetic", "difference"), strict=True):
         row[0].set_ylabel(title)
     return figure
@@ -92,6 +104,7 @@ def write_mix_report(
         for plot, at in zip(row, places, strict=True):
             show(plot, array[..., at * array.shape[2] // marked.shape[2]], vmin=low, vmax=high)
         row[0].set_ylabel(name)
+        mark(row[0], Bearings.of(volume))
     for plot, at in zip(axes[-1], places, strict=True):
         outline(plot, marked[..., at], len(label.classes), linewidths=0.6)
     legend(figure, list(label.classes))

@@ -17,6 +17,14 @@ HEADINGS = {
     "hd95_mm": "HD95, mm", "median_hd95_mm": "Median HD95, mm", "assd_mm": "ASSD, mm",
     "surface_dice": "Surface Dice", "one_empty": "One empty", "both_empty": "Both empty",
 }  # fmt: skip
+LESIONS = {
+    "lesions_found": "Found", "lesions_missed": "Missed", "lesions_false": "False",
+    "lesion_f1": "F1", "volume_bias_ml": "Volume bias, mL", "volume_error_ml": "Volume error, mL",
+}  # fmt: skip
+ABOUT_LESIONS = (
+    "A lesion is a 26-connected piece of a class, and is found if the mask has a voxel of it. The "
+    "bias is the mean of the mask's volume less the label's, and the error its mean size."
+)
 
 
 def evaluation_blocks(
@@ -31,9 +39,18 @@ def evaluation_blocks(
     table = [list(HEADINGS.values()), *summary[list(HEADINGS)].itertuples(index=False)]
     return [
         Block("Scores", text, table=table),
+        Block("Lesions and volumes", ABOUT_LESIONS, table=lesion_table(summary, "domain", "class")),
         Block("Each case", "A dot is a case, and a bar is the mean.", _spread(scores)),
         *(Block(view.title, figure=draw_case(view)) for view in views),
     ]
+
+
+def lesion_table(summary: pd.DataFrame, *keys: str) -> list[list[object]]:
+    """Return a summary's lesions and volumes, beside these columns."""
+    rows = summary.dropna(subset="lesions_found")[[*keys, *LESIONS]]
+    rows = rows.astype({name: int for name in LESIONS if name.startswith("lesions")})
+    header: list[object] = [*(key.capitalize() for key in keys), *LESIONS.values()]
+    return [header, *map(list, rows.itertuples(index=False))]
 
 
 def _spread(scores: pd.DataFrame) -> Figure:

@@ -11,7 +11,7 @@ from medisent.io.colours import colour
 from medisent.reports.drawing import literal, panels, tidy
 from medisent.reports.page import Block, as_rows, shown, write_page
 from medisent.reports.study import write_tables
-from medisent.reports.typeset import as_markdown
+from medisent.reports.typeset import Table, as_markdown
 
 
 def write_runs_report(
@@ -22,6 +22,7 @@ def write_runs_report(
     differences: pd.DataFrame,
     *,
     main: str,
+    protocol: Table,
     notices: Sequence[str],
 ) -> str:
     """Write `report.html` and `tables/`, and return the main table as Markdown."""
@@ -33,8 +34,9 @@ def write_runs_report(
     if overview["domain"].nunique() == 1:
         del overview["domain"]
     tables: dict[str, Any] = {"overview": as_rows(overview), "differences": as_rows(differences)}
-    write_tables(folder, tables)
+    write_tables(folder, tables | {"protocol": protocol})
     blocks = [
+        Block("Protocol", table=protocol),
         Block("Each run", "A dot is a seed, and the line is their mean.", _dots(scores, main)),
         Block(
             "Scores",

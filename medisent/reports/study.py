@@ -13,7 +13,7 @@ from medisent.io.colours import colour
 from medisent.io.tables import write_csv
 from medisent.reports.cases import CaseView, draw_case
 from medisent.reports.drawing import literal, panels, tidy
-from medisent.reports.evaluation import HEADINGS
+from medisent.reports.evaluation import ABOUT_LESIONS, HEADINGS, lesion_table
 from medisent.reports.page import Block, shown, write_page
 from medisent.reports.typeset import Table, as_latex, as_markdown
 
@@ -33,6 +33,7 @@ class StudyResults(NamedTuple):
     summary: pd.DataFrame
     differences: pd.DataFrame
     runs: pd.DataFrame
+    protocol: Table
     seen: Collection[str]
     views: Sequence[CaseView]
     notices: Sequence[str]
@@ -61,7 +62,9 @@ def write_study_report(folder: Path, name: str, findings: StudyResults) -> str:
         "overview": _overview(findings),
         "differences": _differences(findings),
         "classes": _classes(findings),
+        "lesions": lesion_table(findings.summary, "method", "labelled", "domain", "class"),
         "disentanglement": _codes(findings.runs),
+        "protocol": findings.protocol,
     }
     write_tables(folder, tables)
     blocks = [
@@ -72,6 +75,7 @@ def write_study_report(folder: Path, name: str, findings: StudyResults) -> str:
             "test scans, though not from their labels.",
             table=tables["overview"],
         ),
+        Block("Protocol", table=findings.protocol),
         Block("Each case", "A dot is a scan; a bar is the interval.", _spread(findings)),
         *_sources(findings),
         Block(
@@ -87,6 +91,7 @@ def write_study_report(folder: Path, name: str, findings: StudyResults) -> str:
             "Where one mask is empty, Dice is 0, and the distances and their means are infinite.",
             table=tables["classes"],
         ),
+        Block("Lesions and volumes", f"{ABOUT_LESIONS} Seeds add up.", table=tables["lesions"]),
         Block(
             "Disentanglement",
             "Means over runs, on patches of the test scans. Content should stay when gamma goes "
@@ -179,9 +184,9 @@ def _sources(findings: StudyResults) -> list[Block]:
     if scores.groupby("domain")["fold"].nunique().max() < 2:
         return []
     means = scores.pivot_table("dice", ["method", "labelled", "fold"], "domain", sort=False)
-    header = ["Method", "Labelled", "Source", *means.columns]
+    header = ["Method", "Labelled", "Fold", *means.columns]
     table = [header, *means.reset_index().itertuples(index=False)]
-    return [Block("Dice by source", "Means over scans and classes.", table=table)]
+    return [Block("Dice by fold", "Means over scans and classes.", table=table)]
 
 
 def _rows_figure(table: pd.DataFrame, findings: StudyResults) -> tuple[Figure, list[Any]]:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 import pandas as pd
 
-from medisent.evaluation.summary import ALL
+from medisent.evaluation.summary import ALL, lesions_and_volumes
 from medisent.metrics.segmentation import SegmentationScores
 from medisent.metrics.statistics import holm, mean_interval, sign_flip_p_value
 
@@ -55,7 +55,7 @@ def summarise(scores: pd.DataFrame, domains: int) -> pd.DataFrame:
                     "one_empty": int(np.isinf(part["hd_mm"]).sum()),
                     "both_empty": int(part["dice"].isna().sum()),
                 }
-                rows.append(row | counts)
+                rows.append(row | counts | lesions_and_volumes(part))
     return pd.DataFrame(rows)
 
 

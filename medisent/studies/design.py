@@ -69,7 +69,8 @@ class Slurm(Section):
 class StudyFile(_Layered):
     """The keys of the file."""
 
-    protocol: Literal["leave_one_out", "one_source", "official"] = "leave_one_out"
+    protocol: Literal["leave_one_out", "one_source", "official", "kfold"] = "leave_one_out"
+    folds: Annotated[int, Field(ge=2, le=100)] | None = None
     by: str = "domain"
     domains: Names | None = None
     train_on: Annotated[list[Literal["train", "val", "test"]], Listed] = Field(["train"])
@@ -78,7 +79,7 @@ class StudyFile(_Layered):
     baseline: str | None = None
     labelled: Annotated[list[Any], Listed, Field(min_length=1)] | None = None
     seeds: Annotated[list[Seed], Listed] = Field([0], min_length=1)
-    jobs: Count = 1
+    jobs: Count | None = None
     slurm: Slurm = Slurm()
     tolerance_mm: Positive = 2.0
     phantom: Annotated[int, Field(ge=2, le=100)] | Literal["factors"] | None = None
@@ -141,12 +142,13 @@ def read_design(study: str | Path, overrides: Mapping[str, Any]) -> Design:
     if not isinstance(content := read_yaml(path), dict):
         raise SettingsError(f"{path}: a study needs lines of `key: value`, `methods` among them.")
     try:
-        return _design(path, content, overrides)
+        return design_of(path, content, overrides)
     except MedisentError as error:
         raise SettingsError(f"{study}: {error}") from error
 
 
-def _design(path: Path, content: dict[str, Any], overrides: Mapping[str, Any]) -> Design:
+def design_of(path: Path, content: dict[str, Any], overrides: Mapping[str, Any]) -> Design:
+    """Check the content of a study's file. `path` names it, and says where its own paths start."""
     everywhere = nest({k: v for k, v in overrides.items() if re.split("[.:#]", k)[0] in SECTIONS})
     content["methods"] = _as_mapping(content.get("methods"), {})
     for dotted, value in overrides.items():
@@ -158,6 +160,10 @@ def _design(path: Path, content: dict[str, Any], overrides: Mapping[str, Any]) -
     if isinstance(slurm := content.get("slurm") or {}, dict):
         content["slurm"] = check_section(Slurm, "slurm", slurm)
     file = check_section(StudyFile, "study", content)
+    if file.protocol != "kfold" and file.folds:
+        raise SettingsError("`folds` is for the protocol kfold. Set that, or remove it.")
+    if file.protocol == "kfold" and (file.domains or file.test_sources):
+        raise SettingsError("kfold holds out no domain. Remove `domains` and `test_sources`.")
     shared = merge(*file.layers(path.parent))
     levels = file.labelled or [shared["data"].pop("labelled", None)]
     seed = shared["training"].pop("seed", 0)

@@ -8,10 +8,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from medisent.data.manifest import COLUMNS, Row
+from medisent.data.selection import shuffled_people
 from medisent.errors import ManifestError, suggest
 from medisent.io.names import relative_path
 from medisent.io.tables import write_csv
 from medisent.studies.design import StudyFile
+
+FOLDS = 5
+#: The domain of rows that name none.
+UNNAMED = "unnamed"
 
 
 class Fold(NamedTuple):
@@ -29,8 +34,10 @@ class Fold(NamedTuple):
 
 def make_folds(rows: Sequence[Row], study: StudyFile, *, masks: bool = True) -> list[Fold]:
     """Return the folds of the study's protocol. Unless `masks` are learnt, rows need no label."""
+    if study.protocol == "kfold":
+        return _cross_validation(rows, study, masks)
     if not (masks or any(row.domain for row in rows)):
-        rows = [replace(row, domain="unnamed") for row in rows]
+        rows = [replace(row, domain=UNNAMED) for row in rows]
     rows = _with_domains(rows, study.by.lower())
     if study.protocol == "official":
         tests = [row for row in rows if row.split == "test"]
@@ -43,7 +50,8 @@ def make_folds(rows: Sequence[Row], study: StudyFile, *, masks: bool = True) -> 
     if len(present) < 2:
         raise ManifestError(
             f"The protocol {study.protocol} needs two values of `{study.by}` or more, but the "
-            "manifest has one. Add another domain's manifest, or use the protocol `official`."
+            "manifest has one. Add another domain's manifest, or use the protocol `kfold` or "
+            "`official`."
         )
     for name in study.domains or ():
         if name.casefold() not in present:
@@ -75,16 +83,38 @@ def make_folds(rows: Sequence[Row], study: StudyFile, *, masks: bool = True) -> 
     return folds
 
 
-def _with_domains(rows: Sequence[Row], by: str) -> list[Row]:
+def _cross_validation(rows: Sequence[Row], study: StudyFile, masks: bool) -> list[Fold]:
+    """Deal each domain's subjects out in turn, so that no fold has two more of it than another."""
+    groups = dict(zip(rows, _cells(rows, study.by.lower()), strict=True))
+    pool = [row for row in rows if _teaches([row], study, masks)]
+    group_of = {row.person: groups[row].casefold() for row in pool}
+    people = sorted(shuffled_people(pool, "folds"), key=group_of.__getitem__)
+    if len(people) < (count := study.folds or FOLDS):
+        raise ManifestError(
+            f"{count} folds need {count} labelled training subjects, but the manifest has "
+            f"{len(people)}. Ask for fewer folds."
+        )
+    folds = []
+    for number in range(count):
+        held = set(people[number::count])
+        tests = [replace(row, domain=row.domain or UNNAMED) for row in rows if row.person in held]
+        folds.append(_fold(f"fold{number + 1}", rows, tests, study, masks))
+    return folds
+
+
+def _cells(rows: Sequence[Row], by: str) -> list[str]:
     columns = ["domain", "modality", *rows[0].attributes]
     if by not in columns:
         raise ManifestError(
             f"The manifest has no column {by!r} to split by. {suggest(by, columns)}"
         )
+    return [getattr(row, by) if by in COLUMNS else row.attributes.get(by, "") for row in rows]
+
+
+def _with_domains(rows: Sequence[Row], by: str) -> list[Row]:
     spellings: dict[str, str] = {}
     named = []
-    for row in rows:
-        domain = getattr(row, by) if by in COLUMNS else row.attributes.get(by, "")
+    for row, domain in zip(rows, _cells(rows, by), strict=True):
         if domain in ("", "all"):
             raise ManifestError(
                 f"{row.place}: its `{by}` is {domain or 'empty'}, so it belongs to no fold. "

@@ -4,6 +4,7 @@ import io
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from medisent.evaluation.summary import ALL
 from medisent.metrics import factors
 from medisent.reports.runs import write_runs_report
 from medisent.studies.design import Design
+from medisent.studies.protocol import protocol_table
 from medisent.studies.results import Study, failure_notices, training_facts
 from medisent.studies.schedule import RESULT, Run
 from medisent.tasks.batch import Failures, listing, noting_failure
@@ -65,7 +67,8 @@ def conclude(
     study.write(folder)
     notices = [*notices, *failure_notices(failures)]
     tables = study.scores, study.summary, study.differences
-    logger.info(write_runs_report(folder, design.name, *tables, main=main, notices=notices))
+    about: dict[str, Any] = {"protocol": protocol_table(design, runs, folder), "notices": notices}
+    logger.info(write_runs_report(folder, design.name, *tables, main=main, **about))
     logger.info("Report: %s", folder / "report.html")
     return study
 

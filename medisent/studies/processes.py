@@ -5,19 +5,22 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from medisent.progress import Progress
-from medisent.studies.schedule import LOG, cores, trained_share
+from medisent.studies.schedule import LOG, at_a_time, cores, trained_share
 from medisent.tasks.batch import Failures
 
 logger = logging.getLogger(__name__)
 
 
-def run_workers(folders: Mapping[str, Path], jobs: int) -> Failures:
-    """Run the job in each folder, carry on past those that fail, and return why they did."""
-    jobs = min(jobs, cores())
+def run_workers(folders: Mapping[str, Path], jobs: int | None, gpus: Sequence[str]) -> Failures:
+    """Run the job in each folder, carry on past those that fail, and return why they did.
+
+    Each sees only one of the `gpus`: that which has the fewest jobs when it starts.
+    """
+    jobs, gpu_of = at_a_time(jobs, len(gpus)), dict[str, str]()
     # More threads than cores would slow every run tenfold.
     threads = {"OMP_NUM_THREADS": str(cores() // jobs)} if jobs > 1 else {}
     waiting, failures = list(folders), {}
@@ -27,7 +30,11 @@ def run_workers(folders: Mapping[str, Path], jobs: int) -> Failures:
             while waiting or running:
                 while waiting and len(running) < jobs:
                     name = waiting.pop(0)
-                    running[name] = _start(folders[name], threads)
+                    environment = dict(threads)
+                    if gpus:
+                        gpu_of[name] = min(gpus, key=[gpu_of[other] for other in running].count)
+                        environment["CUDA_VISIBLE_DEVICES"] = gpu_of[name]
+                    running[name] = _start(folders[name], environment)
                 time.sleep(0.25)
                 for name in [
                     name for name, process in running.items() if process.poll() is not None

@@ -22,6 +22,7 @@ from medisent.reports.cases import CaseView
 from medisent.reports.study import StudyResults, write_study_report
 from medisent.studies import comparison
 from medisent.studies.design import Design
+from medisent.studies.protocol import protocol_table
 from medisent.studies.schedule import RESULT, Run
 from medisent.tasks.batch import Failures, listing, noting_failure
 from medisent.tasks.inputs import Input, inputs_of_rows
@@ -121,7 +122,8 @@ def conclude(
         result.summary,
         result.differences,
         result.runs,
-        seen=set().union(*(run.fold.seen for run in runs)),
+        protocol=protocol_table(design, runs, folder),
+        seen=set().union(*(run.fold.seen for run in runs if design.file.protocol != "kfold")),
         views=_worst_views(scores, runs, folder),
         notices=[*notices, *failure_notices(failures)],
     )

@@ -181,7 +181,14 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def describe(design: Design, runs: Sequence[Run], folder: Path, *, slurm: bool = False) -> str:
+def at_a_time(jobs: int | None, gpus: int) -> int:
+    """Return how many runs work at once here: as asked, or else one for each GPU."""
+    return min(jobs or gpus or 1, cores())
+
+
+def describe(
+    design: Design, runs: Sequence[Run], folder: Path, gpus: int, *, slurm: bool = False
+) -> str:
     """Return the plan and its cost, as text."""
     lines = [f"Study {design.name}: {design.file.protocol}, by {design.file.by}."]
     for name, fold in {run.fold.name: run.fold for run in runs}.items():
@@ -199,7 +206,7 @@ def describe(design: Design, runs: Sequence[Run], folder: Path, *, slurm: bool =
             steps += (budget.steps or 0) * (not (done or budget.minutes))
         left += not done
         lines.append(f"  {run!s:{width}}  {what}{'; done' * done}")
-    jobs = min(design.file.slurm.jobs, left or 1) if slurm else min(design.file.jobs, cores())
+    jobs = min(design.file.slurm.jobs, left or 1) if slurm else at_a_time(design.file.jobs, gpus)
     costs = [f"{minutes / jobs:.0f} minutes ({minutes / jobs / 60:.1f} h)"] * bool(minutes)
     cost = " and ".join(costs + [f"{steps:,} steps"] * bool(steps)) or "nothing"
     total = f"{len(runs)} runs, {left} to do, {jobs} at a time. Training takes {cost}"

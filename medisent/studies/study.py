@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -14,14 +14,14 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from medisent.bundle.runs import FORMAT_VERSION, read_run_file
+from medisent.bundle.runs import ENSEMBLE, FORMAT_VERSION, read_run_file
 from medisent.bundle.settings import merge, nest, relative_paths
 from medisent.data.factor_phantom import write_factor_phantom
 from medisent.data.loading import RowReader
 from medisent.data.manifest import Manifests, missing_files, read_manifest, refuse
 from medisent.data.phantom import write_phantoms
 from medisent.data.survey import Facts, survey_row
-from medisent.engine.devices import choose_device
+from medisent.engine.devices import choose_device, visible_gpus
 from medisent.errors import ManifestError, MedisentWarning, OutputError, RunError, SettingsError
 from medisent.io.atomic import make_folder, refuse_existing, write_json
 from medisent.io.volume import PathLike
@@ -77,12 +77,37 @@ def study(
         trust: Whether the methods' settings may name any code.
     """
     folder, plan = Path(output_dir).expanduser(), read_design(str(design), overrides or {})
+    if (folder / ENSEMBLE).exists():
+        raise OutputError(f"{folder} holds a run with folds. Choose another folder.")
+    options: dict[str, Any] = {"dataset_dir": dataset_dir, "device": device, "trust": trust}
+    return run_study(plan, manifest, folder, overwrite=overwrite, slurm=slurm, **options)
+
+
+def run_study(
+    plan: Design,
+    manifest: Manifests | None,
+    folder: Path,
+    *,
+    dataset_dir: PathLike | None,
+    device: str,
+    overwrite: bool,
+    slurm: bool,
+    trust: bool,
+    afresh: bool = False,
+    begin: Callable[[Sequence[Path]], None] | None = None,
+) -> Study:
+    """Run a checked study, with the arguments of `study`.
+
+    With `afresh`, the runs in its folder are removed, once the input is checked. A cross-validation
+    gives `begin`, which is told the runs' folders before any trains.
+    """
     for method in plan.methods.values():
         if method.settings:
             method.settings.require_trust(trust=trust)
     cluster = Cluster(folder, plan.file.slurm) if slurm else None
     if not cluster:  # a login node has no GPU
         choose_device(device)
+    gpus = visible_gpus() if device in ("auto", "cuda") else []
     if not (folder / MARKER).exists():
         taken = (*OUTPUTS, "runs", "masks", "folds", *(["data"] * (manifest is None)))
         refuse_existing(*map(folder.joinpath, taken), overwrite=overwrite)
@@ -110,12 +135,17 @@ def study(
     with _locked(folder):
         if cluster:  # an earlier command's jobs may still be at work
             cluster.wait({str(run): folder / "runs" / run.place() for run in trained})
+        if afresh and (folder / MARKER).exists():
+            for name in ("runs", "masks", "folds"):
+                shutil.rmtree(folder / name, ignore_errors=True)
         _clear_changed(trained, jobs, folder, overwrite=overwrite)
+        if begin:
+            begin([folder / "runs" / run.place() for run in trained])
         _mark(folder)
         for fold in folds:
             write_rows(folder / "folds" / fold.name / "train.csv", fold.sources)
             write_rows(folder / "folds" / fold.name / "test.csv", fold.tests)
-        logger.info(describe(plan, runs, folder, slurm=slurm).splitlines()[-1])
+        logger.info(describe(plan, runs, folder, len(gpus), slurm=slurm).splitlines()[-1])
         failures: dict[str, str] = {}
         for trains in (True, False):
             left = [
@@ -124,8 +154,10 @@ def study(
             places = {str(run): folder / "runs" / run.place() for run in left}
             for name, place in places.items():
                 (place / RESULT).unlink(missing_ok=True)
-                write_json(place / JOB, jobs[name] | {"trust": trust})
-            failures |= cluster.run(places) if cluster else run_workers(places, plan.file.jobs)
+                write_json(place / JOB, jobs[name] | {"trust": trust, "cleanup": bool(begin)})
+            failures |= (
+                cluster.run(places) if cluster else run_workers(places, plan.file.jobs, gpus)
+            )
         return (conclude if plan.makes_masks else maskless.conclude)(
             plan, runs, folder, failures, notices
         )
@@ -144,7 +176,7 @@ def dry_run(
     plan = read_design(str(design), overrides)
     with tempfile.TemporaryDirectory() as scratch:
         runs = _runs(plan, manifest, dataset_dir, Path(scratch))
-        return describe(plan, runs, output_dir, slurm=slurm)
+        return describe(plan, runs, output_dir, len(visible_gpus()), slurm=slurm)
 
 
 def export(

@@ -3,6 +3,7 @@
 It trains from the fold's `train.csv`, which names no held-out scan, and only then opens `test.csv`.
 """
 
+import copy
 import itertools
 import json
 import logging
@@ -15,19 +16,26 @@ from pathlib import Path
 from typing import Any
 
 from medisent.apps.segmentation.adaptation import with_reestimated_norms
+from medisent.apps.segmentation.cleaning import Gains, cleanup_gains
 from medisent.apps.segmentation.codes import code_scores
 from medisent.apps.segmentation.model import Segmenter
 from medisent.apps.segmentation.writer import MaskWriter
 from medisent.bundle import runs
-from medisent.bundle.launch import train
+from medisent.bundle.launch import train_run
+from medisent.data.classes import ClassValues
+from medisent.data.loading import RowReader
 from medisent.data.manifest import Row, read_manifest
+from medisent.data.orientation import Orientation
 from medisent.errors import MedisentError, RunError
 from medisent.evaluation.masks import MaskFolder
+from medisent.evaluation.predictions import compare
 from medisent.evaluation.request import EvaluationRequest, evaluate_model
 from medisent.evaluation.scoring import score_masks
 from medisent.io.atomic import write_json
 from medisent.studies.schedule import JOB, RESULT
+from medisent.tasks.inputs import Input
 from medisent.tasks.loading import load
+from medisent.tasks.transforms import ToMaskd
 
 logger = logging.getLogger("medisent.studies.worker")
 
@@ -45,7 +53,7 @@ def _work(folder: Path) -> None:
     trust = job.get("trust", False)
     if job["trains"]:
         options: dict[str, Any] = {"device": job["device"], "resume": True, "trust": trust}
-        train(job["bundle"], fold / "train.csv", folder, overrides=job["values"], **options)
+        train_run(job["bundle"], fold / "train.csv", folder, None, job["values"], **options)
     if not (provenance := runs.read_provenance(weights)).get("finished"):
         raise RunError("The run whose weights this uses has not finished. Repeat the command.")
     changes = {} if job["trains"] else {"model": job["values"]["model"]}
@@ -83,7 +91,27 @@ def _score_masks(
         "scores": scored.scores.to_csv(index=False),
         "failures": failures | scored.failures,
         "codes": code_scores(model, inputs) if job["trains"] else {},
+        "cleanup": _cleanup_gains(model, inputs) if job.get("cleanup") else [],
     }
+
+
+def _cleanup_gains(model: Segmenter, inputs: list[Input]) -> list[Gains]:
+    """Try each step of post-processing on each scan. A target modality's labels choose nothing."""
+    raw, reader, gains = copy.copy(model), RowReader(), []
+    raw.postprocessing = ToMaskd()
+    raw.settings = model.settings._replace(model=model.options.model_copy(update={"flags": False}))
+    values: ClassValues = {name: (value,) for name, value in model.classes.items()}
+    for scan in inputs:
+        if scan.row.modality != model.settings.data.target:
+            channels = scan.read(reader)
+            mask = raw.segment(channels, modality=scan.row.modality)
+            pair = compare(scan.row, channels, reader.label(scan.row), mask, values)
+            orientation = Orientation.of(pair.image)
+            masks = orientation.apply(pair.prediction), orientation.apply(pair.reference)
+            classes = {name: value for value, name in enumerate(pair.names, 1)}
+            given = *masks, classes, orientation.spacing_mm
+            gains.append(cleanup_gains(*given, each_class=model.options.each_class))
+    return gains
 
 
 def _end_with_parent() -> None:

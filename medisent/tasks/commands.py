@@ -26,7 +26,7 @@ Function = TypeVar("Function", bound=Callable[..., None])
 
 Manifests = Annotated[list[Path], Argument(metavar="MANIFEST...", show_default=False)]
 Output = Annotated[Path, Option("--output", "-o", metavar="DIR", help="Where to write.")]
-Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
+Device = Annotated[str, Option(help="auto, cpu, mps, cuda or cuda:N.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing outputs.")]
 Trust = Annotated[
     bool, Option("--trust", help="Build any class that the run or the settings name.")
@@ -83,7 +83,7 @@ class BatchOptions:
     overwrite: Overwrite = False
     trust: Trust = False
 
-    def load(self, run: Path, verb: str) -> "Model":
+    def load(self, run: Path | list[Path], verb: str) -> "Model":
         """Load a run, and refuse one that does not have the verb."""
         with _without_collecting():
             from medisent.engine.devices import keep_freed_memory

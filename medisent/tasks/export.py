@@ -15,7 +15,7 @@ from medisent.errors import SettingsError, require_extra, suggest
 from medisent.io.atomic import refuse_existing, write_bytes
 from medisent.io.volume import PathLike
 from medisent.resources import BUNDLES
-from medisent.tasks.loading import load
+from medisent.tasks.loading import load_run
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def export(
         trust: Whether the run may name any code, as for `load`.
     """
     folder, wanted = find_run(run), _chosen(FORMATS if formats is None else formats)
-    model = load(folder, "cpu", trust=trust)
+    model = load_run(folder, "cpu", {}, trust=trust)
     if not (traced := model.settings.model.TRACEABLE):
         if formats is not None and wanted != ["bundle"]:
             raise SettingsError(

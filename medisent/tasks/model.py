@@ -76,13 +76,15 @@ class Model:
 
     #: For messages: what the verbs of this class do.
     DOES: ClassVar[str] = ""
-    # The next three are `module:name`, so that loading a model imports no plotting library.
+    # The next four are `module:name`, so that loading a model imports no plotting library.
     #: The `Writer` that its `inference.json` runs.
     WRITER: ClassVar[str]
     #: The function that takes the model and an `EvaluationRequest`, and returns an `Evaluation`.
     EVALUATION: ClassVar[str]
     #: The function behind `medisent.explain`, if it has codes to explain.
     EXPLANATION: ClassVar[str | None] = None
+    #: The class that joins several such models into one, if they can be.
+    ENSEMBLE: ClassVar[str | None] = None
     #: Whether its evaluation has use for a separately trained segmentor.
     TAKES_JUDGE: ClassVar[bool] = False
 

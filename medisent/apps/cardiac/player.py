@@ -10,6 +10,7 @@ from PIL import Image
 from medisent.apps.cardiac.measures import NAMES
 from medisent.apps.cardiac.wall import stack_of
 from medisent.data.cleanup import bounding_box
+from medisent.data.orientation import side_letters
 from medisent.io.colours import colour, rgb
 from medisent.io.volume import Volume
 
@@ -67,7 +68,7 @@ def player_data(image: Volume | None, mask: Volume) -> tuple[dict[str, Any], np.
         "greyStep": GREY_STEP,
         "colours": [colour(list(mask.classes).index(name)) for name in shown],
         "marks": [
-            _letters(step) for step in (-steps[:, 0], steps[:, 1], steps[:, 0], -steps[:, 1])
+            side_letters(step) for step in (-steps[:, 0], steps[:, 1], steps[:, 0], -steps[:, 1])
         ],
     }
     return data, pictures
@@ -118,15 +119,3 @@ def _sheet(frames: np.ndarray) -> Image.Image:
 def _url(picture: Image.Image, kind: str) -> str:
     picture.save(content := io.BytesIO(), kind, quality=88, compress_level=3)
     return f"data:image/{kind.lower()};base64,{base64.b64encode(content.getbuffer()).decode()}"
-
-
-def _letters(direction: np.ndarray) -> str:
-    """Name a direction in RAS by its one or two main parts, as viewers do.
-
-    Example:
-        >>> _letters(np.array([-0.8, 0.1, 0.5]))
-        'LH'
-    """
-    shares = np.abs(direction) / np.linalg.norm(direction)
-    axes = [axis for axis in np.argsort(-shares)[:2] if shares[axis] > 0.3]
-    return "".join(("LPF", "RAH")[int(direction[axis] > 0)][axis] for axis in axes)

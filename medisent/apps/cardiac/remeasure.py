@@ -139,7 +139,7 @@ def _masks(path: Path) -> list[Path]:
         file
         for file in files
         if formats.VOLUME_SUFFIX.search(file.name) and not file.name.startswith(".")
-        if not (file.name.endswith(exports.SEG_NRRD) or read_note(file).get("copy"))
+        if not (file.name.endswith(exports.SEG_NRRD) or {"copy", "map"} & set(read_note(file)))
     ]
     if path.is_dir() and (recorded := [m for m in masks if _is_ours(m)]):
         for other in set(masks) - set(recorded):

@@ -5,16 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from filelock import SoftFileLock, Timeout
-
 from medisent.apps.cardiac.checks import pair_flags
 from medisent.apps.cardiac.coverage import CUT_STACK, cut_flags
 from medisent.apps.cardiac.heart import NUMBERS, Measured, numbers_of
 from medisent.errors import ManifestError, OutputError
+from medisent.io.atomic import locked
 from medisent.io.tables import column_names, inert, read_lines, write_csv
 
 FILE = "measures.csv"
-LOCK_SECONDS = 60
 COLUMNS = (
     "case", "subject", "series", "model", "corrected", *NUMBERS, "flags", "slices_to_check",
     "phases_set", "papillary", "series_notes",
@@ -59,14 +57,8 @@ def earlier_table(path: Path, *, overwrite: bool) -> tuple[list[list[str]], int]
 
 def write_measures(path: Path, scans: Sequence[Measured]) -> None:
     """Add the scans' rows to the file, or renew them. Other rows and columns stay as they are."""
-    lock = path.with_name(f".{path.name}.lock")
-    try:
-        with SoftFileLock(lock, timeout=LOCK_SECONDS):
-            _update(path, _rows(scans))
-    except Timeout as error:
-        raise OutputError(
-            f"Another process is writing {path}. If none is, remove {lock} and run this again."
-        ) from error
+    with locked(path):
+        _update(path, _rows(scans))
 
 
 def _rows(scans: Sequence[Measured]) -> dict[str, dict[str, Any]]:

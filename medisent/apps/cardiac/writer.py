@@ -25,7 +25,7 @@ from medisent.apps.cardiac.record import (
 )
 from medisent.apps.cardiac.refresh import refresh
 from medisent.apps.segmentation import exports
-from medisent.apps.segmentation.writer import MaskWriter, Written
+from medisent.apps.segmentation.writer import MaskWriter
 from medisent.data.manifest import Row
 from medisent.engine.ranks import ALONE, Ranks
 from medisent.errors import ManifestError, MedisentError, MedisentWarning, SettingsError
@@ -146,13 +146,11 @@ class CardiacWriter(MaskWriter):
                 exports.export_path(path, "", exports.REPORT), heart, image.header
             )
 
-    def conclude(self, results: dict[str, Written], failures: Failures) -> Failures:
+    def tabulate(self, descriptions: dict[str, Measured], failures: Failures) -> None:
         """Write the table and the cohort's page, and list the flags."""
-        further = super().conclude(results, failures)
-        if hearts := [result.description for result in results.values() if result.description]:
-            hearts = table.with_pair_flags(hearts) if self.model.options.flags else hearts
-            write_cohort(self.folder, hearts, failures, report=self.report)
-        return further
+        hearts = list(descriptions.values())
+        hearts = table.with_pair_flags(hearts) if self.model.options.flags else hearts
+        write_cohort(self.folder, hearts, failures, report=self.report)
 
 
 def _columns(row: Row, image: Volume) -> dict[str, str]:

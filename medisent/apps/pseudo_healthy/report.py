@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from medisent.data.orientation import Orientation
 from medisent.io.volume import Volume
-from medisent.reports.drawing import outline, panels, show
+from medisent.reports.drawing import Bearings, colour_bar, mark, outline, panels, show
 from medisent.reports.page import Block, write_page
 
 WARNING = "Pseudo-healthy images are synthetic. They are a guess, and show no real tissue."
@@ -27,6 +27,7 @@ class SynthesisView(NamedTuple):
     title: str
     numbers: Sequence[int]
     aspect: float
+    bearings: Bearings | None
     scan: np.ndarray
     healthy: np.ndarray
     mask: np.ndarray
@@ -45,7 +46,8 @@ def synthesis_view(
     chosen = np.unique(ranked[[0, 2 * len(ranked) // 3]] if len(ranked) else [len(areas) // 2])
     numbers = (len(areas) - chosen if 2 in orientation.flips else chosen + 1).tolist()
     aspect = orientation.spacing_mm[1] / orientation.spacing_mm[0]
-    return SynthesisView(title, numbers, aspect, *(array[..., chosen] for array in arrays))
+    slices = (array[..., chosen] for array in arrays)
+    return SynthesisView(title, numbers, aspect, Bearings.of(scan), *slices)
 
 
 def _draw(view: SynthesisView) -> Figure:
@@ -66,6 +68,8 @@ def _draw(view: SynthesisView) -> Figure:
             outline(row[3], 2 * (view.reference[..., z] > 0), 2, linewidths=0.7)
             show(row[4], view.inpainted[..., z], "classical inpainting" * first, **grey)
         row[0].set_ylabel(f"slice {view.numbers[z]}")
+        colour_bar(row[2:3], "")
+    mark(axes[0, 0], view.bearings)
     return figure
 
 

@@ -11,7 +11,7 @@ from matplotlib.colors import Normalize
 from medisent.data.orientation import Orientation
 from medisent.io.colours import colour
 from medisent.io.volume import Volume
-from medisent.reports.drawing import panels, show
+from medisent.reports.drawing import Bearings, colour_bar, mark, panels, show
 from medisent.reports.page import Block, write_page
 
 SLICES, SQUARES, LINES = 4, 8, 20
@@ -78,7 +78,9 @@ def write_registration_report(path: Path, found: Alignment, figures: Mapping[str
         show(maps[1, column], jacobian[..., z], "", cmap="RdBu", vmin=0, vmax=2, aspect=aspect)
         if (folds := np.argwhere(jacobian[..., z] <= 0)).size:
             maps[1, column].scatter(*folds.T, s=4, color="black")
-    field.colorbar(maps[1, -1].images[0], ax=maps[1], label="ratio of volumes", shrink=0.8)
+    colour_bar(maps[1], "ratio of volumes")
+    for first in (pairs[0, 0], maps[0, 0]):
+        mark(first, Bearings.of(found.fixed))
     pairs[0, 0].set_ylabel("before")
     pairs[1, 0].set_ylabel("after")
     blocks = [

@@ -12,14 +12,17 @@ from medisent.tasks.commands import (
     BatchOptions,
     DatasetDir,
     Device,
+    Manifests,
     Modality,
     Output,
     Overwrite,
     Run,
     Series,
+    Set,
     Split,
     Trust,
     batch_command,
+    parse_overrides,
 )
 
 
@@ -27,8 +30,12 @@ from medisent.tasks.commands import (
 def segment(
     batch: BatchOptions,
     model: Annotated[
-        Path | None, Option(metavar="RUN", help="A run's folder. Default: cardiac_cine.")
+        list[Path] | None,
+        Option(metavar="RUN", help="A run; repeat it for an ensemble. Default: cardiac_cine."),
     ] = None,
+    probabilities: Annotated[
+        bool, Option("--probabilities", help="Also write each class's, and the uncertainty.")
+    ] = False,
     report: Annotated[bool, Option(help="Write a page for each cardiac scan.")] = True,
     dicom_seg: Annotated[bool, Option("--dicom-seg", help="Also write DICOM-SEG.")] = False,
     rtstruct: Annotated[bool, Option("--rtstruct", help="Also write RTSTRUCT.")] = False,
@@ -42,7 +49,7 @@ def segment(
     ] = None,
     modality: Modality = None,
 ) -> None:
-    """Write masks, and for hearts measures and reports. A rerun skips finished scans."""
+    """Write masks and volumes, or for hearts measures and reports. A rerun skips finished scans."""
     from medisent.apps.segmentation.model import Segmenter
     from medisent.bundle.catalogue import DEFAULT_MODEL
 
@@ -53,6 +60,7 @@ def segment(
         raise SettingsError("--papillary needs a model of hearts. Leave it out.")
     further: dict[str, Any] = {"papillary": papillary} if papillary else {}
     further |= {"dicom_seg": dicom_seg, "rtstruct": rtstruct, "seg_nrrd": seg_nrrd}
+    further["probabilities"] = probabilities
     batch.write(segmenter, modality, None, **further, phases=phases, report=report)
 
 
@@ -73,8 +81,9 @@ def adapt(
     from medisent.apps.segmentation.adaptation import adapt_run
     from medisent.apps.segmentation.model import Segmenter
     from medisent.bundle.catalogue import find_run
+    from medisent.tasks.loading import load_run
 
-    model = medisent.load(run, device, trust=trust).needs(Segmenter)
+    model = load_run(find_run(run), device, {}, trust=trust).needs(Segmenter)
     found = model.find(inputs, series=series, split=split, dataset_dir=dataset_dir)
     adapt_run(find_run(run), model, found, output.expanduser(), overwrite=overwrite)
 
@@ -115,4 +124,27 @@ def mix(
     typer.echo(f"Wrote {', '.join(names)} to {output}.", err=True)
 
 
-COMMANDS = [segment, adapt, mix]
+def suggest(
+    run: Annotated[Path, Argument(help="A run that segments.")],
+    manifests: Manifests,
+    count: Annotated[int, Option("--count", "-n", help="How many subjects.")] = 5,
+    assignments: Set = None,
+    dataset_dir: DatasetDir = None,
+    device: Device = "auto",
+    trust: Trust = False,
+) -> None:
+    """Print which of a manifest's unlabelled subjects to label next, as CSV."""
+    from medisent.apps.segmentation import suggestion
+    from medisent.apps.segmentation.model import Segmenter
+    from medisent.data.manifest import read_manifest
+    from medisent.io.tables import inert
+    from medisent.tasks.batch import exit_code
+
+    model = medisent.load(run, device, overrides=parse_overrides(assignments), trust=trust)
+    rows = read_manifest(manifests, dataset_dir)
+    table, failures = suggestion.suggest(model.needs(Segmenter), rows, count)
+    typer.echo(table.round(3).map(inert).to_csv(index=False, lineterminator="\n"), nl=False)
+    raise typer.Exit(exit_code(failures))
+
+
+COMMANDS = [segment, suggest, adapt, mix]

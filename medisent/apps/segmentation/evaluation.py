@@ -5,9 +5,10 @@ import pkgutil
 from medisent.apps.segmentation.model import Segmenter
 from medisent.data.classes import ClassValues
 from medisent.data.loading import RowReader
-from medisent.evaluation.predictions import Pair, compare
+from medisent.evaluation.predictions import Certainty, Pair, compare
 from medisent.evaluation.request import Evaluation, EvaluationRequest
 from medisent.evaluation.scoring import Supplement, score_masks
+from medisent.evaluation.uncertainty import UncertaintyScores
 from medisent.tasks.inputs import Input
 
 
@@ -17,8 +18,12 @@ def evaluate(model: Segmenter, request: EvaluationRequest, *supplements: Supplem
 
     def predict(scan: Input, reader: RowReader) -> Pair:
         channels, label = scan.read(reader), reader.label(scan.row)
-        mask = model.segment(channels, modality=scan.row.modality)
+        mask, (soft,) = model.segment_softly(channels, modality=scan.row.modality)
         classes: ClassValues = {name: (value,) for name, value in model.classes.items()}
-        return compare(scan.row, channels, label, mask, classes)
+        pair = compare(scan.row, channels, label, mask, classes)
+        if len(pair.names) < len(classes):  # doubt about another class would count as misplaced
+            return pair
+        return pair._replace(certainty=Certainty(soft.confidence(mask.array), soft.uncertainty()))
 
-    return score_masks(request, predict, [*supplements, *reviews], RowReader(model.series))
+    added = [*supplements, *reviews, UncertaintyScores()]
+    return score_masks(request, predict, added, RowReader(model.series))

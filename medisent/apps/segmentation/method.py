@@ -1,7 +1,7 @@
 """What all segmenting methods share: the encoder, its options, and validation by 3D Dice."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from medisent.apps.segmentation.batch import Batch, Streams
-from medisent.apps.segmentation.calibration import calibrate
+from medisent.apps.segmentation.calibration import MOST_SCANS, calibrate
+from medisent.apps.segmentation.cleaning import cleanup_gains, mean_gains, revised_cleanup
 from medisent.apps.segmentation.custom import CustomLoss, build_network, output_axes, size_multiple
 from medisent.apps.segmentation.pseudo_labels import MISTAKEN
 from medisent.apps.segmentation.sampler import PatchSampler
@@ -79,6 +80,22 @@ class SegmentationMethod(Method):
         """Return what draws its patches."""
         cases = self.training_cases(plan, cache)
         return PatchSampler(cases, plan.data, batch_size=batch_size, streams=self.streams)
+
+    def revision(
+        self, record: Record, validation: Sequence[Case], planned: Collection[str]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Try each step of post-processing on the validation scans, and turn off what harms."""
+        self.network.eval().load_state_dict(record.kept)
+        cases, scans = [case for case in validation if any(case.annotated)], []
+        for case in cases[:: -(-len(cases) // MOST_SCANS) or 1]:
+            with torch.inference_mode():
+                mask = self._predict(case.image(), labelled=True)[1]
+            classes = {n: v for v, n in enumerate(self.classes, 1) if case.annotated[v - 1]}
+            given = mask, case.label(), classes, self._spacing_mm()
+            scans.append(cleanup_gains(*given, each_class=self.model.each_class))
+        gains = mean_gains(scans)
+        changes = revised_cleanup(self.model, gains, planned, "the validation scans")
+        return changes, {"cleanup": gains}
 
     def finish(
         self, folder: Path, record: Record, sampler: PatchSampler, validation: Sequence[Case]
@@ -253,8 +270,11 @@ class SegmentationMethod(Method):
         if self.model.largest_component:
             mask = largest_of_each(mask, 2) if self.model.each_class else largest_component(mask)
         organs = [self.classes.index(name) + 1 for name in self.model.organs]
-        # A 2D network's grid keeps each scan's own slices, so one of them may be skipped.
-        return without_far_pieces(mask, organs, [*(self.data.spacing_mm or ()), GAP_MM][:3])
+        return without_far_pieces(mask, organs, self._spacing_mm())
+
+    def _spacing_mm(self) -> list[float]:
+        """A 2D network's grid keeps each scan's own slices, so one of them may be skipped."""
+        return [*(self.data.spacing_mm or ()), GAP_MM][:3]
 
     def validate(self, cases: Sequence[Case], each: Mapper = map) -> dict[str, float]:
         """Score whole volumes on the network's grid, cleaned up as at inference, without flips."""

@@ -3,7 +3,7 @@
 import itertools
 import os
 import pkgutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,6 +15,7 @@ from torch import Tensor
 from medisent.apps.segmentation.doubt import EXPECTED, mean_dice, signs_of
 from medisent.apps.segmentation.review import REMOVED, Review
 from medisent.apps.segmentation.settings import SegmentationSettings
+from medisent.apps.segmentation.soft import SoftMask, stacked
 from medisent.bundle.settings import Settings
 from medisent.data.loading import first_channel
 from medisent.errors import ImageError, SettingsError
@@ -32,6 +33,7 @@ class Segmenter(Model):
 
     DOES = "segment"
     EVALUATION = "medisent.apps.segmentation.evaluation:evaluate"
+    ENSEMBLE = "medisent.apps.segmentation.ensemble:Ensemble"
     #: What `synthetic_versions` gives, and so `inference.json` writes beside each mask.
     SYNTHETIC: ClassVar[tuple[str, ...]] = ()
     inferer: Inferer
@@ -95,6 +97,32 @@ class Segmenter(Model):
                 the short-axis cine by itself.
             modality: The scan's, for a model with an encoder for each. By default the target.
         """
+        return self._segment(scan, series, modality, soft=None)
+
+    def probabilities(
+        self,
+        scan: Scan | Sequence[Scan],
+        *,
+        series: str | int | None = None,
+        modality: str | None = None,
+    ) -> np.ndarray:
+        """Return `(classes + 1, x, y, z[, t])` on the scan's grid, with the background first.
+
+        The mask is the most probable class of each voxel, less what post-processing removes.
+        """
+        mask, frames = self.segment_softly(scan, series=series, modality=modality)
+        return stacked(frames, mask)
+
+    def segment_softly(
+        self, scan: Any, *, series: Series = None, modality: str | None = None
+    ) -> tuple[Volume, list[SoftMask]]:
+        """Return the mask, and what each frame of it was made of."""
+        frames: list[SoftMask] = []
+        return self._segment(scan, series, modality, soft=frames), frames
+
+    def _segment(
+        self, scan: Any, series: Series, modality: str | None, *, soft: list[SoftMask] | None
+    ) -> Volume:
         model = self.for_modality(modality)
         volumes = model.channels_of(scan, series)
         if not self.channels and not isinstance(scan, list | tuple | str | os.PathLike):
@@ -115,6 +143,8 @@ class Segmenter(Model):
             removed_ml = max(removed_ml, item.get("removed_ml", 0.0))
             if self.options.flags:
                 doubts.append(self._doubt(item, probabilities))
+            if soft is not None:
+                soft.append(SoftMask(item["grid"], probabilities))
         array = array if source.array.ndim == 4 else array[..., 0]
         checks = {REMOVED: removed_ml} if removed_ml else {}
         mask = replace(source, array=array, classes=dict(self.classes), flags=(), checks=checks)
@@ -153,7 +183,16 @@ class Segmenter(Model):
     @torch.inference_mode()
     def _segmented(self, volumes: Sequence[Volume]) -> Iterator[tuple[dict[str, Any], Tensor]]:
         """Yield each frame's item after the postprocessing, and its probabilities before."""
+        edited = "postprocessing" in self.edits  # another's transform may work in place
         frames = track(range(volumes[0].frames), "Segmenting frames")
+        for item, probabilities in self.outputs(volumes, frames):
+            finished = self.finish(item, probabilities.clone() if edited else probabilities)
+            yield finished, probabilities
+
+    def outputs(
+        self, volumes: Sequence[Volume], frames: Iterable[int]
+    ) -> Iterator[tuple[dict[str, Any], Tensor]]:
+        """Yield each frame's item after the preprocessing, and its probabilities on that grid."""
         items, ahead = itertools.tee(self.prepare([v.at(n) for v in volumes]) for n in frames)
         images = (placed(item["image"], self.device) for item in ahead)
         outputs = self.inferer.frames(images, self.network)
@@ -161,8 +200,4 @@ class Segmenter(Model):
         for item in items:
             with self._running("inferer"), torch.autocast(self.device.type, torch.bfloat16, half):
                 probabilities = next(outputs).cpu()
-            edited = "postprocessing" in self.edits  # another's transform may work in place
-            yield (
-                self.finish(item, probabilities.clone() if edited else probabilities),
-                probabilities,
-            )
+            yield item, probabilities

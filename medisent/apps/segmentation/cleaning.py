@@ -1,0 +1,79 @@
+"""Judging post-processing by what it does to the Dice of scans that a run was not trained on."""
+
+import logging
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from medisent.apps.segmentation.settings import SegmentationSettings
+from medisent.data.classes import IGNORED
+from medisent.data.cleanup import largest_component, largest_of_each, without_far_pieces
+from medisent.metrics.segmentation import dice
+
+logger = logging.getLogger(__name__)
+
+#: The step that keeps the foreground's largest piece. The others are `organs: <class>`.
+LARGEST = "largest_component"
+#: A smaller change of the mean Dice is a matter of a few voxels, and no evidence.
+NOISE = 0.001
+#: From this gain on, a step that the plan thought unsafe is pointed out.
+WORTH_SAYING = 0.01
+
+#: By the name of each step, how much it adds to the Dice.
+Gains = dict[str, float]
+
+
+def cleanup_gains(
+    mask: np.ndarray,
+    label: np.ndarray,
+    classes: Mapping[str, int],
+    spacing_mm: Sequence[float],
+    *,
+    each_class: bool,
+) -> Gains:
+    """Try each step on one scan's raw mask, with the slice axis last and its labelled `classes`."""
+
+    def gain(cleaned: np.ndarray, value: int) -> float:
+        before, after = (
+            np.nan_to_num(dice((found == value) & (label != IGNORED), label == value), nan=1.0)
+            for found in (mask, cleaned)
+        )
+        return float(after - before)
+
+    largest = largest_of_each(mask, 2) if each_class else largest_component(mask)
+    gains = {LARGEST: float(np.mean([gain(largest, value) for value in classes.values()]))}
+    for name, value in classes.items():
+        gains[f"organs: {name}"] = gain(without_far_pieces(mask, [value], spacing_mm), value)
+    return gains
+
+
+def mean_gains(scans: Sequence[Gains]) -> Gains:
+    """Average each step over the scans that it was tried on."""
+    steps = {step: None for gains in scans for step in gains}
+    return {step: float(np.mean([g[step] for g in scans if step in g])) for step in steps}
+
+
+def revised_cleanup(
+    model: SegmentationSettings, gains: Gains, planned: Collection[str], scans: str
+) -> dict[str, Any]:
+    """Return the changes that turn off the harmful steps, among the `planned` settings.
+
+    None is turned on: no number of scans with one lesion shows that the next has no second.
+    """
+    changes: dict[str, Any] = {}
+    for step, gain in gains.items():
+        key, _, name = step.partition(": ")
+        is_on = name in model.organs if name else model.largest_component
+        if key in planned and is_on and gain < -NOISE:
+            logger.info("Post-processing: %s costs %.3f Dice on %s. It is off.", step, -gain, scans)
+            organs = changes.get(key, model.organs)
+            changes[key] = [organ for organ in organs if organ != name] if name else False
+        elif is_on:
+            logger.info("Post-processing: %s adds %.3f Dice on %s.", step, gain, scans)
+        elif name and gain >= WORTH_SAYING and not model.largest_component:
+            logger.info(
+                "Removing the far pieces of %s would add %.3f Dice on %s. If no scan can have a "
+                "second one, add it to model.organs.", name, gain, scans,
+            )  # fmt: skip
+    return changes

@@ -1,0 +1,133 @@
+"""Several runs that segment together, by the mean of their probabilities."""
+
+import copy
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from medisent.apps.segmentation.doubt import Calibration
+from medisent.apps.segmentation.model import Segmenter
+from medisent.data.grid import resize
+from medisent.data.manifest import Row
+from medisent.errors import RunError
+from medisent.io.series import Series
+from medisent.io.volume import Volume
+from medisent.tasks.inputs import Input
+from medisent.tasks.model import Model, WrongVerbError
+
+
+class Ensemble(Segmenter):
+    """Each member prepares the scan in its own way, so they may be of any bundle, 2D or 3D.
+
+    It takes scans, and numbers its classes, as its first member does. It removes stray pieces only
+    in the ways that all members do.
+
+    Args:
+        members: Loaded runs that segment.
+        name: For tables. By default the members' own.
+        of_folds: Whether they are the folds of one run, of which one may have met no example of a
+            rare class.
+    """
+
+    def __init__(self, members: Sequence[Model], name: str = "", *, of_folds: bool = False) -> None:
+        segmenters = [member.needs(Segmenter) for member in members]
+        self.members = sorted(segmenters, key=lambda member: -len(member.classes))
+        first = self.members[0]
+        for member in self.members[1:]:
+            _check_alike(first, member, may_lack_classes=of_folds)
+        vars(self).update(vars(first), members=self.members)
+        options = first.options.model_copy(update=_common_cleanup(self.members))
+        self.settings = first.settings._replace(model=options)
+        if "postprocessing" not in first.edits:
+            self.postprocessing = self.transforms(self.settings)[1]
+        self.review = copy.copy(first.review)
+        self.review.calibration = _mean_calibration([m.review.calibration for m in self.members])
+        self.cohorts = [cohort for member in self.members for cohort in member.cohorts]
+        self.notices = list({notice: None for member in self.members for notice in member.notices})
+        self.weights_sha256 = _digest(member.weights_sha256 for member in self.members)
+        self.fingerprint = _digest(member.fingerprint for member in self.members)
+        names = " + ".join(member.name for member in self.members)
+        self.name = f"{name} {self.weights_sha256[:8]}" if name else names
+
+    def inputs(self, rows: Sequence[Row], split: str | None, modality: str | None) -> list[Input]:
+        """Return the scans of a manifest's split."""
+        return self.members[0].inputs(rows, split, modality)
+
+    def channels_of(self, scan: Any, series: Series) -> list[Volume]:
+        """Return a scan, or a list of its channels, as volumes on one grid."""
+        return self.members[0].channels_of(scan, series)
+
+    def for_modality(self, modality: str | None) -> Self:
+        """Return the ensemble of each member's model for that modality."""
+        members = [member.for_modality(modality) for member in self.members]
+        if members == self.members:
+            return self
+        changed = copy.copy(self)
+        changed.members, changed.fingerprint = members, _digest(m.fingerprint for m in members)
+        return changed
+
+    def outputs(
+        self, volumes: Sequence[Volume], frames: Iterable[int]
+    ) -> Iterator[tuple[dict[str, Any], Tensor]]:
+        """Yield the mean, on a grid that is as fine along each axis as any member's."""
+        first, *others = self.members
+        streams = [first.outputs(volumes, frames)]
+        streams += [member.outputs(volumes, range(volumes[0].frames)) for member in others]
+        for outputs in zip(*streams, strict=True):
+            shape = tuple(np.max([item["grid"].shape for item, _ in outputs], 0).tolist())
+            total = torch.zeros(1 + len(self.classes), *shape)
+            for member, (_, probabilities) in zip(self.members, outputs, strict=True):
+                values = [0, *(self.classes[name] for name in member.classes)]
+                for value, channel in zip(values, probabilities, strict=True):
+                    total[value] += resize(channel.float(), shape)
+            item = outputs[0][0]
+            yield item | {"grid": item["grid"]._replace(shape=shape)}, total.div_(len(outputs))
+
+    def _refusal(self, kind: type[Model]) -> WrongVerbError:
+        return WrongVerbError(f"An ensemble cannot {kind.DOES}. Give one of its runs.")
+
+
+def _check_alike(first: Segmenter, other: Segmenter, *, may_lack_classes: bool) -> None:
+    def traits(member: Segmenter) -> dict[str, object]:
+        is_part = may_lack_classes and member.classes.keys() <= first.classes.keys()
+        return {
+            "classes": sorted((first if is_part else member).classes),
+            "data.channels": member.channels,
+            "data.loose_channels": member.settings.data.loose_channels,
+            "edited postprocessing": member.edits.get("postprocessing"),
+        }
+
+    for (name, ours), theirs in zip(traits(first).items(), traits(other).values(), strict=True):
+        if ours != theirs:
+            raise RunError(
+                f"The runs of an ensemble need the same {name}, but {first.name} has {ours} and "
+                f"{other.name} has {theirs}. Segment with each apart."
+            )
+
+
+def _common_cleanup(members: Sequence[Segmenter]) -> dict[str, Any]:
+    options = [member.options for member in members]
+    return {
+        "largest_component": all(each.largest_component for each in options),
+        "each_class": all(each.each_class for each in options),
+        "organs": [name for name in options[0].organs if all(name in o.organs for o in options)],
+    }
+
+
+def _mean_calibration(calibrations: Sequence[Calibration]) -> Calibration:
+    usual = [each.usual_dice for each in calibrations if each.usual_dice is not None]
+    return Calibration(
+        edges=float(np.mean([each.edges for each in calibrations])),
+        patches=float(np.mean([each.patches for each in calibrations])),
+        spread=float(np.mean([each.spread for each in calibrations])),
+        usual_dice=float(np.mean(usual)) if usual else None,
+        always=[n for n in calibrations[0].always if all(n in c.always for c in calibrations)],
+    )
+
+
+def _digest(parts: Iterable[str]) -> str:
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()

@@ -1,0 +1,81 @@
+"""A frame's class probabilities, and the uncertainty that they imply."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import entr
+from torch import Tensor
+
+from medisent import limits
+from medisent.data.grid import NetworkGrid
+from medisent.errors import ImageError
+from medisent.io.nifti import write_nifti
+from medisent.io.volume import Volume, save_volume
+
+#: The files that go beside a mask, as `<case>_<name>.nii.gz`.
+MAPS = ("probabilities", "uncertainty")
+#: Files hold multiples of this, so that the background is exactly 0 or 1 and packs well.
+STEP = 2.0**-16
+
+
+class SoftMask(NamedTuple):
+    """Probabilities `(K, x, y, z)` on a network's grid, before any post-processing."""
+
+    grid: NetworkGrid
+    probabilities: Tensor
+
+    def channels(self) -> Iterator[np.ndarray]:
+        """Yield the background's and then each class's, on the scan's own grid."""
+        return (self.grid.values(channel.float()).clip(0, 1) for channel in self.probabilities)
+
+    def confidence(self, mask: np.ndarray) -> np.ndarray:
+        """Return the probability of the class that a mask gives each voxel."""
+        confidence = np.zeros(mask.shape, np.float32)
+        for value, channel in enumerate(self.channels()):
+            np.copyto(confidence, channel, where=mask == value)
+        return confidence
+
+    def uncertainty(self) -> np.ndarray:
+        """Return the entropy on the scan's grid: 0 if one class is certain, 1 if all are alike."""
+        entropy = np.asarray(sum(map(entr, self.channels())))
+        return (entropy / np.float32(math.log(len(self.probabilities)))).clip(0, 1)
+
+
+def stacked(frames: Sequence[SoftMask], mask: Volume) -> np.ndarray:
+    """Return the probabilities of a mask's frames as `(K, x, y, z[, t])`."""
+    classes = len(frames[0].probabilities)
+    if classes * mask.array.size > limits.MAX_VOXELS:
+        raise ImageError(
+            f"The scan has {classes * mask.array.size:,} probabilities, over the limit of "
+            f"{limits.MAX_VOXELS:,}. Crop it, or segment it without them."
+        )
+    array = np.empty((classes, *mask.array.shape[:3], len(frames)), np.float32)
+    for index, frame in enumerate(frames):
+        for value, channel in enumerate(frame.channels()):
+            array[value, ..., index] = channel
+    return array.reshape(classes, *mask.array.shape)
+
+
+def map_paths(folder: Path, case: str) -> list[Path]:
+    """Return where a case's `MAPS` go."""
+    return [folder / f"{case}_{name}.nii.gz" for name in MAPS]
+
+
+def write_maps(paths: Sequence[Path], frames: Sequence[SoftMask], mask: Volume) -> None:
+    """Write the `MAPS`. The classes of the probabilities are their last axis."""
+    probabilities = _rounded(np.moveaxis(stacked(frames, mask), 0, -1))
+    header = mask.header if hasattr(mask.header, "get_sform") else None
+    note = {"map": MAPS[0], "channels": ["background", *mask.classes]}
+    write_nifti(paths[0], probabilities, mask.affine, like=header, note=note)
+    uncertainty = np.stack([frame.uncertainty() for frame in frames], -1).reshape(mask.array.shape)
+    volume = replace(mask, array=_rounded(uncertainty), classes={}, flags=(), checks={})
+    save_volume(volume, paths[1], overwrite=True, map=MAPS[1])
+
+
+def _rounded(array: np.ndarray) -> np.ndarray:
+    array /= STEP
+    return np.multiply(array.round(out=array), STEP, out=array)

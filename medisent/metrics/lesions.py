@@ -1,0 +1,43 @@
+"""Scores that count lesions, whatever their size."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from scipy import ndimage
+
+
+class LesionCounts(NamedTuple):
+    """Of one class: the reference's lesions that were found or missed, and the false ones."""
+
+    lesions_found: float
+    lesions_missed: float
+    lesions_false: float
+
+    @property
+    def f1(self) -> float:
+        """Twice the found ones, over those and the mistakes; NaN if there is no lesion at all."""
+        total = self.lesions_found + sum(self)
+        return 2 * self.lesions_found / total if total else math.nan
+
+
+def pieces(marked: np.ndarray) -> tuple[np.ndarray, int]:
+    """Number the pieces of a boolean mask, in which voxels join by a face, an edge or a corner."""
+    return ndimage.label(marked, np.ones((3,) * marked.ndim))
+
+
+def count_lesions(prediction: np.ndarray, reference: np.ndarray) -> LesionCounts:
+    """Count the 26-connected pieces of two boolean masks. One shared voxel makes a match.
+
+    Example:
+        >>> count_lesions(np.array([1, 1, 0, 0, 0, 1], bool), np.array([0, 1, 0, 1, 0, 0], bool))
+        LesionCounts(lesions_found=1, lesions_missed=1, lesions_false=1)
+    """
+    boxes = ndimage.find_objects((prediction | reference).view(np.uint8))
+    if not boxes:
+        return LesionCounts(0, 0, 0)
+    prediction, reference = prediction[boxes[0]], reference[boxes[0]]
+    (drawn, drawn_count), (true, true_count) = pieces(prediction), pieces(reference)
+    both = prediction & reference
+    found, confirmed = len(np.unique(true[both])), len(np.unique(drawn[both]))
+    return LesionCounts(found, true_count - found, drawn_count - confirmed)

@@ -219,10 +219,11 @@ def validator(
     base, overrides = guard.split_sections(sections)
     layers = read_recipe(str(recipe)) if recipe else {}, overrides
     request = Request.of(find_bundle(bundle), base, layers, trust=True)
-    prepared = request.prepare(read_manifest(manifest, dataset_dir, for_training=True))
+    device = choose_device(device)
+    prepared = request.prepare(read_manifest(manifest, dataset_dir, for_training=True), device)
     scratch = Scratch()
     cases = prepared.validation(scratch.path)
-    made = Validator(prepared.method, cases, choose_device(device), val_handlers)
+    made = Validator(prepared.method, cases, device, val_handlers)
     weakref.finalize(made, lambda: scratch.remove())  # the scans last as long as it does
     return made
 

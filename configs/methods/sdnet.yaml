@@ -12,6 +12,7 @@ training:
   weights:
     segmentation: 1
     tied: 2
+    deep_supervision: 2
     reconstruction: 1
     kl: 0.0003
     beta_kl: 0.0012

@@ -6,6 +6,7 @@ references:
 training:
   weights:
     segmentation: 1
+    deep_supervision: 1
     consistency: 0.5
     domain_adversary: 0.05
   ramped: [consistency]

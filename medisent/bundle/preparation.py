@@ -1,21 +1,27 @@
 """From what a user gives to what a run trains: its settings, rows, method and cached scans."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import torch
 
 from medisent.bundle.catalogue import Bundle, Layer
 from medisent.bundle.settings import Settings, as_stored, check_settings
 from medisent.bundle.tuning import Donor
 from medisent.data.artefacts import Artefacts
+from medisent.data.choices.growth import Machine
 from medisent.data.custom_transforms import Augmentations
 from medisent.data.manifest import Row
 from medisent.data.plan import Plan
 from medisent.data.sampler import Sampler
+from medisent.engine.devices import memory_gb
 from medisent.engine.method import Method
 from medisent.engine.tracking import check_trackers
 
 BATCH_SIZE = {2: 8, 3: 2}
+CPU = torch.device("cpu")
 
 
 class Request(NamedTuple):
@@ -56,16 +62,20 @@ class Request(NamedTuple):
         check_trackers(given.training.tracking)
         return cls(given, donor, bool(borrowed))
 
-    def prepare(self, rows: list[Row]) -> "Preparation":
+    def prepare(self, rows: list[Row], device: torch.device = CPU) -> "Preparation":
         """Check the rows, settle what they imply, and build the method with its first weights."""
         given = self.settings
         plan = given.model.plan(rows, given.data, given.training.seed)
+        if (minutes := given.training.minutes) and not given.training.steps:
+            machine = Machine(device.type, minutes, partial(memory_gb, device))
+            plan = given.model.grown(plan, given.data, machine)
         model = (
             given.model.inherited(self.donor.settings.model, plan) if self.donor else given.model
         )
         model = model.resolved(plan)
-        batch = {"batch_size": given.training.batch_size or BATCH_SIZE[model.spatial_dims]}
-        settings = Settings(given.bundle, model, plan.data, given.training.model_copy(update=batch))
+        training = given.training.settled("training", plan.choices)
+        batch = {"batch_size": training.batch_size or BATCH_SIZE[model.spatial_dims]}
+        settings = Settings(given.bundle, model, plan.data, training.model_copy(update=batch))
         settings = self.donor.fitted(settings) if self.donor else settings
         Augmentations(plan.data, model.spatial_dims, model.channels(plan.data))
         method = settings.build()

@@ -10,6 +10,7 @@ from medisent.bundle.settings import Settings, check_settings, nest
 from medisent.bundle.tuning import bundle_or_donor
 from medisent.data.manifest import Manifests, read_manifest
 from medisent.data.plan import Plan
+from medisent.engine.devices import choose_device
 from medisent.io.volume import PathLike
 
 
@@ -20,13 +21,15 @@ def preview_plan(
     overrides: Mapping[str, Any],
     dataset_dir: PathLike | None,
     *,
+    device: str = "auto",
     trust: bool = False,
 ) -> str:
     """Return the plan that training would print, and train nothing."""
     name, overrides = bundle_or_donor(name, overrides)
     bundle, layers = find_bundle(name), (read_recipe(recipe) if recipe else {}, nest(overrides))
     request = Request.of(bundle, check_settings(bundle).values(), layers, trust=trust)
-    settings, plan, _ = request.prepare(read_manifest(manifest, dataset_dir, for_training=True))
+    rows = read_manifest(manifest, dataset_dir, for_training=True)
+    settings, plan, _ = request.prepare(rows, choose_device(device))
     return f"Plan for {name}: {describe_plan(request.settings, settings, plan)}"
 
 

@@ -105,7 +105,7 @@ class Session:
                 )
             device = choose_device(device)
             prepared = request.prepare(
-                rows or read_manifest(manifest, dataset_dir, for_training=True)
+                rows or read_manifest(manifest, dataset_dir, for_training=True), device
             )
         self.settings, self.plan, method = prepared
         self.reasons = describe_plan(request.settings, self.settings, self.plan)

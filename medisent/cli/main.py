@@ -158,13 +158,15 @@ def plan(
     recipe: Annotated[str | None, Option(metavar="NAME_OR_FILE", help="Settings.")] = None,
     assignments: Set = None,
     dataset_dir: DatasetDir = None,
+    device: Device = "auto",
     trust: Trust = False,
 ) -> None:
     """Print what training would choose for a manifest, and why. It trains and writes nothing."""
     from medisent.bundle.reasons import preview_plan
 
     overrides = parse_overrides(assignments)
-    typer.echo(preview_plan(bundle, manifests, recipe, overrides, dataset_dir, trust=trust))
+    given = bundle, manifests, recipe, overrides, dataset_dir
+    typer.echo(preview_plan(*given, device=device, trust=trust))
 
 
 @app.command()

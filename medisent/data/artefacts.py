@@ -57,10 +57,22 @@ class Artefacts:
         self, image: Tensor, label: Tensor, random: np.random.Generator
     ) -> tuple[Tensor, Tensor]:
         """Transform one image `(C, *spatial)` and its label `(*spatial)`, on the CPU."""
-        for transform, chance in self.transforms:
-            if random.random() < chance:
-                seed = int(random.integers(2**63))
-                image, label = apply_torchio(transform, image, label, self.spacing_mm, seed)
+        return self.apply(self.draw(random), image, label)
+
+    def draw(self, random: np.random.Generator) -> list[tuple[Any, int]]:
+        """Return the transforms that befall one patch, each with its seed."""
+        return [
+            (transform, int(random.integers(2**63)))
+            for transform, chance in self.transforms
+            if random.random() < chance
+        ]
+
+    def apply(
+        self, drawn: Sequence[tuple[Any, int]], image: Tensor, label: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Apply what `draw` gave."""
+        for transform, seed in drawn:
+            image, label = apply_torchio(transform, image, label, self.spacing_mm, seed)
         return image, label
 
 

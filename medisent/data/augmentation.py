@@ -19,6 +19,7 @@ from medisent.data.appearance import (
     uniform,
 )
 from medisent.data.settings import DataSettings
+from medisent.data.transfer import send
 from medisent.fields import cubic_field
 
 #: The largest tilt out of the slice plane, for 3D patches with near-cubic voxels.
@@ -121,10 +122,10 @@ def warp(
     """
     dims = len(patch_size)
     # torch's grids run from -1 to 1 along each axis, and list the axes backwards.
-    steps = (2 * warps / warps.new_tensor(image.shape[2:])[:, None]).flip(1)
+    steps = (warps / send(torch.tensor(image.shape[2:]) / 2, warps.device)[:, None]).flip(1)
     grid = warps.new_zeros(())
     for axis, size in enumerate(patch_size):  # several times quicker than affine_grid
-        offsets = torch.arange(size, device=warps.device) - (size - 1) / 2
+        offsets = torch.arange((1 - size) / 2, size / 2, device=warps.device)
         shape = [size if other == axis else 1 for other in range(dims)]
         grid = grid + (steps[..., axis, None] * offsets).view(len(warps), dims, *shape)
     if bends is not None:
@@ -172,7 +173,7 @@ def _sometimes(image: Tensor, chance: float, change: Callable[[Tensor], Tensor])
     """The choice is made on the CPU, which then need not wait for the device to learn of it."""
     if not chance or not len(chosen := (torch.rand(len(image)) < chance).nonzero()[:, 0]):
         return image
-    chosen = chosen.to(image.device)
+    chosen = send(chosen, image.device)
     return image.index_put((chosen,), change(image[chosen]))
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from medisent.data.augmentation import random_bends, random_swellings, random_warps, warp
 from medisent.data.cache import Case
 from medisent.data.settings import DataSettings
+from medisent.data.transfer import send
 
 Item = TypeVar("Item")
 
@@ -20,10 +21,11 @@ def choose(pool: Sequence[Item], count: int, random: np.random.Generator) -> lis
     return [pool[index] for index in random.integers(max(len(pool), 1), size=count)]
 
 
-def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy to a device. A GPU reads from pinned memory, while the CPU goes on."""
-    pinned = tensor.pin_memory() if device.type == "cuda" else tensor
-    return pinned.to(device, non_blocking=device.type == "cuda")
+def _stacked(crops: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Those that were cut on the CPU go over in one copy, unless others are there already."""
+    if all(crop.device.type == "cpu" for crop in crops):
+        return send(torch.stack(list(crops)), device)
+    return torch.stack([send(crop, device) for crop in crops])
 
 
 def cut(array: np.ndarray, centre: Sequence[int], size: Sequence[int]) -> np.ndarray:
@@ -112,13 +114,13 @@ class Cutter:
         device: torch.device,
     ) -> tuple[Tensor, Tensor]:
         """Return the patches of crops of an image and its label."""
-        images, labels = (send(torch.stack(part), device) for part in zip(*crops, strict=True))
+        images, labels = (_stacked(part, device).float() for part in zip(*crops, strict=True))
         data, size = self.data, self.patch_size
-        bends, matrices = None, torch.from_numpy(warps).float().to(device)
+        bends, matrices = None, send(torch.from_numpy(warps).float(), device)
         if data.swell:
             bends = random_swellings(warp(images, labels, matrices, size)[1], data.swell)
         if elastic := max(data.elastic or 0, data.bigaug):
-            more = random_bends(len(crops), size, elastic).to(device)
+            more = send(random_bends(len(crops), size, elastic), device)
             bends = more if bends is None else bends + more
         return warp(images, labels, matrices, size, bends)
 

@@ -12,10 +12,11 @@ from torch import Tensor
 from medisent.data.artefacts import Artefacts
 from medisent.data.attributes import cell, moment, spelling
 from medisent.data.augmentation import restyle
-from medisent.data.cutting import Cutter, choose, send
+from medisent.data.cutting import Cutter, choose
 from medisent.data.manifest import Row
 from medisent.data.sampler import Sampler
 from medisent.data.settings import DataSettings
+from medisent.data.transfer import send
 from medisent.data.views import Sampling, Views
 from medisent.errors import ManifestError
 

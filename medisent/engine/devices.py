@@ -35,6 +35,13 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
     return device
 
 
+def memory_gb(device: torch.device) -> float:
+    """Return a GPU's whole memory, so that a plan does not depend on what else is running."""
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory() / 1e9
+    return torch.cuda.get_device_properties(device).total_memory / 1e9
+
+
 def visible_gpus() -> list[str]:
     """Return the CUDA GPUs that this process may use, as `CUDA_VISIBLE_DEVICES` names them."""
     count, given = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")

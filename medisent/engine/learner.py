@@ -3,11 +3,12 @@
 import copy
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from medisent.data.transfer import send
 from medisent.engine.method import Method, Update
 from medisent.engine.optimizers import make_optimizers
 from medisent.engine.ranks import Ranks
@@ -17,6 +18,23 @@ from medisent.losses.pooling import pooling
 
 class NotFiniteError(ArithmeticError):
     """Its message names what became NaN or infinite. All ranks raise it in the same step."""
+
+
+class Applied(NamedTuple):
+    """One update's loss terms, and then its gradient's norm. They are still on the device."""
+
+    names: list[str]
+    values: Tensor
+
+
+def checked_terms(names: list[str], values: list[float]) -> dict[str, float]:
+    """Return the terms of an `Applied` that has been read, unless something is not finite."""
+    terms = dict(zip(names, values[:-1], strict=True))
+    if broken := [name for name, value in terms.items() if not math.isfinite(value)]:
+        raise NotFiniteError(f"the loss term {' and '.join(map(repr, broken))}")
+    if not math.isfinite(values[-1]):
+        raise NotFiniteError(f"the gradient of {', '.join(map(repr, names))}")
+    return terms
 
 
 class Learner:
@@ -38,45 +56,40 @@ class Learner:
         if settings.compile:
             _compile(self.method.network)
 
-    def step(self, batch: Any, progress: float, meanwhile: Callable[[], None]) -> dict[str, float]:
-        """Learn from a batch, and return the terms. `meanwhile` is called as a GPU works."""
-        updates, terms = self.method.step(batch, progress), dict[str, float]()
+    def step(self, batch: Any, progress: float, meanwhile: Callable[[], None]) -> list[Applied]:
+        """Learn from a batch, without waiting for a GPU. `meanwhile` is called as it works."""
+        updates, applied = self.method.step(batch, progress), []
         while True:
             with self._autocast(), pooling(self.ranks.add_up, self.ranks.size):
                 update = next(updates, None)
             if update is None:
                 break
             stage_progress = progress if update.progress is None else update.progress
-            terms |= self._apply(update, stage_progress, meanwhile)
+            applied.append(self._apply(update, stage_progress, meanwhile))
         self.ranks.copy_first(self.method.set_by_data())
-        return terms
+        return applied
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed)
+        """A cache would hand a weight that was cast with no gradient on to where it needs one."""
+        return torch.autocast(self.device.type, torch.bfloat16, self.mixed, cache_enabled=False)
 
-    def _apply(
-        self, update: Update, progress: float, meanwhile: Callable[[], None]
-    ) -> dict[str, float]:
+    def _apply(self, update: Update, progress: float, meanwhile: Callable[[], None]) -> Applied:
         settings, parameters = self.settings, self.parameters[update.group]
         terms = torch.stack([term.float() for term in update.terms.values()])
-        weighted = (
-            v * settings.weight(k, progress) for k, v in zip(update.terms, terms, strict=True)
-        )
-        torch.stack(list(weighted)).sum().backward(inputs=parameters)
+        weights = torch.tensor([float(settings.weight(name, progress)) for name in update.terms])
+        terms.backward(send(weights, self.device), inputs=parameters)
         meanwhile()
         terms = self._over_ranks(terms.detach(), parameters)
-        values = dict(zip(update.terms, terms.tolist(), strict=True))
-        if broken := [name for name, value in values.items() if not math.isfinite(value)]:
-            raise NotFiniteError(f"the loss term {' and '.join(map(repr, broken))}")
-        if not nn.utils.clip_grad_norm_(parameters, settings.clip).isfinite():
-            raise NotFiniteError(f"the gradient of {', '.join(map(repr, values))}")
+        norm = _clip(
+            [weight.grad for weight in parameters if weight.grad is not None], settings.clip
+        )
         for optimizer in self.optimizers[update.group]:
             for group in optimizer.param_groups:
                 group["lr"] = group["peak"] * settings.rate(progress)
             with self._autocast():
                 optimizer.step()
             optimizer.zero_grad()
-        return values
+        return Applied(list(update.terms), torch.cat([terms, norm[None].to(terms)]))
 
     def _over_ranks(self, terms: Tensor, parameters: list[nn.Parameter]) -> Tensor:
         """Average the gradients, and return the terms' means. It takes one message."""
@@ -101,8 +114,10 @@ class Learner:
         """Move the average, which early on is short, or it would remember the first weights."""
         share = max(1 - self.settings.averaging, 10 / (steps + 9))
         averaged, live = self.averaged.network.state_dict(), self.method.network.state_dict()
-        for old, new in zip(averaged.values(), live.values(), strict=True):
-            old.lerp_(new, share) if old.is_floating_point() else old.copy_(new)
+        if floats := [name for name, tensor in live.items() if tensor.is_floating_point()]:
+            torch._foreach_lerp_([averaged[n] for n in floats], [live[n] for n in floats], share)
+        if counts := [name for name, tensor in live.items() if not tensor.is_floating_point()]:
+            torch._foreach_copy_([averaged[n] for n in counts], [live[n] for n in counts])
 
     def check(self) -> None:
         """Raise unless all weights are finite."""
@@ -127,6 +142,13 @@ class Learner:
         for name, optimizers in self.optimizers.items():
             for optimizer, stored in zip(optimizers, state["optimizers"][name], strict=True):
                 optimizer.load_state_dict(stored)
+
+
+def _clip(gradients: list[Tensor], largest: float) -> Tensor:
+    """As `clip_grad_norm_`, in a few kernels on every kind of device. Return the norm before."""
+    norm = torch.stack(torch._foreach_norm(gradients)).norm()
+    torch._foreach_mul_(gradients, (largest / (norm + 1e-6)).clamp(max=1.0))
+    return norm
 
 
 def _compile(network: nn.Module) -> None:

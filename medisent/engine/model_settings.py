@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
+from medisent.data.choices.growth import Machine
 from medisent.data.manifest import Row
 from medisent.data.modalities import choose_modalities
 from medisent.data.plan import Plan, make_plan
@@ -72,6 +73,10 @@ class ModelSettings(Section):
         """Check the rows, and settle what they imply for the `data` section."""
         given = self.choose(rows, data)
         return make_plan(*given, spatial_dims=self.spatial_dims, seed=seed, supervised=False)
+
+    def grown(self, plan: Plan, data: DataSettings, machine: Machine) -> Plan:
+        """Return the plan with the sizes that the device and the budget pay for."""
+        return plan
 
     def resolved(self, plan: Plan) -> Self:
         """Fill in the defaults that depend on the data."""

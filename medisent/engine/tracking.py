@@ -28,7 +28,9 @@ def tracking_handlers(names: Sequence[str], folder: Path, record: Record, title:
 
     make_folder(folder)
     options = {
-        "iteration_log": lambda *_: bool(record.history) and not record.pending,
+        "iteration_log": lambda *_: (
+            bool(record.history) and record.history[-1]["step"] == record.step
+        ),
         "epoch_log": False,
         "output_transform": lambda _: {k: v for k, v in record.history[-1].items() if k != "step"},
     }

@@ -18,7 +18,7 @@ from torch import Tensor
 from medisent.data.sampler import Sampler
 from medisent.engine.devices import keep_freed_memory, seed_step
 from medisent.engine.feed import Feed
-from medisent.engine.learner import Learner, NotFiniteError
+from medisent.engine.learner import Applied, Learner, NotFiniteError, checked_terms
 from medisent.engine.method import Method
 from medisent.engine.ranks import Ranks
 from medisent.engine.record import Record
@@ -40,6 +40,8 @@ logger = logging.getLogger(__name__)
 #: The budget ends a run. Epochs exist only for the handlers and federated rounds that count them.
 EPOCH_STEPS = 100
 HISTORY_ROWS = 200
+#: Reading the losses waits for a GPU, so it is done after so many steps, for all of them.
+READ_EVERY = 25
 #: Under a time budget, a validation waits for this many times its own length of training.
 TRAINING_PER_VALIDATION = 10
 #: Beside the checkpoint.
@@ -89,6 +91,11 @@ class Trainer(SupervisedTrainer):
         self.learner = Learner(job.method, job.settings, job.device, job.ranks)
         self.record, self.val_handlers, self.has_begun = Record(), val_handlers, False
         self.sampler_state: dict[str, Any] | None = None
+        self.read_every = 1 if job.device.type == "cpu" else READ_EVERY
+        #: The progress and the updates of each step since, and the last losses that were read.
+        self.unread: list[tuple[float, list[Applied]]] = []
+        self.losses: dict[str, float] = {}
+        self.row_is_due = False
         self.ranks.first(lambda: self._restore() if job.resuming else None)
         super().__init__(
             device=job.device,
@@ -177,15 +184,31 @@ class Trainer(SupervisedTrainer):
         batch = self.feed.take(record.step)
         record.data_seconds += time.monotonic() - began
         self._seed_alike()
-        output = learner.step(batch, record.progress, lambda: self.feed.expect(record.step + 1))
+        applied = learner.step(batch, record.progress, lambda: self.feed.expect(record.step + 1))
         record.step += 1
+        self.unread.append((record.progress, applied))
+        if len(self.unread) >= self.read_every or not self.losses:
+            self._read_losses()
         learner.average(record.step)
         self._seed_alike()
         with torch.inference_mode():
             learner.averaged.update_sampler(self.dataset, record.progress)
         record.step_seconds += time.monotonic() - began
-        weighted = (self.settings.weight(name, record.progress) * v for name, v in output.items())
-        return [{"loss": sum(weighted), **output}]
+        return [self.losses]
+
+    def _read_losses(self) -> None:
+        """Record the unread steps' losses, and stop at the first that is not finite."""
+        steps, self.unread = self.unread, []
+        parts = [update.values for _, applied in steps for update in applied]
+        values = iter(torch.cat(parts).tolist() if parts else ())
+        for number, (progress, applied) in enumerate(steps, self.record.step + 1 - len(steps)):
+            terms: dict[str, float] = {}
+            with self._naming_divergence(number):
+                for names, part in applied:
+                    terms |= checked_terms(names, list(itertools.islice(values, len(part))))
+            weighted = (self.settings.weight(name, progress) * v for name, v in terms.items())
+            self.losses = {"loss": sum(weighted), **terms}
+            self.record.add(self.losses)
 
     def _seed_alike(self) -> None:
         """Ranks must toss the same coins, by numbers that none of them drew its batch with."""
@@ -193,7 +216,7 @@ class Trainer(SupervisedTrainer):
             seed_step(self.settings.seed, self.record.step, torch.device("cpu"), rank=size)
 
     @contextmanager
-    def _naming_divergence(self) -> Iterator[None]:
+    def _naming_divergence(self, step: int | None = None) -> Iterator[None]:
         try:
             yield
         except NotFiniteError as error:
@@ -201,8 +224,9 @@ class Trainer(SupervisedTrainer):
             if self.job.checkpoint.exists():
                 kept = f"The last good checkpoint is kept, in {self.job.checkpoint}."
             raise RunError(
-                f"Training stopped at step {self.record.step + 1}: {error} became NaN or infinite. "
-                f"{kept} Lower training.learning_rate, training.muon_rate or the term's weight."
+                f"Training stopped at step {step or self.record.step}: {error} became NaN or "
+                f"infinite. {kept} Lower training.learning_rate, training.muon_rate or the term's "
+                "weight."
             ) from None
 
     def _keep_time(self) -> tuple[bool, bool]:
@@ -227,7 +251,6 @@ class Trainer(SupervisedTrainer):
 
     def _after_step(self) -> None:
         record, before = self.record, self.record.progress
-        record.add(losses := self.state.output[0])
         due, may_validate = self._keep_time()
         last = record.progress >= 1
 
@@ -236,14 +259,19 @@ class Trainer(SupervisedTrainer):
 
         ends_round = self.state.iteration == self.state.max_epochs * self.state.epoch_length
         midway = may_validate and crossed(self.settings.validations)
-        if validating := last or ends_round or midway:
+        validating = last or ends_round or midway
+        if validating or due:
+            self._read_losses()
+        self.row_is_due |= crossed(HISTORY_ROWS)
+        if validating:
             self._validate()
-        elif crossed(HISTORY_ROWS):
+        elif self.row_is_due and not self.unread:
             record.close_row({})
+        self.row_is_due &= bool(self.unread)
         if validating or due:
             self._save()
         best = "".join(f", best {k} {v:.3f}" for k, v in list(record.kept_scores.items())[:1])
-        note = f"step {record.step}, loss {losses['loss']:.3f}{best}"
+        note = f"step {record.step}, loss {self.losses['loss']:.3f}{best}"
         self.bar.update(record.progress, note)
         if last:
             self.terminate()

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from medisent.losses.pooling import pooled
 
@@ -26,23 +27,21 @@ def dice_cross_entropy(
     indices = torch.arange(probabilities.shape[1], device=label.device)[:, None]
     truth, counted = (label == indices).float(), (label >= 0).float()
     known = torch.ones_like(truth[:, 1:, 0]) if annotated is None else annotated.float()
+    # Neither has the background. What needs no gradient is combined first, which saves kernels.
+    scored, unknown = (pad(flags, (1, 0))[..., None] for flags in (known, 1 - known))
+    targets, allowed = truth * scored, torch.addcmul(truth, truth[:, :1], unknown)
 
-    hits = probabilities * truth
-    overlap = (hits[:, 1:].sum(2) * known).sum(0)
-    sizes = ((probabilities * counted + truth)[:, 1:].sum(2) * known).sum(0)
-    unknown = (probabilities[:, 1:] * (1 - known)[..., None]).sum(1)
-    likelihood = hits.sum(1) + truth[:, 0] * unknown
-    negative_log_likelihood = -((likelihood + 1e-7).log() * counted[:, 0]).sum()
+    overlap = (probabilities * targets).sum((0, 2))
+    sizes = (probabilities * (counted * scored)).sum((0, 2)) + targets.sum((0, 2))
+    log_likelihood = (((probabilities * allowed).sum(1, True) + 1e-7).log() * counted).sum()
 
-    sums = pooled(
-        torch.cat(
-            [overlap, sizes, known.sum(0), negative_log_likelihood[None], counted.sum()[None]]
-        )
-    )
-    (overlap, sizes, patches), (negative_log_likelihood, voxels) = sums[:-2].chunk(3), sums[-2:]
-    present = patches.clamp(max=1)
-    dice = ((1 - (2 * overlap + 1) / (sizes + 1)) * present).sum() / present.sum().clamp(min=1)
-    return dice + negative_log_likelihood / voxels.clamp(min=1)
+    parts = overlap, sizes, scored.sum((0, 2)), log_likelihood[None], counted.sum()[None]
+    sums = pooled(torch.cat(parts)).split([len(part) for part in parts])
+    overlap, sizes, patches, log_likelihood, voxels = sums
+    present = patches.detach().clamp(max=1)
+    shares = present / present.sum().clamp(min=1)
+    dice_loss = ((1 - (2 * overlap + 1) / (sizes + 1)) * shares).sum()
+    return dice_loss - (log_likelihood / voxels.detach().clamp(min=1)).squeeze(0)
 
 
 def on_partial_labels(

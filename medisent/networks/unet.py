@@ -115,11 +115,13 @@ class UNet(nn.Module):
             levels.append(features)
         return levels
 
-    def decode(self, levels: Sequence[Tensor]) -> Tensor:
-        """Return the outputs at the first level's resolution."""
+    def decode(self, levels: Sequence[Tensor], decoded: list[Tensor] | None = None) -> Tensor:
+        """Return the outputs at the first level's resolution. `decoded` gets each level's maps."""
         features = levels[-1]
         for reduce, up, skip in zip(self.reduce, self.up, levels[-2::-1], strict=True):
             features = up(stretch(reduce(features), skip.shape[2:]) + skip)
+            if decoded is not None:
+                decoded.append(features)
         return self.head(features)
 
     def enlarge(self, maps: Tensor, size: Sequence[int]) -> Tensor:

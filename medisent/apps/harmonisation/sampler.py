@@ -9,9 +9,10 @@ from torch import Tensor
 
 from medisent.data.appearance import blur, uniform
 from medisent.data.cache import Case
-from medisent.data.cutting import Cutter, choose, send
+from medisent.data.cutting import Cutter, choose
 from medisent.data.sampler import Sampler
 from medisent.data.settings import DataSettings
+from medisent.data.transfer import send
 
 #: A tile's side; how many are of tissue; how many more are of the darkest parts, such as air.
 SIDE, TISSUE, DARK = 8, 96, 8

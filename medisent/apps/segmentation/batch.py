@@ -66,6 +66,11 @@ class Batch(NamedTuple):
     meta_test: int = 0
     motion: Motion | None = None
 
+    @property
+    def first_label(self) -> int:
+        """The index, in `all_images`, of the first patch that has a label or a pseudo-label."""
+        return len(self.restyled) + self.unlabelled
+
     def all_images(self) -> Tensor:
         """Return the restyled copies and then the patches, for one pass through a network."""
         return torch.cat([self.restyled, self.image])

@@ -15,6 +15,7 @@ from medisent.apps.segmentation.batch import Batch, Streams
 from medisent.apps.segmentation.calibration import MOST_SCANS, calibrate
 from medisent.apps.segmentation.cleaning import cleanup_gains, mean_gains, revised_cleanup
 from medisent.apps.segmentation.custom import CustomLoss, build_network, output_axes, size_multiple
+from medisent.apps.segmentation.deep_supervision import DeepSupervision
 from medisent.apps.segmentation.pseudo_labels import MISTAKEN
 from medisent.apps.segmentation.sampler import PatchSampler
 from medisent.apps.segmentation.settings import EncoderSettings, SegmentationSettings
@@ -62,6 +63,9 @@ class SegmentationMethod(Method):
             pseudo_share=model.pseudo_labels,
             real_styles=model.real_styles,
         )
+        self.deep: DeepSupervision | None = None
+        if getattr(model, "deep_supervision", False):
+            self.deep = DeepSupervision(model.spatial_dims, model.widths, 1 + len(self.classes))
         self.domain_critic: nn.Module | None = None
         if model.domain_adversary:
             self.domain_critic = domain_critic(model.widths[-1], model.domains or 2)
@@ -122,7 +126,8 @@ class SegmentationMethod(Method):
 
     def groups(self) -> dict[str, list[nn.Module]]:
         """With its gradient reversed, the domain's critic learns in the network's own step."""
-        return {"network": [self.network, *filter(None, [self.domain_critic, self.custom_loss])]}
+        helpers = filter(None, [self.domain_critic, self.custom_loss, self.deep])
+        return {"network": [self.network, *helpers]}
 
     def class_axes(self) -> dict[str, ClassAxis]:
         """Those of the layer that `OUTPUT` names, which give the background first."""
@@ -163,6 +168,23 @@ class SegmentationMethod(Method):
             hidden = reverse_gradient(features, math.tanh(5 * progress))
             terms["domain_adversary"] = cross_entropy(self.domain_critic(hidden), domains)
         return terms
+
+    def encoded(
+        self, encoder: Any, images: Tensor, batch: Batch, first: int
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """Return an encoder's logits, its deepest features, and any term of deep supervision.
+
+        The batch's labelled patches are among the images, from the index `first` on.
+        """
+        if self.deep is None:
+            return *encoder.with_bottleneck(images), {}
+        levels, decoded, size = encoder.encode(images), list[Tensor](), images.shape[2:]
+        logits = encoder.enlarge(encoder.decode(levels, decoded), size)
+        truth = batch.label[batch.unlabelled :], batch.annotated[batch.unlabelled :]
+        decoded = [features[first : first + len(truth[0])] for features in decoded]
+        weighted = self.deep.weighted_masks(encoder, decoded, size)
+        losses = [weight * self.mask_loss(masks, *truth) for weight, masks in weighted]
+        return logits, levels[-1], {"deep_supervision": torch.stack(losses).sum()}
 
     def use_loss(self, description: Mapping[str, Any]) -> None:
         """Take this loss wherever masks are compared with labels."""

@@ -8,6 +8,7 @@ from medisent.losses.disentanglement import Posterior, gaussian_kl
 from medisent.networks.blocks import every_other
 
 
+@torch.autocast("cuda", enabled=False)  # these networks are so narrow that casts would outcost them
 def rebuilding_terms(
     encoder: nn.Module, decoder: nn.Module, image: Tensor, anatomy: Tensor, source: Tensor
 ) -> tuple[dict[str, Tensor], Posterior]:

@@ -18,8 +18,10 @@ from medisent.data.classes import IGNORED
 from medisent.data.custom_transforms import Augmentations
 from medisent.data.cutting import Cutter, choose, cut
 from medisent.data.regions import in_style, style_of
+from medisent.data.resident import ResidentScans
 from medisent.data.sampler import Sampler
 from medisent.data.settings import DataSettings
+from medisent.data.transfer import send
 
 
 class Source(NamedTuple):
@@ -46,6 +48,7 @@ class PatchSampler(Sampler):
         self.augmentations = Augmentations(data, len(data.spacing_mm), len(data.channels or [0]))
         self.cines = [case for case in self.unlabelled if case.frames > 1]
         self.cycles, self.pseudo_labels = Cycles(), PseudoLabels(self.unlabelled)
+        self.resident: dict[torch.device, ResidentScans] = {}
 
     def state_dict(self, *, finished: bool = False) -> dict[str, Any]:
         """Return the pseudo-labels."""
@@ -77,7 +80,10 @@ class PatchSampler(Sampler):
         ]
         cases = [source.case for source in sources]
         warps = self.cutter.warps(len(cases), random)
-        crops = [self._crop(source, self.cutter.reach(warps), random) for source in sources]
+        if device not in self.resident:
+            self.resident[device] = ResidentScans(self.labelled, device)
+        size, resident = self.cutter.reach(warps), self.resident[device]
+        crops = [self._crop(source, size, random, resident) for source in sources]
         image, label = self.cutter.warp(crops, warps, device)
         image, label = self.augmentations(image, label, random)
         label[:unlabelled] = IGNORED
@@ -86,17 +92,18 @@ class PatchSampler(Sampler):
             self._lend_styles(image[unlabelled:], label[unlabelled:], pseudo_labelled, random)
         if data.cutmix:
             cut_and_mix(image[unlabelled:], label[unlabelled:], annotated[unlabelled:], data.cutmix)
-        present = image.abs().amax(tuple(range(2, image.ndim)), True) > 0
+        axes = tuple(range(2, image.ndim))
+        present = image.abs().amax(axes, True) > 0 if data.loose_channels else None
         image = stain(image, label, annotated.shape[1], data.stains)
         copies = min(unlabelled + streams.restyled, len(cases)) if streams.restyled else 0
         styled = restyle(torch.cat([image, image[:copies]]), data)
         image, restyled = styled.split([len(cases), copies])
         return Batch(
-            image=image * present if data.loose_channels else image,  # a missing modality stays 0
+            image=image if present is None else image * present,  # a missing modality stays 0
             label=label,
-            annotated=annotated.to(device),
+            annotated=send(annotated, device),
             restyled=restyled,
-            domain=torch.tensor([self.domains.index(c.domain) for c in cases], device=device),
+            domain=send(torch.tensor([self.domains.index(c.domain) for c in cases]), device),
             unlabelled=unlabelled,
             pseudo_labelled=pseudo_labelled,
             meta_test=meta_test,
@@ -142,13 +149,16 @@ class PatchSampler(Sampler):
         return Motion(earlier, later, earlier.new_tensor(times))
 
     def _crop(
-        self, source: Source, size: Sequence[int], random: np.random.Generator
+        self, source: Source, size: list[int], random: np.random.Generator, resident: ResidentScans
     ) -> tuple[Tensor, Tensor]:
         case, pseudo_label = source
         frame = pseudo_label.frame if pseudo_label else int(random.integers(case.frames))
-        centre, label = self.cutter.centre(case, random), np.zeros(size, np.int16)
+        centre, artefacts = self.cutter.centre(case, random), self.artefacts.draw(random)
+        if case in resident and not (artefacts or pseudo_label):  # TorchIO works on the CPU
+            return resident.crop(case, centre, size)
+        label = np.zeros(size, np.int16)
         if any(case.annotated):
             whole = pseudo_label.label(case.shape[1:]) if pseudo_label else case.label()
             label = cut(whole, centre, size)
         patch = torch.from_numpy(cut(case.image(frame), centre, size)).float()
-        return self.artefacts(patch, torch.from_numpy(label), random)
+        return self.artefacts.apply(artefacts, patch, torch.from_numpy(label))

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from medisent.apps.segmentation.custom import fitting_patch
 from medisent.components import Component, without_sizes
 from medisent.data.choices import Choice
+from medisent.data.choices.growth import Machine, choose_growth
 from medisent.data.manifest import Row
 from medisent.data.plan import Plan, make_plan
 from medisent.data.settings import DataSettings
@@ -138,6 +139,16 @@ class SegmentationSettings(ModelSettings):
         given = {key: values[key] for key in ("spatial_dims", "stem_stride", "cardiac")}
         return make_plan(*self.choose(rows, data), seed=seed, **given)
 
+    def grown(self, plan: Plan, data: DataSettings, machine: Machine) -> Plan:
+        """The patch and the network must suit each other, so they grow only if both are open."""
+        widths = plan.choices.get("model.widths")
+        if not (widths and self.is_open("widths") and data.is_open("patch_size")):
+            return plan
+        facts = [plan.facts[row.case] for row in plan.training]
+        grown = choose_growth(facts, plan.data.spacing_mm or (), widths.value, machine)
+        patch = {"patch_size": grown["data.patch_size"].value} if "data.patch_size" in grown else {}
+        return plan._replace(data=plan.data.model_copy(update=patch), choices=plan.choices | grown)
+
     def resolved(self, plan: Plan) -> Self:
         """Fill in the defaults that depend on the data."""
         model = self.settled("model", plan.choices)
@@ -150,7 +161,7 @@ class SegmentationSettings(ModelSettings):
         }
         if self.domain_adversary:
             implied["domains"] = self.count_domains(plan.training, "model.domain_adversary")
-        return model.model_copy(update={k: v for k, v in implied.items() if self.is_open(k)})
+        return model.model_copy(update={k: v for k, v in implied.items() if model.is_open(k)})
 
     def inherited(self, donor: Self, plan: Plan) -> Self:
         """A cardiac run that is fine-tuned on other classes than `lv` is cardiac no longer."""
@@ -279,3 +290,19 @@ class RebuildingSettings(EncoderSettings):
         if not self.adapt_steps:
             return super().inferer()
         return AdaptingInferer(self.windows(), steps=self.adapt_steps, rate=self.adapt_rate)
+
+
+class DeepSettings(EncoderSettings):
+    """The `model` section of a bundle that can supervise its U-Net's coarser levels."""
+
+    OF_THE_UNET = (*EncoderSettings.OF_THE_UNET, "deep_supervision")
+
+    deep_supervision: bool | None = Field(
+        None, description="The decoder's coarser levels segment too. Default: in a GPU's deep plans"
+    )
+
+    @model_validator(mode="after")
+    def _has_coarser_levels(self) -> Self:
+        if self.deep_supervision and len(self.widths) < 3:
+            raise ValueError("deep_supervision needs three widths or more")
+        return self

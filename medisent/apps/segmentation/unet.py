@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
+from torch import Tensor
+
 from medisent.apps.segmentation.batch import Batch
 from medisent.apps.segmentation.method import SegmentationMethod
-from medisent.apps.segmentation.settings import EncoderSettings
+from medisent.apps.segmentation.settings import DeepSettings
 from medisent.data.settings import DataSettings
 from medisent.engine.method import ClassAxis, Update
 from medisent.networks.blocks import main_output
@@ -14,9 +16,9 @@ from medisent.networks.unet import UNet
 class UNetMethod(SegmentationMethod):
     """Segments the image directly. By default it learns from the labels alone."""
 
-    Settings = EncoderSettings
+    Settings = DeepSettings
 
-    def __init__(self, model: EncoderSettings, data: DataSettings) -> None:
+    def __init__(self, model: DeepSettings, data: DataSettings) -> None:
         super().__init__(model, data)
         # Another network is not wrapped, so that the run's weights load into its own class.
         network = self.custom_network(outputs := 1 + len(self.classes))
@@ -28,11 +30,11 @@ class UNetMethod(SegmentationMethod):
 
     def step(self, batch: Batch, progress: float) -> Iterator[Update]:
         """Fit the labels."""
-        images = batch.all_images()
+        images, terms = batch.all_images(), dict[str, Tensor]()
         if isinstance(self.network, UNet):
-            logits, bottleneck = self.network.with_bottleneck(images)
+            logits, bottleneck, terms = self.encoded(self.network, images, batch, batch.first_label)
         else:
             logits = bottleneck = main_output(self.network(images), images)
         masks = logits.float().softmax(1)
-        terms = {"segmentation": self.supervised_loss(batch, batch.of_patches(masks))}
+        terms = {"segmentation": self.supervised_loss(batch, batch.of_patches(masks))} | terms
         yield Update("network", terms | self.shared_terms(batch, masks, bottleneck, progress))

@@ -61,7 +61,7 @@ def choose_geometry(
 
     side, why = _patch_side(sizes, spacing[0], dims, thin=thin)
     extent_mm = np.median([np.multiply(scan.shape, scan.spacing_mm) for scan in facts], axis=0)
-    patch = _patch_size(extent_mm[:dims] / spacing, spacing, side)
+    patch = patch_size(extent_mm[:dims] / spacing, spacing, side)
     choices["data.patch_size"] = Choice(patch, f"the median scan, cut down {why}")
     choices["model.widths"] = Choice([16, 32, 64, 128], "four levels span the patch")
     if side == SMALL[dims] and max(data.patch_size or patch) <= SMALL[2]:
@@ -122,7 +122,7 @@ def _patch_side(sizes: Sizes | None, voxel_mm: float, dims: int, *, thin: bool) 
     return side, f"for labels that span {span:.0f} voxels"
 
 
-def _patch_size(shape: np.ndarray, spacing: Sequence[float], side: int) -> list[int]:
+def patch_size(shape: np.ndarray, spacing: Sequence[float], side: int) -> list[int]:
     """Shorten the longest side, in mm, until the patch has no more voxels than a cube of `side`."""
     step = 8 if side == SMALL[len(spacing)] else 16  # as often as the encoder halves it
     patch = [max(step * round(n / step), 8) for n in shape]

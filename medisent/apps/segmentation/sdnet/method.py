@@ -121,7 +121,7 @@ class SDNetMethod(SegmentationMethod):
         if self.bank:
             batch = self.bank.augment(network, batch, progress)
         movement = Movement.draw(batch.restyled, self.data) if model.equivariance else None
-        logits, bottleneck = self._encode(batch, movement)
+        logits, bottleneck, deep = self._encode(batch, movement)
 
         # Tied channels teach the encoder every label, so the segmentor needs only a few patches.
         copies = len(batch.restyled)
@@ -134,7 +134,7 @@ class SDNetMethod(SegmentationMethod):
         if model.tied:
             compared = self._tied_masks(logits["all"])
             terms["tied"] = self.supervised_loss(batch, batch.of_patches(compared))
-        terms |= self.shared_terms(batch, compared, bottleneck, progress)
+        terms |= deep | self.shared_terms(batch, compared, bottleneck, progress)
 
         if model.tied and model.protected:
             anatomy = self._protected(used_logits, anatomy)
@@ -176,26 +176,31 @@ class SDNetMethod(SegmentationMethod):
         """Return the tied channels' terms, at the cost of a U-Net's step."""
         encoder = self.network.anatomy_encoder
         if batch.pseudo_labelled:
-            logits, bottleneck = encoder.with_bottleneck(batch.all_images())
+            images = batch.all_images()
+            logits, bottleneck, deep = self.encoded(encoder, images, batch, batch.first_label)
             masks = self._tied_masks(logits)
             terms = {"tied": self.supervised_loss(batch, batch.of_patches(masks))}
-            return terms | self.shared_terms(batch, masks, bottleneck, progress)
+            return terms | deep | self.shared_terms(batch, masks, bottleneck, progress)
         labelled = slice(batch.unlabelled, None)
-        masks = self._tied_masks(encoder(batch.image[labelled]))
-        return {"tied": self.mask_loss(masks, batch.label[labelled], batch.annotated[labelled])}
+        logits, _, deep = self.encoded(encoder, batch.image[labelled], batch, 0)
+        truth = batch.label[labelled], batch.annotated[labelled]
+        return {"tied": self.mask_loss(self._tied_masks(logits), *truth)} | deep
 
-    def _encode(self, batch: Batch, movement: Movement | None) -> tuple[dict[str, Tensor], Tensor]:
-        """Return the logits of each kind of image, from one pass, and the deepest features."""
+    def _encode(
+        self, batch: Batch, movement: Movement | None
+    ) -> tuple[dict[str, Tensor], Tensor, dict[str, Tensor]]:
+        """Return what `encoded` does, from one pass, with each kind of image's logits apart."""
         images = {"all": batch.all_images()}
         if movement:
             images["moved"] = movement(batch.restyled)
         if batch.motion:
             images["frames"] = torch.cat([batch.motion.earlier, batch.motion.later])
-        encoder = self.network.anatomy_encoder
-        logits, bottleneck = encoder.with_bottleneck(torch.cat([*images.values()]))
+        encoder, joined = self.network.anatomy_encoder, torch.cat([*images.values()])
+        logits, bottleneck, deep = self.encoded(encoder, joined, batch, batch.first_label)
         parts = logits.split([len(part) for part in images.values()])
-        return dict(zip(images, parts, strict=True)), bottleneck
+        return dict(zip(images, parts, strict=True)), bottleneck, deep
 
+    @torch.autocast("cuda", enabled=False)  # as in `rebuilding_terms`
     def _segment(self, anatomy: Anatomy, copies: int) -> tuple[Tensor, Tensor]:
         """Return the segmentor's probabilities of the patches; and with any copies to compare."""
         compared = copies if self.model.consistency and not self.model.tied else 0

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from medisent.apps.segmentation.settings import RebuildingSettings
+from medisent.apps.segmentation.settings import DeepSettings, RebuildingSettings
 from medisent.data.choices import Choice
 from medisent.data.manifest import Row
 from medisent.data.plan import Plan
@@ -22,7 +22,7 @@ from medisent.settings import Count, NonNegative
 COSTLY_VOXELS = 64**2
 
 
-class SDNetSettings(RebuildingSettings):
+class SDNetSettings(RebuildingSettings, DeepSettings):
     """The `model` section of the `sdnet` bundle."""
 
     AT_INFERENCE = (*RebuildingSettings.AT_INFERENCE, "read_tied")

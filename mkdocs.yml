@@ -29,6 +29,7 @@ nav:
   - How-to guides:
       - how-to/cardiac.md
       - how-to/training.md
+      - how-to/folds.md
       - how-to/errors.md
       - how-to/fine-tuning.md
       - how-to/own-parts.md

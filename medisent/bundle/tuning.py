@@ -27,7 +27,8 @@ OF_THE_MANIFEST = {
         "organs",
         "real_styles",
     ),
-    "data": ("classes", "labelled", "validation", "cache_dir"),
+    # `stains` teaches that a scar is muscle, which new labels may deny.
+    "data": ("classes", "labelled", "validation", "cache_dir", "stains"),
 }
 #: Values that suit only some anatomy, so the new manifest has to imply them again.
 IMPLIED = {

@@ -46,7 +46,7 @@ def _step_factor(gram: Tensor) -> Tensor:
 
 def orthogonalise_together(matrices: Sequence[Tensor]) -> list[Tensor]:
     """Give the same for each in a few kernels, by stacking them. Zero padding changes nothing."""
-    stacks, results = defaultdict(list), {}
+    stacks, results = defaultdict(list), dict[int, Tensor]()
     for index, (rows, columns) in enumerate(matrix.shape for matrix in matrices):
         stacks[max(rows, SHARED_ROWS), max(columns, SHARED_COLUMNS)].append(index)
     for indices in stacks.values():

@@ -54,6 +54,8 @@ def explain(
     outputs = [Path(output_dir, name).expanduser() for name in OUTPUTS] if output_dir else []
     refuse_existing(*outputs, overwrite=overwrite)
     model = loaded(run, device, trust=trust)
+    if model.members:
+        raise RunError("An ensemble has no one anatomy or style. Give one of its runs.")
     if model.EXPLANATION is None:
         raise RunError(
             f"A {model.settings.bundle.name} run has no anatomy and style codes like SDNet's. "

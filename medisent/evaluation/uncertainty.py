@@ -71,7 +71,7 @@ class UncertaintyScores(Supplement):
 
 
 def _diagram(bins: np.ndarray) -> Figure:
-    voxels, confidence, right = bins[:, bins[0] > 0]
+    voxels, confidence, right = bins[:, bins[0] > 1e-3 * bins[0].sum()]  # the others are noise
     figure, ((curve, counts),) = panels(1, 2, width=4.0, height=3.0)
     curve.plot([0, 1], [0, 1], color="grey", linewidth=0.8)
     curve.plot(confidence / voxels, right / voxels, "o-", color=colour(0))

@@ -67,7 +67,7 @@ def mark(axes: Axes, bearings: Bearings | None) -> None:
     """Put orientation marks and a scale bar on a slice."""
     if bearings is None:
         return
-    style = MARKS | {"transform": axes.transAxes}
+    style: dict[str, Any] = MARKS | {"transform": axes.transAxes}
     axes.text(0.03, 0.5, bearings.left, ha="left", va="center", fontsize=8, **style)
     axes.text(0.5, 0.97, bearings.top, ha="center", va="top", fontsize=8, **style)
     width_mm = np.ptp(axes.get_xlim()) * bearings.spacing_mm[0]

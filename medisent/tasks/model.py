@@ -72,6 +72,7 @@ class Model:
         cohorts: Hashes of the subjects that it has seen.
         edits: The ids of its config that are not medisent's own, such as `postprocessing`.
         notices: What a reader of its scores must know.
+        members: Of an ensemble, its runs.
     """
 
     #: For messages: what the verbs of this class do.
@@ -87,6 +88,7 @@ class Model:
     ENSEMBLE: ClassVar[str | None] = None
     #: Whether its evaluation has use for a separately trained segmentor.
     TAKES_JUDGE: ClassVar[bool] = False
+    members: Sequence[Any] = ()
 
     def __init__(
         self,

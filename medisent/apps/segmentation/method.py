@@ -177,7 +177,8 @@ class SegmentationMethod(Method):
         The batch's labelled patches are among the images, from the index `first` on.
         """
         if self.deep is None:
-            return *encoder.with_bottleneck(images), {}
+            logits, bottleneck = encoder.with_bottleneck(images)
+            return logits, bottleneck, {}
         levels, decoded, size = encoder.encode(images), list[Tensor](), images.shape[2:]
         logits = encoder.enlarge(encoder.decode(levels, decoded), size)
         truth = batch.label[batch.unlabelled :], batch.annotated[batch.unlabelled :]

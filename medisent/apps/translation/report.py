@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from medisent.apps.segmentation.sdnet.report import measure_blocks
 from medisent.reports.cases import CaseView
-from medisent.reports.drawing import legend, literal, outline, panels, show
+from medisent.reports.drawing import legend, literal, mark, outline, panels, show
 from medisent.reports.page import Block, write_page
 
 WARNING = "Translations are synthetic. They can add or hide findings, such as a scar or a lesion."
@@ -46,8 +46,9 @@ def _draw_scan(views: Sequence[CaseView]) -> Figure:
         for index, plot in enumerate(row):
             title = f"slice {view.numbers[index]}" * (view is views[0])
             show(plot, view.image[..., index], title, vmin=low, vmax=high, aspect=view.aspect)
-            outline(plot, view.reference[..., index], len(view.names), linewidths=0.7)
+            outline(plot, view.prediction[..., index], len(view.names), linewidths=0.7)
         row[0].set_ylabel(literal(view.title))
+    mark(axes[0, 0], views[0].bearings)
     if views[0].names:
         legend(figure, views[0].names)
     return figure

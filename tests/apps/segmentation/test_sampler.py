@@ -9,8 +9,8 @@ from medisent.apps.segmentation.sampler import PatchSampler
 from medisent.data.appearance import apply_gamma
 from medisent.data.artefacts import PRESETS, Artefacts
 from medisent.data.augmentation import random_warps, warp
-from medisent.data.cache import cache_rows
-from medisent.data.cutting import cut
+from medisent.data.cache import Case, cache_rows
+from medisent.data.cutting import Cutter, cut
 from medisent.data.manifest import read_manifest
 from medisent.data.plan import make_plan
 from medisent.data.settings import DataSettings
@@ -168,3 +168,14 @@ def test_patches_that_are_not_warped_keep_their_voxels():
     whole_voxels = np.isclose(warps, warps.round()).all((1, 2))
     assert whole_voxels.mean() == pytest.approx(0.7, abs=0.03)
     assert len(np.unique(warps[whole_voxels].round() + 0, axis=0)) == 8  # a square's symmetries
+
+
+@pytest.mark.parametrize(("ends", "slices"), [(0.0, set(range(12))), (1.0, {2, 3, 8, 9})])
+def test_ends_places_patches_where_a_class_starts_or_stops(tmp_path, ends, slices):
+    label = np.zeros((16, 16, 12), np.int16)
+    label[4:12, 4:12, 3:9] = 1
+    (tmp_path / "a.label").write_bytes(label.tobytes("F"))
+    case = Case(tmp_path / "a", (1, *label.shape), 1, np.argwhere(label), (True,), "", "")
+    cutter = Cutter([case], DataSettings(patch_size=[8, 8], foreground=1, ends=ends))
+    random = np.random.default_rng(0)
+    assert {cutter.centre(case, random)[2] for _ in range(300)} == slices

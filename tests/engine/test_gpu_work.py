@@ -1,0 +1,221 @@
+"""What keeps a GPU busy, and what the plan does with one. The meta device stands in."""
+
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import medisent
+from medisent import MedisentError
+from medisent.apps.segmentation.batch import Batch
+from medisent.apps.segmentation.sdnet.method import SDNetMethod
+from medisent.bundle import preparation
+from medisent.bundle.catalogue import find_bundle
+from medisent.bundle.settings import check_settings, nest
+from medisent.data import resident
+from medisent.data.cutting import cut
+from medisent.data.manifest import read_manifest
+from medisent.engine.devices import choose_device
+from medisent.engine.learner import Learner, _clip
+from medisent.engine.optimizers import orthogonalise, orthogonalise_together
+from tests.apps.segmentation.test_generalisation import draw, trainer_of
+from tests.helpers import TINY, save, seeds, write_rows
+
+CPU, META = torch.device("cpu"), torch.device("meta")
+
+
+def test_stacked_matrices_get_what_each_gets_alone():
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(16, 144), (64, 16), (32, 288), (130, 20), (16, 144), (130, 20)]
+    matrices = [torch.randn(shape, generator=generator) * 10**n for n, shape in enumerate(shapes)]
+    assert_close(
+        orthogonalise_together(matrices), [*map(orthogonalise, matrices)], atol=2e-3, rtol=0
+    )
+
+
+@pytest.mark.parametrize("largest", [0.5, 100.0])
+def test_clipping_is_torchs(largest):
+    weights = [torch.nn.Parameter(torch.zeros(size)) for size in (3, 5)]
+    for weight in weights:
+        weight.grad = torch.linspace(-1, 2, len(weight))
+    ours = [weight.grad.clone() for weight in weights]
+    assert_close(_clip(ours, largest), torch.nn.utils.clip_grad_norm_(weights, largest))
+    assert_close(ours, [weight.grad for weight in weights])
+
+
+class Operations(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.names += [] if function.is_view else [function.__name__]
+        return function(*args, **(kwargs or {}))
+
+
+def test_an_sdnet_step_waits_for_nothing_and_muon_multiplies_in_one_stack(blobs, tmp_path, monkeypatch):
+    trainer = trainer_of("sdnet", blobs, tmp_path, {"training.steps": 1})
+    learner = Learner(trainer.job.method, trainer.settings, META, trainer.ranks)
+    learner._autocast = nullcontext  # which the meta device lacks
+    monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
+    learner.step(trainer.dataset.draw(np.random.default_rng(0), META), 0.5, lambda: None)
+    learner.step(trainer.dataset.draw(np.random.default_rng(1), META), 0.5, lambda: None)
+    muon = learner.optimizers["network"][1]
+    for weight in (weights := muon.param_groups[0]["params"]):
+        weight.grad = torch.zeros_like(weight)
+    with Operations() as operations:
+        muon.step()
+        learner.average(2)
+    assert len(weights) == 18
+    assert len(operations.names) < 45
+
+
+def test_losses_that_are_read_late_give_the_same_weights_and_means(blobs, tmp_path):
+    overrides = TINY | {"training.steps": 7, "training.validations": 1}
+    soon, late = (trainer_of("sdnet", blobs, tmp_path / name, overrides) for name in "ab")
+    late.read_every = 4
+    soon.run()
+    late.run()
+    assert_close(late.record.kept, soon.record.kept, rtol=0, atol=0)
+    each = [row["loss"] for row in soon.record.history]
+    assert {row["step"]: row["loss"] for row in late.record.history} == pytest.approx(
+        {1: each[0], 5: np.mean(each[1:5]), 7: np.mean(each[5:])}
+    )
+
+
+def test_a_nan_that_is_read_late_names_its_step_and_is_never_saved(blobs, tmp_path, monkeypatch):
+    step = SDNetMethod.step
+
+    def poisoned(self, batch, progress):
+        for update in step(self, batch, progress):
+            update.terms["kl"] = update.terms["kl"] * (torch.nan if progress == 0.25 else 1)
+            yield update
+
+    monkeypatch.setattr(SDNetMethod, "step", poisoned)
+    trainer = trainer_of("sdnet", blobs, tmp_path, TINY | {"training.validations": 1})
+    trainer.read_every = 25
+    with pytest.raises(MedisentError, match="step 2: the loss term 'kl' became NaN"):
+        trainer.run()
+    assert not (tmp_path / "models/model.pt").exists()
+
+
+@pytest.fixture(scope="module")
+def sampler(blobs, tmp_path_factory):
+    overrides = TINY | {"data.artefacts": {"bias_field": 0.3}}
+    trainer = trainer_of("sdnet", blobs, tmp_path_factory.mktemp("resident"), overrides)
+    return trainer.dataset
+
+
+@given(seeds)
+def test_a_crop_on_the_device_is_the_hosts(sampler, seed):
+    random, case = np.random.default_rng(seed), sampler.labelled[0]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(resident, "_fits", lambda *_: True)
+        scans = resident.ResidentScans([case], CPU)
+    centre = random.integers(case.shape[1:]).tolist()
+    size = random.integers(1, 50, random.integers(2, 4)).tolist()
+    for ours, whole in zip(
+        scans.crop(case, centre, size), (case.image(), case.label()), strict=True
+    ):
+        np.testing.assert_array_equal(ours, cut(whole, centre, size))
+
+
+def test_a_batch_is_the_same_from_the_devices_copy(sampler, monkeypatch):
+    batches = []
+    for fits in (False, True):
+        monkeypatch.setattr(resident, "_fits", lambda *_, fits=fits: fits)
+        sampler.resident.clear()
+        torch.manual_seed(0)
+        batches.append(sampler.draw(np.random.default_rng(0), CPU)[:5])
+        assert (sampler.labelled[0] in sampler.resident[CPU]) == fits
+    assert_close(*batches, rtol=0, atol=0)
+
+
+def test_auto_takes_apples_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch, "zeros", lambda *_, **__: torch.ones(1))
+    assert choose_device().type == "mps"
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """By the number of spatial axes, the rows of a scan that is larger than any patch."""
+    rows, folder = {}, tmp_path_factory.mktemp("large")
+    for dims, shape in {2: (340, 340, 2), 3: (136, 136, 136)}.items():
+        label = np.zeros(shape, np.uint8)
+        label[40:70, 40:70, -30:] = 1
+        row = {"subject": "a", "image": save(folder / f"{dims}.nii", label + 1, np.eye(4))}
+        row["label"] = save(folder / f"{dims}_gt.nii", label, np.eye(4))
+        rows[dims] = read_manifest(write_rows(folder / f"{dims}.csv", [row]))
+    return rows
+
+
+def planned(rows, device, memory_gb, overrides):
+    bundle = find_bundle("sdnet")
+    request = preparation.Request.of(bundle, check_settings(bundle).values(), [nest(overrides)])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(preparation, "memory_gb", lambda _: memory_gb)
+        return request.prepare(rows, torch.device(device))
+
+
+@pytest.mark.parametrize(
+    ("device", "memory_gb", "overrides", "side", "widths"),
+    [
+        ("cpu", 80, {}, 96, [16, 32, 64, 128]),
+        ("cpu", 80, {"training.minutes": 5000}, 96, [32, 64, 128, 128]),
+        ("cuda", 80, {"training.minutes": 2}, 96, [16, 32, 64, 128]),
+        ("cuda", 80, {"training.steps": 10**6}, 96, [16, 32, 64, 128]),
+        ("cuda", 80, {"data.patch_size": 64}, 64, [16, 32, 64, 128]),
+        ("cuda", 4, {"training.minutes": 600}, 96, [32, 64, 128, 128]),
+        ("cuda", 8, {"training.minutes": 600}, 192, [32, 64, 128, 256, 320]),
+    ],
+)
+def test_the_plan_follows_the_device_and_the_budget(
+    large, device, memory_gb, overrides, side, widths
+):
+    settings = planned(large[2], device, memory_gb, overrides).settings
+    assert (settings.data.patch_size, settings.model.widths) == ([side] * 2, widths)
+
+
+@pytest.mark.parametrize(
+    ("dims", "memory_gb", "side"), [(2, 7, 192), (2, 22, 320), (3, 7, 80), (3, 22, 128)]
+)
+def test_what_a_grown_step_keeps_for_its_gradients_fits_the_memory(large, dims, memory_gb, side):
+    settings, _, method = planned(large[dims], "cuda", memory_gb, {"training.minutes": 600})
+    assert settings.data.patch_size == [side] * dims
+    count, kept = settings.training.batch_size, {}
+    image = torch.empty(count, 1, *settings.data.patch_size, device=META)
+    annotated = torch.empty(count, 1, dtype=bool, device=META)
+    batch = Batch(image, image[:, 0].long(), annotated, image[:2], annotated[:, 0], 0)
+
+    def keep(tensor):
+        kept[id(tensor)] = tensor
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        (update,) = method.to(META).step(batch, 0.0)
+    assert ("deep_supervision" in update.terms) == (len(settings.model.widths) > 4)
+    # In float32. Training in bfloat16 takes about half, and the rest is for gradients and scans.
+    assert sum(tensor.nbytes for tensor in kept.values()) < memory_gb * 1e9
+
+
+@pytest.mark.parametrize("bundle", ["unet", "sdnet"])
+def test_deep_supervision_teaches_coarse_levels_and_leaves_the_network_as_it_is(
+    blobs, tmp_path, bundle
+):
+    overrides = TINY | {"model.widths": [8, 8, 8, 8], "model.deep_supervision": True}
+    trainer = trainer_of(bundle, blobs, tmp_path / "run", overrides)
+    method = trainer.learner.method
+    (update,) = method.step(draw(trainer), 0.0)
+    update.terms["deep_supervision"].backward()
+    unet = getattr(method.network, "anatomy_encoder", method.network)
+    assert [level[0].weight.grad is not None for level in unet.up] == [True, True, False]
+    trainer.run()
+    assert not [
+        name for name in medisent.load(tmp_path / "run").network.state_dict() if "deep" in name
+    ]

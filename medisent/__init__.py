@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from medisent import losses, metrics, networks, transforms
     from medisent.api import evaluate
     from medisent.apps.cardiac.measures import measure
+    from medisent.apps.registration.direct import register
     from medisent.apps.segmentation.sdnet.arithmetic import mix
     from medisent.evaluation.explain import explain
     from medisent.io.dicom.seg_write import write_seg
@@ -51,6 +52,7 @@ __all__ = [
     "networks",
     "read_label",
     "read_volume",
+    "register",
     "study",
     "train",
     "transforms",
@@ -68,6 +70,7 @@ _HOMES = {
     "mix": "apps.segmentation.sdnet.arithmetic",
     "read_label": "io.labels",
     "read_volume": "io.read",
+    "register": "apps.registration.direct",
     "study": "studies.study",
     "train": "training",
     "write_seg": "io.dicom.seg_write",

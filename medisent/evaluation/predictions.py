@@ -21,7 +21,7 @@ from medisent.io.volume import Volume
 
 
 class Certainty(NamedTuple):
-    """For each voxel: the probability of the mask's class there, and the entropy from 0 to 1."""
+    """For each voxel: the probability of the mask's class there, and one less the highest."""
 
     confidence: np.ndarray
     uncertainty: np.ndarray

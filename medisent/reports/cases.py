@@ -75,7 +75,7 @@ def draw_case(view: CaseView) -> Figure:
     for row, (name, array) in zip(axes, maps.items(), strict=True):
         for index, plot in enumerate(row):
             if name == "uncertainty":
-                show(plot, array[..., index], cmap="magma", vmin=0, vmax=1, aspect=view.aspect)
+                show(plot, array[..., index], cmap="magma", vmin=0, vmax=0.6, aspect=view.aspect)
             else:
                 show(plot, view.image[..., index], vmin=low, vmax=high, aspect=view.aspect)
                 outline(plot, array[..., index], len(view.names), linewidths=1.1)
@@ -84,6 +84,6 @@ def draw_case(view: CaseView) -> Figure:
         plot.set_title(f"slice {number}", fontsize=10)
     mark(axes[0, 0], view.bearings)
     if view.uncertainty is not None:
-        colour_bar(axes[-1], "entropy")
+        colour_bar(axes[-1], "chance of error")
     legend(figure, view.names)
     return figure

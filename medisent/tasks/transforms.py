@@ -155,23 +155,13 @@ class ToPairGridd:
     def __call__(self, item: Mapping[str, Any]) -> dict[str, Any]:
         """Also add `source`, the fixed scan, and `grid`, for the way back."""
         moving, fixed = item["image"]
-        for name, volume in (("moving", moving), ("fixed", fixed)):
-            if volume.frames > 1:
-                raise ImageError(
-                    f"The {name} scan has {volume.frames} frames. Give one: volume.at(frame) in "
-                    "Python, or the `frame` column of a manifest."
-                )
         spacing_mm = self.data.spacing_mm or ()
         matched = math.prod(NetworkGrid.of(fixed, spacing_mm).shape[: len(spacing_mm)])
-        for count, limit, where in (
-            (fixed.array.size, limits.MAX_REGISTERED_VOXELS, ""),
-            (matched, limits.MAX_MATCHED_VOXELS, " at the network's spacing"),
-        ):
-            if count > limit:
-                raise ImageError(
-                    f"The fixed scan has {count:,} voxels{where}, over the limit of {limit:,} for "
-                    "registration. Crop it."
-                )
+        if matched > limits.MAX_MATCHED_VOXELS:
+            raise ImageError(
+                f"The fixed scan has {matched:,} voxels at the network's spacing, over the limit "
+                f"of {limits.MAX_MATCHED_VOXELS:,} for registration. Crop it."
+            )
         grid, image = pair_on_grid(moving, fixed, self.data)
         return {**item, "image": image, "source": fixed, "grid": grid}
 

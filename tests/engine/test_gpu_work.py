@@ -57,7 +57,9 @@ class Operations(TorchDispatchMode):
         return function(*args, **(kwargs or {}))
 
 
-def test_an_sdnet_step_waits_for_nothing_and_muon_multiplies_in_one_stack(blobs, tmp_path, monkeypatch):
+def test_an_sdnet_step_waits_for_nothing_and_muon_multiplies_in_one_stack(
+    blobs, tmp_path, monkeypatch
+):
     trainer = trainer_of("sdnet", blobs, tmp_path, {"training.steps": 1})
     learner = Learner(trainer.job.method, trainer.settings, META, trainer.ranks)
     learner._autocast = nullcontext  # which the meta device lacks

@@ -27,4 +27,4 @@ def test_the_marks_and_the_scale_bar_are_true_however_the_file_is_ordered(order,
     across, up = axes.transLimits.transform(bright)
     assert across < 0.3 < 0.7 < up
     assert np.ptp(axes.lines[0].get_xdata()) == pytest.approx(50 / 200)
-    assert figure.axes[-1].get_ylabel() == "entropy"
+    assert figure.axes[-1].get_ylabel() == "chance of error"

@@ -25,7 +25,12 @@ SHORT = TINY | {"training.steps": 40, "training.learning_rate": 0.01}
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=5), st.integers(2, 5))
 def test_each_subject_is_tested_once_and_domains_are_balanced(sizes, count):
     def row(subject, phase="", **cells):
-        cells |= {"subject": subject, "case": subject + phase, "phase": phase, "person": (0, subject)}
+        cells |= {
+            "subject": subject,
+            "case": subject + phase,
+            "phase": phase,
+            "person": (0, subject),
+        }
         return Row(**cells, place="", image=Path("x.nii"), label=Path("y.nii"))
 
     rows = [

@@ -1,19 +1,27 @@
 """The command that registers two scans."""
 
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
 import medisent
-from medisent.tasks.commands import Device, Output, Overwrite, Run, Set, Trust, parse_overrides
+from medisent.errors import SettingsError
+from medisent.tasks.commands import Device, Output, Overwrite, Set, Trust, parse_overrides
 
 
 def register(
     moving: Annotated[Path, Argument(help="The scan to deform.")],
     fixed: Annotated[Path, Argument(help="The scan to match. Results are on its grid.")],
     output: Output,
-    model: Run,
+    model: Annotated[
+        Path | None, Option(metavar="RUN", help="A run for this pair of sequences. Default: none.")
+    ] = None,
+    transform: Annotated[
+        Literal["rigid", "affine", "deformable"] | None,
+        Option(help="With no model, the last stage. Default: deformable."),
+    ] = None,
     labels: Annotated[
         list[Path] | None,
         Option("--label", "--labels", metavar="FILE", help="A label of the moving scan, to warp."),
@@ -28,24 +36,24 @@ def register(
     overwrite: Overwrite = False,
     trust: Trust = False,
 ) -> None:
-    """Deform one scan to match another of a different modality."""
+    """Align one scan with another, of any contrast. It needs no model."""
     from medisent.apps.registration.writer import register_files
 
-    overrides = parse_overrides(assignments)
-    loaded: Any = medisent.load(model, device, overrides=overrides, trust=trust).needs_to(
-        "register"
-    )
-    if modality:
-        loaded.side(modality)  # refuses one that it does not know
-    register_files(
-        loaded,
-        [moving, fixed],
-        labels or [],
-        output.expanduser(),
-        series=[series, fixed_series],
-        modality=modality,
-        overwrite=overwrite,
-    )
+    if model is None:
+        if assignments or modality or trust:
+            raise SettingsError("--set, --modality and --trust are for a run. Add --model.")
+        align = partial(medisent.register, transform=transform or "deformable", device=device)
+    else:
+        if transform:
+            raise SettingsError("A run always deforms. Leave out either --transform or --model.")
+        loaded: Any = medisent.load(
+            model, device, overrides=parse_overrides(assignments), trust=trust
+        )
+        align = partial(loaded.register, modality=modality)
+        if modality:
+            loaded.side(modality)  # refuses one that it does not know
+    given = [moving, fixed], labels or [], output.expanduser()
+    register_files(align, *given, series=[series, fixed_series], overwrite=overwrite)
 
 
 COMMANDS = [register]

@@ -1,80 +1,22 @@
 """A trained `registration` run, ready to align pairs of scans."""
 
-import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 
+from medisent.apps.registration.direct import find_displacement
+from medisent.apps.registration.result import Registration, load_pair
+from medisent.apps.registration.settings import RegistrationSettings
 from medisent.apps.translation.model import TranslationModel
 from medisent.bundle.settings import Settings
 from medisent.data.manifest import Row
-from medisent.errors import MedisentWarning, OutputError
-from medisent.io.atomic import refuse_existing
-from medisent.io.geometry import is_sheared
-from medisent.io.nifti import write_displacement
 from medisent.io.resample import resample
-from medisent.io.volume import PathLike, Volume
-from medisent.metrics.deformation import jacobian_determinant
+from medisent.io.volume import Volume
 from medisent.networks.munit import SOURCE
 from medisent.tasks.inputs import Input, inputs_of_pairs
 from medisent.tasks.model import Transform
-from medisent.tasks.transforms import Scan, ToDisplacementd, ToPairGridd, load_label, load_scan
-
-
-@dataclass(frozen=True, eq=False)
-class Registration:
-    """The result of `register`.
-
-    Attributes:
-        warped: The moving scan on the fixed one's grid, in its own units; 0 where it has no voxel.
-        displacement_mm: `(x, y, z, 3)` on the fixed grid, in RAS. The fixed point p matches the
-            moving point p + u.
-        moving: As it was read.
-        fixed: As it was read.
-    """
-
-    warped: Volume
-    displacement_mm: np.ndarray = field(repr=False)
-    moving: Volume = field(repr=False)
-    fixed: Volume = field(repr=False)
-
-    @cached_property
-    def jacobian(self) -> np.ndarray:
-        """Each fixed voxel's ratio of volumes: the moving scan's to the fixed one's."""
-        return jacobian_determinant(self.displacement_mm, self.fixed.affine)
-
-    @property
-    def folded_share(self) -> float:
-        """The share of the voxels at which the field folds."""
-        return float((self.jacobian <= 0).mean())
-
-    def warp_label(self, label: Scan, *, displaced: bool = True) -> Volume:
-        """Take a label of the moving scan onto the fixed one's grid, by the nearest voxel.
-
-        Args:
-            label: A path or a volume.
-            displaced: If false, it goes where the headers put it, as before registration.
-        """
-        fixed, label = self.fixed, load_label(label, self.moving)
-        shift = self.displacement_mm if displaced else None
-        array = resample(label.at(0), fixed.array.shape, fixed.affine, shift, nearest=True)
-        return replace(fixed, array=array, classes=dict(label.classes), synthetic=label.synthetic)
-
-    def save_displacement(self, path: PathLike, *, overwrite: bool = False) -> Path:
-        """Write the field as a NIfTI file for SimpleITK's `DisplacementFieldTransform`."""
-        if not (path := Path(path)).name.lower().endswith((".nii", ".nii.gz")):
-            raise OutputError(
-                f"{path}: fields are saved as NIfTI. End the name in .nii.gz or .nii."
-            )
-        refuse_existing(path, overwrite=overwrite)
-        if is_sheared(self.fixed.affine) or self.fixed.array.shape[2] == 1:
-            message = f"{path}: ITK cannot use a field on a sheared grid, or on a single slice."
-            warnings.warn(message, MedisentWarning, stacklevel=2)
-        write_displacement(path, self.displacement_mm, self.fixed.affine)
-        return path
+from medisent.tasks.transforms import Scan, ToDisplacementd, ToPairGridd
 
 
 class RegistrationModel(TranslationModel):
@@ -98,7 +40,7 @@ class RegistrationModel(TranslationModel):
     def register(self, moving: Scan, fixed: Scan, *, modality: str | None = None) -> Registration:
         """Deform one 3D scan to match another. Their grids may differ.
 
-        It starts from where the headers put the two, so they must roughly line up already.
+        The network improves on what `model.start` gives, which needs no training.
 
         Args:
             moving: A path or a volume.
@@ -106,13 +48,23 @@ class RegistrationModel(TranslationModel):
             modality: The moving scan's, for a model with an encoder for each. By default the
                 run's `data.source`.
         """
-        model, (moving, fixed) = self.for_modality(modality), map(_as_3d, (moving, fixed))
-        displacement_mm = model.predict([moving, fixed])
-        array = resample(moving, fixed.array.shape, fixed.affine, displacement_mm)
-        warped = replace(fixed, array=array, classes={}, flags=(), synthetic=moving.synthetic)
-        return Registration(warped, displacement_mm, moving, fixed)
+        model, (moving, fixed) = self.for_modality(modality), load_pair(moving, fixed)
+        options = self.settings.model
+        assert isinstance(options, RegistrationSettings)
+        if options.start == "headers":
+            return Registration.of(moving, fixed, model.predict([moving, fixed]))
+        grid = fixed.array.shape, fixed.affine
+        first = find_displacement(moving, fixed, options.start, self.device)
+        aligned = resample(moving, *grid, first, outside=np.nan)
+        # Both end where the moving scan does, or its edge would be matched to some tissue's.
+        pair = (np.where(np.isnan(aligned), np.nanmin(a), a) for a in (aligned, fixed.array))
+        second = model.predict([replace(fixed, array=array) for array in pair])
+        return Registration.of(moving, fixed, _composed(first, second, fixed))
 
 
-def _as_3d(scan: Scan) -> Volume:
-    volume = load_scan(scan)
-    return volume if volume.frames > 1 else volume.at(0)
+def _composed(first: np.ndarray, second: np.ndarray, fixed: Volume) -> np.ndarray:
+    """Return the field of warping by `first`, and then warping the result by `second`."""
+    parts = (Volume(part, fixed.affine) for part in np.moveaxis(first, -1, 0))
+    grid = fixed.array.shape, fixed.affine
+    moved = np.stack([resample(part, *grid, second, outside=np.nan) for part in parts], -1)
+    return second + np.where(np.isnan(moved), first, moved)

@@ -1,6 +1,6 @@
 """The report of one registration: checkerboards, the deformed grid and the folds."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,6 +15,8 @@ from medisent.reports.drawing import Bearings, colour_bar, mark, panels, show
 from medisent.reports.page import Block, write_page
 
 SLICES, SQUARES, LINES = 4, 8, 20
+#: Interpolation alone can lower the similarity of aligned scans by so much.
+WORSE = 0.02
 
 
 class Alignment(NamedTuple):
@@ -46,7 +48,9 @@ def _draw_grid(axes: Axes, shift: np.ndarray) -> None:
         axes.contour(places.T, levels, colors=[colour(4)], linewidths=0.6)
 
 
-def write_registration_report(path: Path, found: Alignment, figures: Mapping[str, float]) -> None:
+def write_registration_report(
+    path: Path, found: Alignment, figures: Mapping[str, float], names: Sequence[str]
+) -> None:
     """Write the page. Its slices include the one that is compressed most."""
     orientation = Orientation.of(found.fixed)
     fixed, before, after, jacobian = map(
@@ -97,11 +101,17 @@ def write_registration_report(path: Path, found: Alignment, figures: Mapping[str
             field,
         ),
     ]
+    similarity = figures["similarity_before"], figures["similarity_after"]
     headline = {
+        "normalised mutual information": "{:.2f} to {:.2f}".format(*similarity),
         "mean displacement, mm": f"{figures['mean_mm']:.1f}",
         "largest displacement, mm": f"{figures['largest_mm']:.1f}",
         "of the voxels are folded": f"{figures['folded_share']:.3%}",
     }
     folded = "The field folds, which no tissue does. Do not trust the result near the black dots."
     notices = [folded] * (figures["folded_share"] > 0)
-    write_page(path, "Registration", blocks, headline=headline, notices=notices)
+    if similarity[1] < similarity[0] - WORSE:
+        notices.append("The scans are less alike than before. Check the checkerboards.")
+    write_page(
+        path, "Registration of {} to {}".format(*names), blocks, headline=headline, notices=notices
+    )

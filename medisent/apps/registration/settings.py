@@ -22,7 +22,7 @@ class RegistrationSettings(TranslatorSettings):
         "python -m monai.bundle run --config_file configs/inference.json --bundle_root . "
         "--manifest MANIFEST --output_dir registered",
     )
-    AT_INFERENCE = ("refine_steps", "refine_smoothness")
+    AT_INFERENCE = ("start", "refine_steps", "refine_smoothness")
 
     translator: str | None = Field(
         None, description="A `munit` run to take the translator from. Default: train one first"
@@ -43,6 +43,11 @@ class RegistrationSettings(TranslatorSettings):
     content_loss: Literal["correlation", "difference"] = Field(
         "correlation",
         description="Of real pairs: local squared `correlation`, or mean `difference`",
+    )
+    start: Literal["headers", "rigid", "affine", "deformable"] = Field(
+        "headers",
+        description="What the network improves on: the `headers`' places, or a `rigid`, `affine` "
+        "or `deformable` registration that needs no training",
     )
     refine_steps: int = Field(
         0, ge=0, le=1000, description="Steps of improving the field of each pair at inference"

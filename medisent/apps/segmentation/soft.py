@@ -1,13 +1,12 @@
 """A frame's class probabilities, and the uncertainty that they imply."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import entr
 from torch import Tensor
 
 from medisent import limits
@@ -40,9 +39,8 @@ class SoftMask(NamedTuple):
         return confidence
 
     def uncertainty(self) -> np.ndarray:
-        """Return the entropy on the scan's grid: 0 if one class is certain, 1 if all are alike."""
-        entropy = np.asarray(sum(map(entr, self.channels())))
-        return (entropy / np.float32(math.log(len(self.probabilities)))).clip(0, 1)
+        """Return one less each voxel's highest probability. It ranks errors better than entropy."""
+        return 1 - reduce(np.maximum, self.channels())
 
 
 def stacked(frames: Sequence[SoftMask], mask: Volume) -> np.ndarray:

@@ -6,7 +6,6 @@ import nibabel as nib
 import numpy as np
 import pandas as pd
 import pytest
-from scipy.stats import entropy
 
 import medisent
 from medisent import MedisentError, Volume, read_volume
@@ -67,7 +66,7 @@ def test_segment_writes_the_maps_also_beside_a_finished_mask(run, in_3d, cli, tm
     np.testing.assert_allclose(written.get_fdata(), expected, atol=1e-4)
     np.testing.assert_allclose(written.affine, SCAN.affine, atol=1e-4)
     uncertainty = read_volume(out / "a_uncertainty.nii.gz").array
-    np.testing.assert_allclose(uncertainty, entropy(expected, base=3, axis=-1), atol=1e-3)
+    np.testing.assert_allclose(uncertainty, 1 - expected.max(-1), atol=1e-4)
     assert "data:image/png" in (out / "uncertainty.html").read_text()
     assert cli(*command[:-2], "--overwrite")[0] == 0
     assert not list(out.glob("a_*"))  # they were another model's

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from medisent.apps.counterfactual.method import as_inputs
 from medisent.apps.counterfactual.model import CounterfactualModel
-from medisent.apps.counterfactual.writer import counterfactual_of
+from medisent.apps.counterfactual.writer import counterfactual_of, label_of
 from medisent.data.attributes import with_volumes
 from medisent.data.loading import RowReader
 from medisent.engine.ranks import ALONE
@@ -122,6 +122,25 @@ def _composition(model: CounterfactualModel, test: Scans) -> dict[str, float]:
     return found
 
 
+def _there_and_back(
+    model: CounterfactualModel, test: Scans, name: str, after: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the views once an attribute is set, and once it is set back."""
+    if not model.options.deformed:
+        there = test.values[test.owners], after[test.owners]
+        made = (test.images + model.change(test.images, *there)).clamp(min=0)
+        return made, (made + model.change(made, *there[::-1])).clamp(min=0)
+    reader, index, views = RowReader(), list(model.attributes).index(name), []
+    for scan, values in zip(track(test.inputs, "Deforming"), after, strict=True):
+        value, label = model.attributes[name].shown(float(values[index])), label_of(model, scan.row)
+        first = counterfactual_of(model, scan, scan.read(reader)[0].at(0), {name: value}, {})
+        back = {name: first.before[name]}
+        second = model.counterfactual(first.image, first.after, back, label=first.label or label)
+        views.append([model.views(each.image, label, None)[0].images for each in (first, second)])
+    made, undone = map(torch.cat, zip(*views, strict=True))
+    return made, undone
+
+
 def evaluate(model: CounterfactualModel, request: EvaluationRequest) -> Evaluation:
     """Write what `assess` finds."""
     return publish(model, request, assess)
@@ -158,9 +177,7 @@ def assess(
     donors = np.roll(order, 1)[order.argsort()]
     for index, (name, about) in enumerate(model.attributes.items()):
         after = model.intervened(before, {index: before[donors, index]})
-        there = before[test.owners], after[test.owners]
-        made = (test.images + model.change(test.images, *there)).clamp(min=0)
-        undone = (made + model.change(made, *there[::-1])).clamp(min=0)
+        made, undone = _there_and_back(model, test, name, after)
         found = measured(made, lambda at: {name: about.shown(float(after[at, index]))})  # noqa: B023
         moved, left = (
             torch.zeros(len(before)).index_add(
@@ -169,7 +186,7 @@ def assess(
             / test.owners.bincount()
             for images in (made, undone)
         )
-        for column in model.options.parents()[-1]:  # type: ignore[attr-defined]
+        for column in model.options.parents()[-1]:
             values = {"before": before, "wanted": after, "read_before": real, "read": found}
             table = {
                 "case": [scan.row.case for scan in test.inputs],
@@ -217,6 +234,7 @@ def _summed(model: CounterfactualModel, group: pd.DataFrame) -> dict[str, Any]:
         "error_unchanged": error("read_before", "wanted"),
         "error": error("read", "wanted"),
         "correlation": group["read"].corr(group["wanted"]) if varies else np.nan,
+        "slope": group["read"].cov(group["wanted"]) / group["wanted"].var() if varies else np.nan,
         **group[["change", "reversibility"]].mean(),
     }
 

@@ -9,26 +9,36 @@ import torch
 from torch import Tensor
 
 from medisent.apps.counterfactual.method import as_inputs
+from medisent.apps.counterfactual.settings import CounterfactualSettings
+from medisent.apps.counterfactual.swelling import swelling
 from medisent.data.attributes import Attribute
-from medisent.data.grid import intensity_scale
+from medisent.data.grid import NetworkGrid, intensity_scale, resize
 from medisent.data.views import Framing, ScanViews
 from medisent.errors import ManifestError, SettingsError, suggest
+from medisent.io.resample import resample
 from medisent.io.volume import Volume, synthetic_like
 from medisent.settings import from_config
-from medisent.tasks.transforms import Scan
+from medisent.tasks.transforms import Scan, load_label
 from medisent.tasks.view_model import ViewModel
 
 #: Where a view is a part of its slice, the change fades out over so many voxels.
 RIM = 4
+#: A deformation makes a structure at most so many times larger or smaller.
+MOST_RATIO = 10.0
 
 
 class Counterfactual(NamedTuple):
-    """A synthetic scan, and the attributes before and after. `flags` names any that is unusual."""
+    """A synthetic scan, and the attributes before and after. `flags` names any that is unusual.
+
+    Attributes:
+        label: The given one, moved along, if a structure's volume was changed by a deformation.
+    """
 
     image: Volume
     before: dict[str, Any]
     after: dict[str, Any]
     flags: tuple[str, ...]
+    label: Volume | None = None
 
 
 class CounterfactualModel(ViewModel):
@@ -38,6 +48,12 @@ class CounterfactualModel(ViewModel):
     WRITER = "medisent.apps.counterfactual.writer:CounterfactualWriter"
     EVALUATION = "medisent.apps.counterfactual.evaluation:evaluate"
     TAKES_JUDGE = True
+
+    @property
+    def options(self) -> CounterfactualSettings:
+        """The `model` section."""
+        assert isinstance(self.settings.model, CounterfactualSettings)
+        return self.settings.model
 
     @property
     def attributes(self) -> dict[str, Attribute]:
@@ -78,7 +94,8 @@ class CounterfactualModel(ViewModel):
             scan: A path or a volume. The result is on its grid and in its units.
             attributes: What is true of it. Those that are not in the graph are passed over.
             do: The attributes to set. Their descendants follow.
-            label: For a run with `model.centred: label`.
+            label: For a run with `model.centred: label`, or one that deforms structures. Unless it
+                names its classes, they have the values that they had in training.
             series: Which scan of a DICOM folder, as for `read_volume`.
         """
         named = {str(key).strip().lower(): value for key, value in attributes.items()}
@@ -92,9 +109,12 @@ class CounterfactualModel(ViewModel):
         ).float()
         after = self.intervened(before, {k: torch.tensor([v]) for k, v in self.parsed(do).items()})
         channels = self.channels_of(scan, series)
+        marks = None if label is None else load_label(label, channels[0])
+        deformed, drawn = self._deformed(marks), after.clone()
+        drawn[:, list(deformed)] = before[:, list(deformed)]
         frames = [
-            self._changed(channels[0].at(frame), views, before, after)
-            for frame, views in enumerate(self.views(channels, label, None))
+            self._changed(channels[0].at(frame), views, before, drawn)
+            for frame, views in enumerate(self.views(channels, marks, None))
         ]
         old, new = self._shown(before[0]), self._shown(after[0])
         flags = tuple(
@@ -103,8 +123,49 @@ class CounterfactualModel(ViewModel):
             for name, attribute in self.attributes.items()
             if not attribute.levels and not attribute.span[0] <= new[name] <= attribute.span[1]
         )
-        image = replace(synthetic_like(channels[0], np.stack(frames, -1)), flags=flags)
-        return Counterfactual(image, old, new, flags)
+        image, moved = synthetic_like(channels[0], np.stack(frames, -1)), None
+        if marks and not drawn.equal(after):
+            asked = (after / before)[0, list(deformed)]
+            ratios = asked.clamp(1 / MOST_RATIO, MOST_RATIO)
+            image, moved = self._swollen(image, marks, list(deformed.values()), ratios.tolist())
+            if not ratios.equal(asked):
+                flags += (f"No volume was changed more than {MOST_RATIO:g} times.",)
+        if len(deformed) < len(self.options.deformed):
+            flags += ("A structure has no label, so it was drawn anew, and not deformed.",)
+        return Counterfactual(replace(image, flags=flags), old, new, flags, moved)
+
+    def _deformed(self, label: Volume | None) -> dict[int, list[int]]:
+        """Return the label's values of each class to deform, by the index of its attribute."""
+        found = {}
+        for name, usual in self.options.deformed.items() if label else ():
+            assert label is not None
+            values = [label.classes.get(name, -1)] if label.classes else usual
+            if np.isin(label.array, values).any((0, 1, 2)).all():
+                found[list(self.attributes).index(f"{name}_ml")] = values
+        return found
+
+    def _swollen(
+        self, image: Volume, label: Volume, classes: list[list[int]], ratios: list[float]
+    ) -> tuple[Volume, Volume]:
+        """Return the scan and the label, in which each class's volume is so many times its own."""
+        spacing_mm, place = self.settings.data.spacing_mm or (), image.at(0)
+        grid, shape, fields = NetworkGrid.of(place, spacing_mm), place.array.shape, []
+        for frame in map(label.at, range(label.frames)):
+            masks = (grid.orientation.apply(np.isin(frame.array, values)) for values in classes)
+            coarse = [resize(torch.from_numpy(m.astype(np.float32)), grid.shape) for m in masks]
+            field = swelling(torch.stack(coarse), ratios, spacing_mm)
+            fields.append(grid.displacement_mm(field, image.affine))
+
+        def moved(volume: Volume, *, nearest: bool) -> Volume:
+            frames = [
+                resample(
+                    volume.at(n), shape, image.affine, fields[n % len(fields)], nearest=nearest
+                )
+                for n in range(volume.frames)
+            ]
+            return replace(volume, array=np.stack(frames, -1).reshape(volume.array.shape))
+
+        return moved(image, nearest=False), replace(moved(label, nearest=True), synthetic=True)
 
     @torch.inference_mode()
     def intervened(self, values: Tensor, do: Mapping[int, Tensor]) -> Tensor:

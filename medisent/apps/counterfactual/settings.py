@@ -31,12 +31,18 @@ class CounterfactualSettings(ViewSettings):
         "medisent evaluate MANIFEST -o scores --model .",
     )
     TRACEABLE = False  # it needs attributes too
+    PLANNED = (*ViewSettings.PLANNED, "deformed")
 
     graph: dict[Name, Parents] = Field(
         {"intensity": ["thickness"], IMAGE: ["thickness", "intensity", "digit"]},
         min_length=1,
         max_length=100,
         description="Each attribute's causes. Those of `image` are by default all",
+    )
+    deformed: dict[Name, Annotated[list[int], Listed]] = Field(
+        {},
+        description="The classes whose `<class>_ml` changes by a deformation, with their values in "
+        "labels. Default: all that cause the image and are labelled",
     )
     latents: int = Field(24, ge=1, le=512, description="The length of the image's own noise")
     deviation: Positive = Field(
@@ -96,4 +102,21 @@ class CounterfactualSettings(ViewSettings):
                         f"Fill it in, or remove the row{hint}."
                     )
         jitter = round(0.4 * len({row.person for row in plan.training}) ** -0.25, 3)
-        return settled.model_copy(update={"jitter": jitter if self.jitter is None else self.jitter})
+        implied = {"jitter": jitter, "deformed": self._labelled_causes(plan.training)}
+        return settled.model_copy(update={k: v for k, v in implied.items() if self.is_open(k)})
+
+    def _labelled_causes(self, rows: Sequence[Row]) -> dict[str, list[int]]:
+        """Return the classes whose volume causes the image, and refuse any other in `deformed`."""
+        causes = [self.names()[index] for index in self.parents()[-1]]
+        found = {
+            name: list(values)
+            for row in rows
+            for name, values in row.classes.items()
+            if row.label and f"{name}_ml" in causes
+        }
+        if unknown := set(self.deformed) - set(found):
+            raise SettingsError(
+                f"model.deformed names {min(unknown)}, but {min(unknown)}_ml is no labelled cause "
+                "of the image. Remove it."
+            )
+        return found

@@ -4,9 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from medisent.apps.counterfactual.model import Counterfactual, CounterfactualModel
 from medisent.data.attributes import cell, parse_values, with_volumes
+from medisent.data.classes import to_indices
 from medisent.data.loading import RowReader
+from medisent.data.manifest import Row
 from medisent.errors import SettingsError
 from medisent.io.volume import Volume
 from medisent.tasks.inputs import Input
@@ -24,8 +28,20 @@ def counterfactual_of(
     row = with_volumes([scan.row], list(model.attributes))[0]
     known = {key.strip().lower(): value for key, value in given.items()}
     known |= {name: text for name in model.attributes if (text := cell(row, name))}
-    label = RowReader().label(row) if row.label and model.options.centred == "label" else None
-    return model.counterfactual(volume, known, do, label=label and replace(label, frame=None))
+    return model.counterfactual(volume, known, do, label=label_of(model, row))
+
+
+def label_of(model: CounterfactualModel, row: Row) -> Volume | None:
+    """Return a row's label, if the run has use for it, with the row's own names for its classes."""
+    if not (row.label and (model.options.centred == "label" or model.options.deformed)):
+        return None
+    label, names = RowReader().label(row), list(model.options.deformed)
+    if not names:
+        return replace(label, frame=None)
+    deformed = to_indices(label.array, row.classes, names)
+    array = np.where(deformed > 0, deformed, (len(names) + 1) * (label.array > 0))
+    classes = {name: value for value, name in enumerate(names, 1)}
+    return replace(label, array=array.astype(np.uint8), classes=classes, frame=None)
 
 
 @dataclass

@@ -28,10 +28,12 @@ class Equations(NamedTuple):
     Attributes:
         hessian: H, `(3, 3, x, y, z)`.
         gradient: g, `(3, x, y, z)`.
+        mismatch: The mean squared residual, over the variance of the fixed scan's code.
     """
 
     hessian: Tensor
     gradient: Tensor
+    mismatch: Tensor
 
 
 class Level:
@@ -41,6 +43,8 @@ class Level:
         self.voxel_mm = voxel_mm
         self.moving, self.fixed = (scan.coarser(voxel_mm, device) for scan in (moving, fixed))
         self.points, self.code = self.fixed.points(), mind(self.fixed.image, self.fixed.steps)
+        shares = self.fixed.known / (6 * self.fixed.known.sum())
+        self.variance = ((self.code - (self.code * shares).sum()).square() * shares).sum()
         self.sampled = torch.stack([self.moving.image, self.moving.known])[None]
 
     def moved_code(self, matrix: np.ndarray, field: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -76,6 +80,6 @@ class Level:
         hessian = code.new_empty(3, 3, *code.shape[1:])
         for a, b in itertools.combinations_with_replacement(range(3), 2):
             hessian[a, b] = hessian[b, a] = (derivatives[a] * derivatives[b]).sum(0) * weight
-        return Equations(
-            hessian, torch.stack([(d * residual).sum(0) for d in derivatives]) * weight
-        )
+        gradient = torch.stack([(slope * residual).sum(0) for slope in derivatives]) * weight
+        mismatch = squares.sum() / (6 * in_view.sum() * self.variance + 1e-12)
+        return Equations(hessian, gradient, mismatch)

@@ -20,7 +20,7 @@ SETTLED = 0.02
 #: Equations are averaged over blocks of about so many voxels a side.
 BLOCK = 2
 #: In voxels of a level: waves much shorter than 2 pi times this are too stiff to bend into.
-STIFFNESS = 5.0
+STIFFNESS = 5.5
 #: The most cosines along an axis, and the steps of conjugate gradients that solve for them.
 MOST_WAVES, SOLVER_STEPS = 24, 25
 #: A step is shortened until no volume shrinks below this share.
@@ -40,7 +40,7 @@ def fit_matrix(level: Level, matrix: np.ndarray, steps: int, *, rigid: bool) -> 
     basis = torch.cat([level.points / radius, torch.ones_like(level.points[:1])]).flatten(1)
     products = (basis[:, None] * basis).flatten(0, 1)
     for _ in range(steps):
-        hessian, gradient = level.equations(matrix)
+        hessian, gradient, _ = level.equations(matrix)
         sums = (hessian.view(9, -1) @ products.T).view(3, 3, 4, 4).permute(0, 2, 1, 3)
         left = generators @ sums.reshape(12, 12).cpu().numpy() @ generators.T
         right = generators @ (gradient.flatten(1) @ basis.T).flatten().cpu().numpy()
@@ -102,7 +102,8 @@ class Waves:
         cosines = self.cosines(shape)
         means = [matrix.T / matrix.shape[1] for matrix in cosines]
         usual = hessian.diagonal(0, 0, 1).mean() + 1e-12
-        penalty = usual * stiffness_mm**4 * self.bending
+        # The worse two scans agree, the less their residual is to be trusted.
+        penalty = usual * (equations.mismatch + 0.02) * stiffness_mm**4 * self.bending
 
         def times_matrix(vector: Tensor) -> Tensor:
             forces = (hessian * along_axes(vector[None], cosines)).sum(1) / STRETCH

@@ -120,7 +120,8 @@ def test_the_similarity_is_scikit_learns_in_another_form():
 def test_the_command_needs_no_model_and_simpleitk_undoes_it_by_the_inverse(cli, tmp_path):
     moving, fixed, _ = pair("deformable")
     paths = moving.save(tmp_path / "<t1>.nii"), fixed.save(tmp_path / "flair.nii")
-    assert cli("register", *paths, "-o", out := tmp_path / "out")[0] == 0
+    out = tmp_path / "out"
+    assert cli("register", *paths, "-o", out)[0] == 0
     there, back = (
         sitk.DisplacementFieldTransform(sitk.ReadImage(out / f"{name}.nii.gz"))
         for name in ("displacement", "inverse")

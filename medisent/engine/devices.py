@@ -7,7 +7,6 @@ import platform
 import numpy as np
 import torch
 
-from medisent.engine.ranks import world_size
 from medisent.errors import SettingsError
 
 #: As in glibc's malloc.h.
@@ -17,10 +16,10 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 def choose_device(name: str | torch.device = "auto") -> torch.device:
     """Return the named device; for `auto`, a CUDA GPU, or else Apple's, or else the CPU.
 
-    Under `torchrun`, each rank of a node takes a GPU of its own.
+    Under `torchrun`, each rank of a node takes a GPU of its own, and none takes Apple's.
     """
     if name == "auto":
-        has_mps = torch.backends.mps.is_available() and world_size() == 1  # ranks cannot share it
+        has_mps = torch.backends.mps.is_available() and "LOCAL_RANK" not in os.environ
         name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
     if name == "cuda" and "LOCAL_RANK" in os.environ:
         name = f"cuda:{os.environ['LOCAL_RANK']}"

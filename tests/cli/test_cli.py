@@ -105,6 +105,6 @@ def test_the_demo_holds_a_vendor_out_and_says_that_it_is_synthetic(cli, tmp_path
     assert cli("demo", "-o", tmp_path)[0] == 2
 
 
-def test_an_option_that_takes_one_value_is_not_given_twice(cli, run, blobs, tmp_path):
-    code, text = cli("segment", blobs, "-o", tmp_path, "--model", run, "--model", "cardiac_cine")
-    assert (code, "--model is given twice" in text, list(tmp_path.iterdir())) == (2, True, [])
+def test_an_option_that_takes_one_value_is_not_given_twice(cli, blobs, tmp_path):
+    code, text = cli("segment", blobs, "-o", tmp_path, "--split", "val", "--split", "test")
+    assert (code, "--split is given twice" in text, list(tmp_path.iterdir())) == (2, True, [])

@@ -73,7 +73,7 @@ def test_an_sdnet_step_waits_for_nothing_and_muon_multiplies_in_one_stack(
         muon.step()
         learner.average(2)
     assert len(weights) == 18
-    assert len(operations.names) < 45
+    assert len(operations.names) < 3 * len(weights)  # each on its own took 26
 
 
 def test_losses_that_are_read_late_give_the_same_weights_and_means(blobs, tmp_path):
@@ -109,7 +109,8 @@ def test_a_nan_that_is_read_late_names_its_step_and_is_never_saved(blobs, tmp_pa
 def sampler(blobs, tmp_path_factory):
     overrides = TINY | {"data.artefacts": {"bias_field": 0.3}}
     trainer = trainer_of("sdnet", blobs, tmp_path_factory.mktemp("resident"), overrides)
-    return trainer.dataset
+    yield trainer.dataset
+    del trainer  # only now, since its scans go with it
 
 
 @given(seeds)

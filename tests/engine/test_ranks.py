@@ -136,7 +136,7 @@ def test_batches_are_shared_out_and_give_what_one_process_does(folder, ranks, cl
 
 def test_the_other_batches_are_whole(folder, ranks):
     assert [(rank["translate"], rank["pseudo-healthy"]) for rank in ranks] == [(0, 0)] * 2
-    for verb, files in (("translate", 2), ("pseudo-healthy", 2 * 3), ("register", 2 * 3)):
+    for verb, files in (("translate", 2), ("pseudo-healthy", 2 * 3), ("register", 2 * 4)):
         assert len(list((folder / "out" / verb).rglob("*.nii.gz"))) == files
         assert list((folder / "out" / verb).rglob("report.html"))
 

@@ -14,7 +14,10 @@ from medisent.evaluation.patches import ScanPatches
 from medisent.metrics import information
 from tests.helpers import TINY, blob, oblique, read_rows, reorder, save, write_rows
 
-COLUMNS = "case subject domain modality phase class dice hd_mm hd95_mm assd_mm surface_dice"
+COLUMNS = (
+    "case subject domain modality phase class dice hd_mm hd95_mm assd_mm surface_dice "
+    "lesions_found lesions_missed lesions_false lesion_f1 volume_ml reference_ml"
+)
 AFFINE = oblique((1.5, 1.5, 10.0))
 
 

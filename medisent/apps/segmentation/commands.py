@@ -12,17 +12,14 @@ from medisent.tasks.commands import (
     BatchOptions,
     DatasetDir,
     Device,
-    Manifests,
     Modality,
     Output,
     Overwrite,
     Run,
     Series,
-    Set,
     Split,
     Trust,
     batch_command,
-    parse_overrides,
 )
 
 
@@ -124,27 +121,4 @@ def mix(
     typer.echo(f"Wrote {', '.join(names)} to {output}.", err=True)
 
 
-def suggest(
-    run: Annotated[Path, Argument(help="A run that segments.")],
-    manifests: Manifests,
-    count: Annotated[int, Option("--count", "-n", help="How many subjects.")] = 5,
-    assignments: Set = None,
-    dataset_dir: DatasetDir = None,
-    device: Device = "auto",
-    trust: Trust = False,
-) -> None:
-    """Print which of a manifest's unlabelled subjects to label next, as CSV."""
-    from medisent.apps.segmentation import suggestion
-    from medisent.apps.segmentation.model import Segmenter
-    from medisent.data.manifest import read_manifest
-    from medisent.io.tables import inert
-    from medisent.tasks.batch import exit_code
-
-    model = medisent.load(run, device, overrides=parse_overrides(assignments), trust=trust)
-    rows = read_manifest(manifests, dataset_dir)
-    table, failures = suggestion.suggest(model.needs(Segmenter), rows, count)
-    typer.echo(table.round(3).map(inert).to_csv(index=False, lineterminator="\n"), nl=False)
-    raise typer.Exit(exit_code(failures))
-
-
-COMMANDS = [segment, suggest, adapt, mix]
+COMMANDS = [segment, adapt, mix]

@@ -10,7 +10,7 @@ import pytest
 import medisent
 from medisent import MedisentError, Volume, read_volume
 from medisent.metrics.segmentation import dice
-from tests.helpers import TINY, blob, oblique, read_rows, save, write_rows
+from tests.helpers import TINY, blob, oblique, read_rows, save
 
 IMAGE, LABEL = blob(7)
 SCAN = Volume(IMAGE, oblique((1.1, 1.3, 6.0), 7))
@@ -103,14 +103,3 @@ def test_evaluation_scores_and_draws_the_uncertainty(model, blobs, tmp_path):
     assert result.uncertainty["error_auc"].min() > 0.7
     assert result.views[0].uncertainty.shape == result.views[0].image.shape
     assert "calibration error" in (tmp_path / "report.html").read_text()
-
-
-def test_suggest_names_the_subject_that_is_unlike_the_labelled_ones(run, blobs, cli, tmp_path):
-    rows = [row | {"label": row["label"] * (n < 3)} for n, row in enumerate(read_rows(blobs))]
-    rows = [row | {"split": "test" if n == 7 else ""} for n, row in enumerate(rows)]
-    odd = save(tmp_path / "odd.nii", 500 - blob(9, radius=8)[0], oblique((1.5, 1.5, 6.0)))
-    manifest = write_rows(tmp_path / "m.csv", [*rows, {"subject": "odd", "image": odd}])
-    code, said = cli("suggest", run, manifest, "-n", 5)
-    names = [line.split(",")[0] for line in said.splitlines()[:6]]
-    assert (code, names[:2], sorted(names[2:])) == (0, ["subject", "odd"], ["s3", "s4", "s5", "s6"])
-    assert "but 5 have no label" in cli("suggest", run, manifest, "-n", 6)[1]

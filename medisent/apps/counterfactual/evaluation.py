@@ -188,7 +188,7 @@ def assess(
         )
         for column in model.options.parents()[-1]:
             values = {"before": before, "wanted": after, "read_before": real, "read": found}
-            table = {
+            table: dict[str, Any] = {
                 "case": [scan.row.case for scan in test.inputs],
                 "set": name,
                 "of": names[column],

@@ -97,7 +97,8 @@ class Waves:
 
     def _solve(self, equations: Equations, amplitudes: Tensor, stiffness_mm: float) -> Tensor:
         """Return the change that best trades the mismatch against the whole field's bending."""
-        shape = [-(-n // BLOCK) for n in equations.gradient.shape[1:]]
+        x, y, z = (-(-n // BLOCK) for n in equations.gradient.shape[1:])
+        shape = x, y, z
         hessian = adaptive_avg_pool3d(equations.hessian.flatten(0, 1), shape).unflatten(0, (3, 3))
         cosines = self.cosines(shape)
         means = [matrix.T / matrix.shape[1] for matrix in cosines]

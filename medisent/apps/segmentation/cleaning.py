@@ -70,7 +70,7 @@ def revised_cleanup(
             organs = changes.get(key, model.organs)
             changes[key] = [organ for organ in organs if organ != name] if name else False
         elif is_on:
-            logger.info("Post-processing: %s adds %.3f Dice on %s.", step, gain, scans)
+            logger.info("Post-processing: %s adds %.3f Dice on %s.", step, max(gain, 0), scans)
         elif name and gain >= WORTH_SAYING and not model.largest_component:
             logger.info(
                 "Removing the far pieces of %s would add %.3f Dice on %s. If no scan can have a "

@@ -34,26 +34,28 @@ def volume_rows(row: Row, mask: Volume, model: str) -> list[dict[str, Any]]:
     return rows
 
 
-def earlier_rows(path: Path, *, overwrite: bool) -> list[dict[str, Any]]:
-    """Return what other batches, and the user, have left in the file."""
+def earlier_table(path: Path, *, overwrite: bool) -> tuple[list[list[str]], list[dict[str, Any]]]:
+    """Return what other batches and the user left: any lines above the header, and the rows."""
     if not path.exists():
-        return []
+        return [], []
     try:
         lines, start = read_lines(path, required=("case", "class", "volume_ml"))
     except ManifestError as error:
         if overwrite:
-            return []
+            return [], []
         raise OutputError(
             f"{path} exists, but is no table of volumes. Move it away, choose another output "
             "folder, or add --overwrite."
         ) from error
-    names = column_names(lines[start])
+    names = column_names(lines[start]) + [""] * max(map(len, lines))
+    names = [
+        name if name and name not in names[:n] else f"column_{n + 1}"
+        for n, name in enumerate(names)
+    ]
     rows = [dict(zip(names, line, strict=False)) for line in lines[start + 1 :] if any(line)]
     for row in rows:  # a spreadsheet may have saved them with decimal commas
-        row |= {
-            name: row[name].replace(",", ".") for name in ("volume_ml", EXPECTED) if name in row
-        }
-    return rows
+        row |= {key: row[key].replace(",", ".") for key in ("volume_ml", EXPECTED) if key in row}
+    return lines[:start], rows
 
 
 def write_volumes(path: Path, cases: Mapping[str, Sequence[dict[str, Any]]]) -> None:
@@ -66,11 +68,13 @@ def write_volumes(path: Path, cases: Mapping[str, Sequence[dict[str, Any]]]) -> 
     new = {key(row): row for rows in cases.values() for row in rows}
     renewed = {case for case, *_ in new}
     with locked(path):
+        above, earlier = earlier_table(path, overwrite=True)
         rows = [
             row | new.pop(key(row), {})
-            for row in earlier_rows(path, overwrite=True)
+            for row in earlier
             if key(row) in new or key(row)[0] not in renewed
         ]
         rows += new.values()
         columns = list(dict.fromkeys([*COLUMNS, *(name for row in rows for name in row)]))
-        write_csv(path, columns, ([row.get(name, "") for name in columns] for row in rows))
+        first, *rest = *above, columns, *([row.get(name, "") for name in columns] for row in rows)
+        write_csv(path, first, rest)

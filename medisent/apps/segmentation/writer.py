@@ -71,7 +71,7 @@ class MaskWriter(Writer):
 
     def check(self) -> None:
         """Refuse a `volumes.csv` that is something else."""
-        volumes.earlier_rows(self.folder / volumes.FILE, overwrite=self.overwrite)
+        volumes.earlier_table(self.folder / volumes.FILE, overwrite=self.overwrite)
 
     def write(self, scan: Input) -> Written:
         """Write a scan's mask, unless it is there, and then what goes beside it."""

@@ -95,6 +95,9 @@ def test_any_model_gives_volumes_and_keeps_earlier_rows_and_notes(in_3d, cli, tm
     later = read_rows(table)
     assert [row["note"] for row in later] == ["seen", "seen", "", ""]
     assert [row["volume_ml"] for row in later] == [row["volume_ml"] for row in rows] * 2
+    table.write_text(f"My cohort\n{table.read_text().rstrip()},typed beside it\n")
+    cli("segment", second, "-o", out, "--model", in_3d)
+    assert (table.read_text()[:9], "typed beside it" in table.read_text()) == ("My cohort", True)
 
 
 def test_evaluation_scores_and_draws_the_uncertainty(model, blobs, tmp_path):

@@ -76,5 +76,5 @@ def write_volumes(path: Path, cases: Mapping[str, Sequence[dict[str, Any]]]) -> 
         ]
         rows += new.values()
         columns = list(dict.fromkeys([*COLUMNS, *(name for row in rows for name in row)]))
-        first, *rest = *above, columns, *([row.get(name, "") for name in columns] for row in rows)
-        write_csv(path, first, rest)
+        lines = [*above, columns, *([row.get(name, "") for name in columns] for row in rows)]
+        write_csv(path, lines[0], lines[1:])

@@ -1,9 +1,7 @@
-# How the trained `cardiac_cine` bundle is made from `sdnet`, on ACDC's short-axis cine MR. Its
-# model card has the commands.
+# How the trained `cardiac_cine` bundle was made from `sdnet`, on ACDC's short-axis cine MR.
 model:
   widths: [32, 64, 128, 128]
   decoded: 1
-  rebuilding: 0.1
   consistency: 1
   pseudo_labels: 0
   read_tied: true
@@ -11,20 +9,11 @@ model:
   each_class: true
   fast: true
   margin: 20
-data:
-  spacing_mm: [1.4]
-  patch_size: [128]
-  ends: 0.25
-  elastic: 0.3
-  bigaug: 0.05
-  gin: 0.4
-  stains: 0.4
-  curve: 0.1
+data: {spacing_mm: [1.4], patch_size: [128], elastic: 0.3, bigaug: 0.05}
 training:
-  minutes: 118
+  minutes: 112
   batch_size: 10
-  learning_rate: 0.002
-  muon_rate: 0.01
+  muon_rate: 0.015
   averaging: 0.998
-  validations: 12
+  validations: 16
   keep: last

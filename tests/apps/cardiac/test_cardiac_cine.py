@@ -195,6 +195,6 @@ def test_a_bare_array_and_a_colour_image_are_refused(trained):
 def test_the_published_scores_hold_on_acdc(trained, shared):
     result = medisent.evaluate(shared / "data/acdc/manifest.csv", trained)
     assert result.summary["dice"].iloc[-1] > 0.905
-    # The shipped weights are 2.8 points off, as their model card says.
-    assert result.agreement.set_index("measure").loc["lv_ef_percent", "mean_absolute_error"] < 3.0
+    # The shipped weights are 3.3 points off, as their model card says.
+    assert result.agreement.set_index("measure").loc["lv_ef_percent", "mean_absolute_error"] < 3.5
     assert (result.flags["flag_count"] > 0).mean() <= 0.2

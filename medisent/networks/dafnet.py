@@ -10,14 +10,16 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from medisent.fields import warp
-from medisent.networks.aligner import Aligner
+from medisent.networks.aligner import Aligner, believable
 from medisent.networks.blocks import conv
 from medisent.networks.sdnet import StyleEncoder
 from medisent.networks.unet import UNet
 
-Fusion = Literal["learned", "max"]
+Fusion = Literal["sum", "learned", "max"]
+Matched = Literal["classes", "anatomy"]
 
 
 class DAFNet(nn.Module):
@@ -31,9 +33,12 @@ class DAFNet(nn.Module):
         decoder: Shared.
         modalities: How many there are.
         classes: How many, with the background.
-        fusion: A `learned` correction of the first modality's logits, or the `max` anatomy's.
+        fusion: A weighted `sum` of the logits, a `learned` correction of the first modality's, or
+            those of the `max` anatomy.
         steps: The length of a map's voxel along each axis, in the image's finest voxels.
         aligned: Whether anatomies are aligned before they are fused.
+        matched: Which of the maps the alignment goes by.
+        voxel_mm: The length of the image's finest voxels.
     """
 
     def __init__(
@@ -47,18 +52,24 @@ class DAFNet(nn.Module):
         fusion: Fusion,
         steps: Sequence[float],
         aligned: bool,
+        matched: Matched,
+        voxel_mm: float,
     ) -> None:
         super().__init__()
         self.unet, self.style_encoder, self.decoder = unet, style_encoder, decoder
         self.others = nn.ModuleList(copy.deepcopy(unet.down) for _ in range(modalities - 1))
         self.aligner = Aligner() if aligned else None
-        self.classes, self.fusion, self.steps = classes, fusion, list(steps)
+        self.classes, self.fusion, self.matched, self.steps = classes, fusion, matched, list(steps)
         dims, maps = len(steps), int(next(unet.head.parameters()).shape[0])
-        self.segmentor = nn.Sequential(
-            conv(dims, maps * (modalities if fusion == "learned" else 1), 16),
-            nn.LeakyReLU(0.2),
-            conv(dims, 16, classes),
-        )
+        self.steps_mm = [step * voxel_mm for step in steps]
+        if fusion == "sum":
+            self.trust = nn.Parameter(torch.zeros(modalities - 1))
+        else:
+            self.segmentor = nn.Sequential(
+                conv(dims, maps * (modalities if fusion == "learned" else 1), 16),
+                nn.LeakyReLU(0.2),
+                conv(dims, 16, classes),
+            )
 
     def maps(self, images: Sequence[Tensor]) -> list[Tensor]:
         """Encode a batch `(n, 1, *spatial)` of each modality. The batches may differ in length."""
@@ -70,6 +81,10 @@ class DAFNet(nn.Module):
             return list(maps.view(len(images), -1, *maps.shape[1:]).unbind(0))
         return list(maps.split(list(map(len, images))))
 
+    def masks(self, maps: Tensor) -> Tensor:
+        """Return the probabilities of the classes."""
+        return maps[:, : self.classes].softmax(1)
+
     def anatomy(self, maps: Tensor) -> Tensor:
         """Return the probabilities of the anatomy channels."""
         return maps[:, self.classes :].softmax(1)
@@ -78,19 +93,35 @@ class DAFNet(nn.Module):
         """Warp each modality's maps to the first that is `present`: `(B, 1, ...)` of 0 or 1."""
         if self.aligner is None:
             return list(maps)
-        fixed = self.anatomy(first_present(maps, present))
-        fields = (self.aligner(self.anatomy(logits), fixed, self.steps) for logits in maps[1:])
-        return [maps[0], *map(warp, maps[1:], fields)]
+        read = self.masks if self.matched == "classes" else self.anatomy
+        fixed, aligned = read(first_present(maps, present)), [maps[0]]
+        for logits in maps[1:]:
+            field = self.aligner(moving := read(logits), fixed, self.steps)
+            if self.matched == "classes":
+                field = believable(field, moving[:, 1:], fixed[:, 1:], self.steps_mm)
+            aligned.append(warp(logits, field))
+        return aligned
+
+    def onto_label(self, maps: Tensor, label: Tensor) -> Tensor:
+        """Warp a modality's maps to where a label `(B, *spatial)` of the image has its classes."""
+        if self.aligner is None:
+            return maps
+        truth = torch.stack([label == index for index in range(self.classes)], 1).float()
+        truth = functional.interpolate(self.unet.pad(truth), maps.shape[2:], mode="area")
+        return warp(maps, self.aligner(self.masks(maps), truth, self.steps))
 
     def fuse(self, maps: Sequence[Tensor], present: Sequence[Tensor]) -> Tensor:
         """Return the class logits of aligned maps. A modality that is alone keeps its own."""
-        shares = [
-            there * torch.cat([logits[:, : self.classes].softmax(1), self.anatomy(logits)], 1)
-            for logits, there in zip(maps, present, strict=True)
-        ]
         count = torch.stack(list(present)).sum(0)
         logits = torch.stack([a[:, : self.classes] * b for a, b in zip(maps, present, strict=True)])
         mean = logits.sum(0) / count.clamp(min=1)
+        if self.fusion == "sum":
+            weights = 2 * self.trust.sigmoid().view(-1, *[1] * mean.ndim)
+            return torch.where(present[0] > 0, logits[0] + (weights * logits[1:]).sum(0), mean)
+        shares = [
+            there * torch.cat([self.masks(each), self.anatomy(each)], 1)
+            for each, there in zip(maps, present, strict=True)
+        ]
         if self.fusion == "max":
             return torch.where(count > 1, self.segmentor(torch.stack(shares).amax(0)).float(), mean)
         corrected = logits[0] + self.segmentor(torch.cat(shares, 1)).float()

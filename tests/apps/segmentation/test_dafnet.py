@@ -7,7 +7,7 @@ import torch
 import medisent
 from medisent.fields import warp
 from medisent.metrics.segmentation import dice
-from medisent.networks.aligner import Aligner
+from medisent.networks.aligner import Aligner, believable
 from tests.bundle.test_bundles import _restore_logging, bundle_run  # noqa: F401
 from tests.helpers import TINY, read_rows, save, write_rows
 
@@ -53,7 +53,6 @@ def manifest(tmp_path_factory):
 @pytest.fixture(scope="module")
 def trained(manifest, tmp_path_factory):
     given = SMALL | {"training.steps": 250, "training.learning_rate": 0.01, "training.keep": "last"}
-    given |= {"model.fused_steps": 1}
     return medisent.train("dafnet", manifest, tmp_path_factory.mktemp("dafnet"), None, given)
 
 
@@ -65,6 +64,17 @@ def test_the_aligner_undoes_a_shift():
     assert (
         dice(warp(moving, Aligner()(moving, fixed, [1, 1])).numpy() > 0.5, fixed.numpy() > 0) > 0.95
     )
+
+
+def test_a_shift_is_believed_as_far_as_the_masks_agree_after_it():
+    x, y = torch.meshgrid(torch.arange(32), torch.arange(32), indexing="ij")
+    fixed, same, speck = (
+        (torch.hypot(x - at, y - 16.0) < radius).float()[None, None]
+        for at, radius in ((14, 6), (18, 6), (18, 2))
+    )
+    field = torch.tensor([4.0, 0]).view(1, 2, 1, 1).expand(1, 2, 32, 32)
+    shares = [believable(field, moving, fixed, [3, 3])[0, 0, 0, 0] / 4 for moving in (same, speck)]
+    assert shares[0] > 0.75 > 0.4 > shares[1]
 
 
 def test_without_alignment_the_second_modality_misleads(manifest, trained):

@@ -21,6 +21,8 @@ from medisent.settings import per_axis
 
 #: The patches of a step that are rebuilt.
 DECODED = 1
+#: The share of steps that look for a drift, where the label holds each modality in place too.
+CENTRED = 0.25
 
 
 class DAFNetMethod(SegmentationMethod):
@@ -48,6 +50,8 @@ class DAFNetMethod(SegmentationMethod):
             fusion=model.fusion,
             steps=[by * step / min(spacing) for by, step in zip(stride, spacing, strict=True)],
             aligned=model.aligned,
+            matched=model.matched,
+            voxel_mm=min(spacing),
         )
 
     def class_axes(self) -> dict[str, ClassAxis]:
@@ -69,28 +73,31 @@ class DAFNetMethod(SegmentationMethod):
             whole = network.unet.decode(network.unet.encode(first)).float()
             yield Update("network", {"segmentation": supervised(whole, has_first)})
             return
-        padded, axes = (
-            [network.unet.pad(image[:count]) for image in others],
-            [*range(2, first.ndim)],
-        )
-        whole, *maps = network.maps([first, *(torch.cat([x, x[:1].flip(axes)]) for x in padded)])
+        padded = [network.unet.pad(image[:count]) for image in others]
+        axes, by_classes = [*range(2, first.ndim)], self.model.matched == "classes"
         # The aligner would hide it if a modality's maps drifted aside. Its mirror image shows it.
-        drifts = [
-            self._shapes(logits[:1]) - self._shapes(logits[-1:]).flip(axes) for logits in maps
-        ]
-        maps = network.align([logits[:count] for logits in (whole, *maps)], present)
-        further = list(zip(maps[1:], present[1:], strict=True))
+        mirrored = int(not by_classes or torch.rand(()) < CENTRED)
+        inputs = (torch.cat([image, image[:mirrored].flip(axes)]) for image in padded)
+        whole, *maps = network.maps([first, *inputs])
+        drifts = [self._shapes(each[:1]) - self._shapes(each[-1:]).flip(axes) for each in maps]
+        maps = [logits[:count] for logits in (whole, *maps)]
+        taught = [network.onto_label(each, batch.label[:count]) for each in maps[1:] * by_classes]
+        maps = network.align(maps, present)
+        further = list(zip(taught or maps[1:], present[1:], strict=True))
         fixed = network.anatomy(reference := first_present(maps, present))
         apart = [
             ((network.anatomy(logits) - fixed).square() * there).sum(1) for logits, there in further
         ]
+        # A sum learns only its weights, or each modality would come to lean on the others.
+        joined = [logits.detach() for logits in maps] if self.model.fusion == "sum" else maps
         terms = {
             "segmentation": supervised(whole, has_first),
             "alone": torch.stack([supervised(*modality) for modality in further]).mean(),
-            "fused": supervised(network.fuse(maps, present), torch.ones_like(present[0])),
+            "fused": supervised(network.fuse(joined, present), torch.ones_like(present[0])),
             "agreement": torch.stack(apart).mean(),
-            "centring": torch.cat(drifts).square().sum(1).mean(),
         }
+        if mirrored:
+            terms["centring"] = torch.cat(drifts).square().sum(1).mean()
         image = first_present(batch.image[:count].split(1, 1), present)
         other = first_present([*maps[1:], reference], [*present[1:], present[0]])
         yield Update("network", terms | self._rebuilding(image, reference, other))

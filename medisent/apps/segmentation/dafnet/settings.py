@@ -10,26 +10,30 @@ from medisent.data.manifest import Row
 from medisent.data.modalities import choose_channels
 from medisent.data.settings import DataSettings
 from medisent.engine.model_settings import Width
-from medisent.networks.dafnet import Fusion
+from medisent.networks.dafnet import Fusion, Matched
 
 
 class DAFNetSettings(SegmentationSettings):
     """The `model` section of the `dafnet` bundle."""
 
-    PLANNED = ("organs", "cardiac", "each_class")
+    PLANNED = ("spatial_dims", "organs", "cardiac", "each_class")
 
     FUSES = True
 
     shared_channels: Width = Field(6, description="Of the anatomy that all modalities share")
     style_dims: Width = Field(8, description="Length of the style vector")
-    fusion: Fusion = Field("learned", description="A `learned` correction, or the `max` anatomy")
-    aligned: bool = Field(True, description="Align the anatomies before fusing them")
+    fusion: Fusion = Field(
+        "learned",
+        description="A weighted `sum` of the logits, a `learned` correction, or the `max` anatomy",
+    )
+    aligned: bool = Field(True, description="Align the modalities before fusing them")
+    matched: Matched = Field(
+        "anatomy", description="What is aligned: the `classes` that each finds, or the `anatomy`"
+    )
     fused: int = Field(
         2, ge=1, le=1024, description="Patches of a batch whose further modalities are read"
     )
-    fused_steps: float = Field(
-        0.25, gt=0, le=1, description="The share of steps that read them, at twice the cost"
-    )
+    fused_steps: float = Field(0.25, gt=0, le=1, description="The share of steps that read them")
 
     @model_validator(mode="after")
     def _learns_from_labels(self) -> Self:

@@ -11,7 +11,8 @@ from torch.nn import functional
 from medisent import limits
 from medisent.data.custom_transforms import prepared
 from medisent.data.orientation import Orientation
-from medisent.data.settings import DataSettings
+from medisent.data.settings import ANY_CT, DataSettings
+from medisent.data.units import in_hounsfield_units, sample
 from medisent.errors import ImageError
 from medisent.io.resample import check_overlap, resample
 from medisent.io.volume import Volume
@@ -162,8 +163,16 @@ def intensity_scale(array: np.ndarray, data: DataSettings) -> tuple[float, float
     if data.normalisation == "zscore":
         return float(array.mean(dtype=float)), float(array.std(dtype=float)) or 1.0
     low, high = data.window
-    if data.normalisation == "percentile":
+    if _is_ct_among_others(array, data):
+        low, high = data.channel_windows[ANY_CT]
+    elif data.normalisation == "percentile":
         low, high = np.percentile(array.ravel("K"), data.percentiles).tolist()
         if low == high:  # nearly all background
             low, high = float(array.min()), float(array.max())
     return low, high - low or 1.0
+
+
+def _is_ct_among_others(array: np.ndarray, data: DataSettings) -> bool:
+    """The voxels tell, so that no scan is scaled wrongly for want of its modality's name."""
+    wanted = ANY_CT in data.channel_windows and not data.channels and array.size
+    return bool(wanted) and in_hounsfield_units(sample(array))

@@ -8,6 +8,8 @@ from medisent.components import Component, is_description
 from medisent.settings import Count, Listed, NonNegative, Positive, Section, Share, Text
 
 Pair = Annotated[tuple[float, float], Listed]
+#: The key of `channel_windows` that needs no `channels`, and the usual window in HU.
+ANY_CT, SOFT_TISSUE = "ct", (-160.0, 240.0)
 
 
 class DataSettings(Section):
@@ -52,10 +54,12 @@ class DataSettings(Section):
     )
     percentiles: Pair = Field((0.5, 99.5), description="The percentiles that become 0 and 1")
     window: Pair = Field(
-        (-160.0, 240.0), description="The values that become 0 and 1. Default: from the labels"
+        SOFT_TISSUE, description="The values that become 0 and 1. Default: from the labels"
     )
     channel_windows: dict[Text, Pair] = Field(
-        {}, description="Windows of single `channels`, in place of `normalisation`"
+        {},
+        description="Windows of single `channels`, in place of `normalisation`. With none, `ct` "
+        "is for any scan in Hounsfield units",
     )
     foreground: Share = Field(0.8, description="Share of patches placed on a labelled structure")
     ends: Share = Field(
@@ -169,8 +173,10 @@ class DataSettings(Section):
             raise ValueError("source and target must be two different modalities")
         if any(low >= high for low, high in (self.window, *self.channel_windows.values())):
             raise ValueError("window is the lowest and the highest value, not level and width")
-        if unknown := set(self.channel_windows) - set(self.channels or ()):
+        if unknown := set(self.channel_windows) - set(self.channels or [ANY_CT]):
             raise ValueError(f"channel_windows names {min(unknown)!r}, which is not in channels")
+        if self.channel_windows and not self.channels and self.normalisation == "zscore":
+            raise ValueError("a window for ct does not go with the normalisation zscore")
         if self.resolution_mm and self.resolution_mm[0] > self.resolution_mm[1]:
             raise ValueError("resolution_mm is the finest voxel size, and then the coarsest")
         if len(set(self.dct_bands)) < len(self.dct_bands):

@@ -51,7 +51,7 @@ def survey_row(row: Row, reader: RowReader) -> Facts:
     image, orientation = first_channel(channels), Orientation.of(channels[0])
     if image.array.min() == image.array.max():
         raise ImageError(f"{row.place}: {row.image} is blank. Export it again, or remove the row.")
-    voxels = np.sort(sample(image))
+    voxels = np.sort(sample(image.array))
     modalities = row.slots or [channel.modality for channel in (row, *row.extra)]
     facts = Facts(
         orientation.shape,

@@ -37,12 +37,12 @@ def units_of(volume: Volume, modality: str) -> Units:
         words = set(re.split(r"[\W_]+", (text or "").lower()))
         if len(kinds := [kind for kind, names in WORDS.items() if words & names]) == 1:
             return Units(kinds[0], source)
-    return Units("CT", "their voxels") if in_hounsfield_units(sample(volume)) else Units()
+    return Units("CT", "their voxels") if in_hounsfield_units(sample(volume.array)) else Units()
 
 
-def sample(volume: Volume) -> np.ndarray:
+def sample(array: np.ndarray) -> np.ndarray:
     """Return about 100,000 of the voxels."""
-    return volume.array.ravel("F")[:: volume.array.size // 100_000 | 1].astype(float)
+    return array.ravel("F")[:: array.size // 100_000 | 1].astype(float)
 
 
 def in_hounsfield_units(voxels: np.ndarray) -> bool:

@@ -14,7 +14,7 @@ from medisent.errors import RunError, SettingsError
 from medisent.networks.munit import Translator
 
 #: The `data` settings that decide what a translator has seen.
-PREPARATION = ("spacing_mm", "normalisation", "percentiles", "window")
+PREPARATION = ("spacing_mm", "normalisation", "percentiles", "window", "channel_windows")
 PREFIX = "translator."
 
 

@@ -12,6 +12,8 @@ from torch import Tensor
 from medisent.apps.segmentation.model import Segmenter
 from medisent.data.cutting import cut_mirrored
 from medisent.data.grid import NetworkGrid, intensity_scale
+from medisent.data.settings import ANY_CT
+from medisent.data.units import WORDS
 from medisent.errors import SettingsError
 from medisent.io.volume import Volume, synthetic_like
 from medisent.networks import munit
@@ -85,6 +87,8 @@ class TranslationModel(Model):
         zero, unit = (
             intensity_scale(np.empty(0), data) if data.normalisation == "window" else (0, 1)
         )
+        if self.modalities[sides[1]] in WORDS["CT"] and ANY_CT in data.channel_windows:
+            zero, unit = data.channel_windows[ANY_CT][0], np.ptp(data.channel_windows[ANY_CT])
         if reference is None:
             style = self._drawn_style(seed, sides[1])
         else:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from medisent.data.choices import Choice, Choices
-from medisent.data.settings import DataSettings
+from medisent.data.settings import ANY_CT, SOFT_TISSUE, DataSettings
 from medisent.data.structures import Structure
 from medisent.data.survey import Facts, structures_by_class
 from medisent.data.units import AIR_HU
@@ -42,12 +42,17 @@ def choose_intensities(facts: Sequence[Facts], data: DataSettings) -> Choices:
     choices, windows = {"data.normalisation": normalisation}, {}
     if used == "window":
         choices["data.window"] = _window(facts, range(len(kinds)), kinds[0])
-    elif data.is_open("normalisation") and data.channels and not data.loose_channels:
-        windows = {data.channels[c]: _window(facts, [c], kinds[c]).value for c in with_units}
+    elif data.is_open("normalisation") and data.channels:
+        # A loose PET learns to stand alone, for which its own percentiles did better.
+        for channel in (c for c in with_units if kinds[c][0] == "CT" or not data.loose_channels):
+            having = [scan for scan in facts if scan.units[channel] is not None]
+            windows[data.channels[channel]] = _window(having, [channel], kinds[channel]).value
     if windows:
         choices["data.normalisation"] = Choice(used, "for the channels without a window")
         choices["data.channel_windows"] = Choice(windows, "these channels are CT or PET")
-    keeps_units = used == "window" or windows or data.channel_windows
+    elif used == "percentile" and data.target and (ct := _ct_among_others(facts)):
+        choices["data.channel_windows"] = ct
+    keeps_units = used == "window" or windows or (data.channel_windows and data.channels)
     for key, (mild, strong) in APPEARANCE.items():
         choices[f"data.{key}"] = (
             Choice(mild, "fixed units change little between scanners")
@@ -55,6 +60,16 @@ def choose_intensities(facts: Sequence[Facts], data: DataSettings) -> Choices:
             else Choice(strong, "contrast without units differs between scanners")
         )
     return choices
+
+
+def _ct_among_others(facts: Sequence[Facts]) -> Choice | None:
+    """Between air and bone, a CT's percentiles would leave its soft tissue all but flat."""
+    if not (scans := [scan for scan in facts if scan.units[0] and scan.units[0].kind == "CT"]):
+        return None
+    if structures_by_class(scans):
+        window, reason = _window(scans, [0], ("CT",))
+        return Choice({ANY_CT: window}, f"one modality is CT: {reason}")
+    return Choice({ANY_CT: SOFT_TISSUE}, "one modality is CT, and has no labels: soft tissue")
 
 
 def _kind(facts: Sequence[Facts], channel: int) -> tuple[str, ...]:

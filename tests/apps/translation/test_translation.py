@@ -9,7 +9,7 @@ import torch
 import medisent
 from medisent import MedisentError, Volume
 from medisent.networks.munit import HeldNorm, Translator
-from tests.helpers import TINY, blob, oblique, provenance, read_rows, reorder, write_rows
+from tests.helpers import TINY, blob, oblique, provenance, read_rows, reorder, save, write_rows
 from tests.modalities import MUNIT, REGISTRATION, shaded_blob, write_two_modalities
 
 #: With no change of appearance, only the translator can bridge the modalities.
@@ -243,3 +243,26 @@ def test_a_run_in_mixed_precision_resumes(manifest, tmp_path, bundle):
     swapped[1]["label"] = ""
     with pytest.raises(MedisentError, match="other scans"):
         medisent.train(bundle, write_rows(tmp_path / "m.csv", swapped), tmp_path, resume=True)
+
+
+def test_a_ct_beside_mr_gets_a_window_and_is_known_by_its_voxels(tmp_path):
+    rows, affine = [], np.diag([1.5, 1.5, 6, 1])
+    for seed in range(4):
+        image, label = blob(seed)
+        row = {"subject": seed, "modality": "mr", "classes": "myo=1 lv=2"}
+        row["label"] = save(tmp_path / f"{seed}_gt.nii", label, affine)
+        if seed % 2:
+            image = np.choose(label, (-100.0, 40, 140)) + seed
+            image[:6], image[-2:] = -1000, 1200
+            row |= {"modality": "ct", "label": "", "classes": ""}
+        rows.append(row | {"image": save(tmp_path / f"{seed}.nii", image, affine)})
+    given = MUNIT | {"training.steps": 2, "data.validation": 0}
+    run = medisent.train("munit", write_rows(tmp_path / "m.csv", rows), tmp_path / "r", None, given)
+    model, (mr, ct) = medisent.load(run), (medisent.read_volume(row["image"]) for row in rows[:2])
+    assert model.prepare([ct])["image"].unique().tolist() == pytest.approx(
+        [0, 0.1525, 0.5025, 0.7525, 1]
+    )
+    bright = medisent.Volume(1000.0 * mr.array, affine)
+    torch.testing.assert_close(*(model.prepare([scan])["image"] for scan in (mr, bright)))
+    assert -160 <= model.translate(mr).array.min() < model.translate(mr).array.max() <= 240
+    assert np.abs(model.translate(mr).array).max() > 2, "in HU"

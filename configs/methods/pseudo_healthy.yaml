@@ -5,6 +5,8 @@ references:
   - Xia et al., Pseudo-healthy synthesis with pathology disentanglement and adversarial learning, Medical Image Analysis 64, 2020
 model:
   largest_component: false
+  deformed: true
+  blended: true
 data: {gin: 0, gain: 1.3, gamma: 1.5, zoom: 1.25}
 training:
   keep: last

@@ -37,6 +37,8 @@ from medisent.tasks.inputs import Input
 from medisent.tasks.model import Model
 
 OURS, COPY, INPAINTED, REAL = "pseudo-healthy", "copy", "inpainting", "real lesion-free slices"
+UNDEFORMED = "pseudo-healthy, no deformation"
+KINDS = OURS, UNDEFORMED, COPY, "mean fill", INPAINTED, REAL
 #: The most scans that the edge classifier learns from.
 MAX_SCANS = 80
 #: The fewest voxels of a slice's filled region whose texture is compared.
@@ -159,6 +161,7 @@ class _Tally:
         region = turn(result.region)
         images = {
             OURS: turn(result.image.array),
+            UNDEFORMED: turn(result.undeformed.array),
             COPY: scan.image,
             "mean fill": mean_fill(scan.image, region),
             INPAINTED: biharmonic_fill(scan.image, region),
@@ -166,12 +169,14 @@ class _Tally:
         for name, image in images.items():
             self._add_slices(name, image, scan)
         self._add_textures(images, region, scan, row.person)
-        removed = (scan.image - images[OURS]) * scan.lesion / scan.unit
+        removed = (scan.image - images[UNDEFORMED]) * scan.lesion / scan.unit
         for index, mask in enumerate((result.lesion.array, 0 * result.lesion.array)):
             again = self.model.paint(
-                result.image, replace(result.lesion, array=mask), confined=False
+                result.undeformed, replace(result.lesion, array=mask), confined=False
             )
-            self.rebuilt[index] += ((turn(again.array) - images[OURS]) * removed).sum() / scan.unit
+            self.rebuilt[index] += (
+                (turn(again.array) - images[UNDEFORMED]) * removed
+            ).sum() / scan.unit
         self.rebuilt[2] += (removed**2).sum()
         scored = map(scan.orientation.undo, (scan.lesion, images[INPAINTED]))
         return synthesis_view(title, scan.volume, result.image.array, result.lesion.array, *scored)
@@ -217,7 +222,7 @@ class _Tally:
     def table(self) -> pd.DataFrame:
         means = {key: float(np.mean(values)) for key, values in self.values.items() if values}
         rows: list[dict[str, Any]] = []
-        for name in (OURS, COPY, "mean fill", INPAINTED, REAL):
+        for name in KINDS:
             row: dict[str, Any] = {key: means.get((name, key), np.nan) for key in HEADINGS}
             if means.get((COPY, "found")):
                 row["healthiness"] = 1 - means.get((name, "found"), np.nan) / means[COPY, "found"]

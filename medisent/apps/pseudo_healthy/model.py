@@ -1,5 +1,6 @@
 """A trained `pseudo_healthy` run, ready to take lesions out of scans and to paint them in."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,11 +10,13 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
+from medisent.apps.pseudo_healthy.blending import blended
+from medisent.apps.pseudo_healthy.mass_effect import mass_effect, pulled_back
 from medisent.apps.pseudo_healthy.settings import PseudoHealthySettings
-from medisent.apps.pseudo_healthy.symmetry import find_reflection
+from medisent.apps.pseudo_healthy.symmetry import Reflection, find_reflection
 from medisent.apps.segmentation.model import Segmenter
 from medisent.data.classes import label_values
-from medisent.data.grid import intensity_scale
+from medisent.data.grid import NetworkGrid, intensity_scale, resize
 from medisent.errors import ImageError
 from medisent.fields import smooth
 from medisent.io.volume import Volume, synthetic_like
@@ -31,13 +34,24 @@ class Synthesis:
         image: The scan without its lesions, in its own units, marked as synthetic.
         lesion: The mask, as `segment` gives it.
         difference: The scan minus `image`.
-        region: Booleans: the mask with its margin. A gated model changes no other voxel.
+        region: Booleans: the mask with its margin. A gated model draws no other voxel.
+        undeformed: As `image`, but with no tissue moved, so only `region` differs from the scan.
+        displacement_mm: `(x, y, z[, t], 3)`, in RAS: what is at p in `image` was at p plus this.
     """
 
     image: Volume
     lesion: Volume
     difference: Volume
     region: np.ndarray = field(repr=False)
+    undeformed: Volume
+    displacement_mm: np.ndarray = field(repr=False)
+
+    @property
+    def lesion_ml(self) -> list[float]:
+        """The volume of `lesion` in each frame."""
+        voxel_ml = math.prod(self.lesion.spacing_mm) / 1000
+        frames = (self.lesion.at(frame).array for frame in range(self.lesion.frames))
+        return [np.count_nonzero(mask) * voxel_ml for mask in frames]
 
 
 def texture_slices(image: np.ndarray, hole: np.ndarray, wanted: np.ndarray) -> list[int]:
@@ -80,12 +94,16 @@ class PseudoHealthyModel(Segmenter):
         """
         volume = load_scan(scan, series)
         frames = [self._heal(item) for item in self._frames(volume, "Removing lesions")]
-        healthy, mask, region = (
-            np.stack(part, -1).reshape(volume.array.shape) for part in zip(*frames, strict=True)
+        healthy, undeformed, mask, region, displacement = (
+            np.stack(part, 3) if volume.array.ndim == 4 else part[0]
+            for part in zip(*frames, strict=True)
         )
         made = synthetic_like(volume, healthy)
         lesion = replace(volume, array=mask, classes=dict(self.classes), flags=())
-        return Synthesis(made, lesion, replace(made, array=volume.array - healthy), region)
+        difference, in_place = (
+            replace(made, array=a) for a in (volume.array - healthy, undeformed)
+        )
+        return Synthesis(made, lesion, difference, region, in_place, displacement)
 
     @torch.inference_mode()
     def paint(
@@ -136,19 +154,44 @@ class PseudoHealthyModel(Segmenter):
         stacked = torch.cat([channel.float() for channel in channels])[None].to(self.device)
         return blend_widely(stacked, function, self.options.spatial_dims)[0, 0].cpu()
 
-    def _heal(self, item: dict[str, Any]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _heal(self, item: dict[str, Any]) -> tuple[np.ndarray, ...]:
+        """Return the healthy frame with tissue moved and without, its mask, region and field."""
         grid, image, options = item["grid"], item["image"], self.options
         item["pred"] = self.inferer(placed(image[None], self.device), self.network)[0].cpu()
         mask = self.finish(item, item["pred"])["mask"].array
         seeds = grid.label((mask > 0).astype(np.int16)) > 0
         faint = (1 - item["pred"][0]).numpy() > options.faint
-        gate = self._gate(ndimage.binary_propagation(seeds, mask=seeds | faint))
-        hint, trusted = torch.zeros_like(image), torch.zeros_like(image)
-        if options.gated and options.mirrored and seeds.any():
-            reflection = find_reflection(image[0].numpy())
-            hint[0], hidden = (
-                torch.from_numpy(reflection.apply(m.numpy())) for m in (image[0], gate)
-            )
+        lesion = ndimage.binary_propagation(seeds, mask=seeds | faint)
+        hidden = lesion if options.deformed else None
+        reflection = find_reflection(image[0].numpy(), hidden) if seeds.any() else None
+        original = item["source"].array.astype(np.float32)
+        zero, unit = intensity_scale(original, self.settings.data)
+
+        def healed(scan: np.ndarray, normalised: Tensor, hole: np.ndarray) -> np.ndarray:
+            made = self._filled(normalised, gate := self._gate(hole), reflection)
+            healthy = grid.values(made) * unit + zero
+            if options.gated:
+                healthy = scan + grid.values((gate > 0).float()) * (healthy - scan)
+            return healthy.clip(original.min(), original.max())
+
+        healthy = undeformed = healed(original, image, lesion)
+        pushed = np.zeros((3, *grid.shape), np.float32)
+        if options.deformed and reflection:
+            spacing_mm = self.settings.data.spacing_mm or ()
+            pushed[:2] = mass_effect(image[0].numpy(), lesion, reflection, spacing_mm)
+        if pushed.any():
+            moved = torch.from_numpy(pulled_back(image[0].numpy(), pushed[:2])).clamp(0, 1)[None]
+            shrunk = pulled_back(lesion, pushed[:2], order=1) > 0.3
+            healthy = healed(_moved_scan(original, pushed[:2], grid), moved, shrunk)
+        region = grid.values((self._gate(lesion) > 0).float()) > 0
+        field_mm = grid.displacement_mm(torch.from_numpy(pushed), item["source"].affine)
+        return healthy, undeformed, mask, region, field_mm
+
+    def _filled(self, image: Tensor, gate: Tensor, reflection: Reflection | None) -> Tensor:
+        """Return `(x, y, z)`: what the generator makes of a normalised scan and its hole."""
+        options, hint, trusted = self.options, torch.zeros_like(image), torch.zeros_like(image)
+        if mirror := reflection if options.gated and options.mirrored else None:
+            hint[0], hidden = (torch.from_numpy(mirror.apply(m.numpy())) for m in (image[0], gate))
             trusted[0] = 1 - hidden
         numbers = texture_slices(image[0].numpy(), gate.numpy() > 0, trusted[0].numpy() < 0.5)
         # Where that slice has a lesion too, it must lend none of its texture.
@@ -161,9 +204,15 @@ class PseudoHealthyModel(Segmenter):
             neighbour,
             trusted,
         )
-        original, share = item["source"].array.astype(np.float32), grid.values((gate > 0).float())
-        zero, unit = intensity_scale(original, self.settings.data)
-        healthy = (grid.values(made) * unit + zero).clip(original.min(), original.max())
-        if options.gated:
-            healthy = original + share * (healthy - original)
-        return healthy, mask, share > 0
+        if mirror and options.blended:
+            return torch.from_numpy(blended(made.numpy(), gate.numpy(), mirror))
+        return made
+
+
+def _moved_scan(scan: np.ndarray, field: np.ndarray, grid: NetworkGrid) -> np.ndarray:
+    """Apply a field of the network's grid on the scan's own, which keeps its finer detail."""
+    turn = grid.orientation
+    scales = np.divide(turn.shape, grid.shape)
+    parts = (resize(torch.from_numpy(part), turn.shape).numpy() for part in field)
+    resized = np.stack([part * scale for part, scale in zip(parts, scales, strict=False)])
+    return turn.undo(pulled_back(turn.apply(scan), resized))

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from medisent.data.orientation import Orientation
 from medisent.io.volume import Volume
 from medisent.reports.drawing import Bearings, colour_bar, mark, outline, panels, show
-from medisent.reports.page import Block, write_page
+from medisent.reports.page import Block, as_rows, write_page
 
 WARNING = "Pseudo-healthy images are synthetic. They are a guess, and show no real tissue."
 HEADINGS = {
@@ -99,13 +99,17 @@ def synthesis_blocks(
 
 
 def write_synthesis_report(
-    path: Path, views: Sequence[SynthesisView], count: int, failures: Mapping[str, str]
+    path: Path, views: Sequence[SynthesisView], table: pd.DataFrame, failures: Mapping[str, str]
 ) -> None:
     """Write the page of the `pseudo-healthy` command."""
+    text = "Each lesion's volume, and the furthest that tissue was moved back around it."
     blocks = [
+        Block("Lesions", text, table=as_rows(table[table["case"].isin([v.title for v in views])]))
+    ]
+    blocks += [
         Block(view.title, "No lesion was found." * (not view.mask.any()), _draw(view))
         for view in views
     ]
     notices = [WARNING, *(f"{case} gave no output: {why}" for case, why in failures.items())]
-    headline = {"scans": count, "shown here": len(views)}
+    headline = {"scans": table["case"].nunique(), "shown here": len(views)}
     write_page(path, "Pseudo-healthy scans", blocks, headline=headline, notices=notices)

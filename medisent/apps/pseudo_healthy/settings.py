@@ -15,7 +15,7 @@ class PseudoHealthySettings(SegmentationSettings):
     PLANNED = ("organs", "cardiac")
     USAGE = ("medisent pseudo-healthy SCAN -o healthy --model .", *SegmentationSettings.USAGE)
 
-    AT_INFERENCE = (*SegmentationSettings.AT_INFERENCE, "margin", "faint")
+    AT_INFERENCE = (*SegmentationSettings.AT_INFERENCE, "margin", "faint", "deformed", "blended")
 
     paired: bool = Field(True, description="Learn each scan's own mask, or only other subjects'")
     lesions: Literal["bright", "dark"] = Field(
@@ -25,6 +25,10 @@ class PseudoHealthySettings(SegmentationSettings):
     margin: int = Field(2, ge=0, le=32, description="Voxels beyond the mask that are filled too")
     faint: Share = Field(0.2, description="So is what adjoins the mask, down to this probability")
     mirrored: bool = Field(True, description="Show the generator the other side of the body")
+    deformed: bool = Field(False, description="Move back the tissue that a lesion has pushed aside")
+    blended: bool = Field(
+        False, description="Match the fill to the slices beside it, and its grain to real tissue"
+    )
     generator_widths: Widths = Field([16, 32, 64, 96], description="The generator's channels")
     reconstructor_widths: Widths = Field([16, 32], description="The reconstructor's")
     critic_widths: Widths = Field([16, 32, 64], description="Each critic's")

@@ -22,8 +22,19 @@ class Reflection(NamedTuple):
         return np.stack(mirrored, -1).reshape(array.shape)
 
 
-def find_reflection(image: np.ndarray) -> Reflection:
-    """Return the reflection under which `(x, y, z)`, of square pixels, correlates best."""
+def typical_around(image: np.ndarray, lesion: np.ndarray) -> float:
+    """Return the median of what borders on a lesion, in plane."""
+    around = ndimage.maximum_filter(lesion, (7, 7, 1)) & ~lesion
+    return float(np.median(image[around])) if around.any() else 0.0
+
+
+def find_reflection(image: np.ndarray, lesion: np.ndarray | None = None) -> Reflection:
+    """Return the reflection under which `(x, y, z)`, of square pixels, correlates best.
+
+    A `lesion` is painted over first, or the line could go through its middle.
+    """
+    if lesion is not None:
+        image = np.where(lesion, typical_around(image, lesion), image)
     step = max(round(max(image.shape[:2]) / SIDE), 1)
     chosen = np.unique(np.linspace(0, image.shape[2] - 1, SLICES + 2)[1:-1].round().astype(int))
     slices = image[..., chosen].astype(np.float32)

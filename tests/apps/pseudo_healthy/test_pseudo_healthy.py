@@ -12,8 +12,10 @@ from medisent import MedisentError, Volume
 from medisent.apps.pseudo_healthy import realism
 from medisent.apps.pseudo_healthy.inpainting_baselines import biharmonic_fill
 from medisent.apps.pseudo_healthy.symmetry import find_reflection
+from medisent.io.resample import resample
 from medisent.losses.adversarial import gradient_penalty
 from medisent.metrics.similarity import slice_ssim
+from tests.apps.pseudo_healthy.test_mass_effect import pushed_head
 from tests.bundle.test_bundles import _restore_logging, bundle_run  # noqa: F401
 from tests.helpers import TINY, oblique, provenance, read_rows, reorder, seeds, write_rows
 
@@ -76,10 +78,24 @@ def test_the_lesion_gives_way_to_the_tissue_that_was_there(healer):
     result = healer.pseudo_healthy(Volume(image, AFFINE))
     assert np.abs(result.image.array - truth)[lesion].mean() < 12
     assert np.corrcoef(result.image.array[lesion], truth[lesion])[0, 1] > 0.7
-    assert np.array_equal(result.image.array[~result.region], image[~result.region])
+    assert np.array_equal(result.undeformed.array[~result.region], image[~result.region])
+    assert np.abs(result.displacement_mm).max() < 1, "this lesion has pushed nothing"
+    assert result.lesion_ml == pytest.approx([0.02 * lesion.sum()], rel=0.15)
     assert not result.region[..., 4:].any()
     assert np.array_equal(result.lesion.array, healer.segment(Volume(image, AFFINE)).array)
     np.testing.assert_allclose(result.image.array + result.difference.array, image, atol=1e-3)
+
+
+def test_the_healthy_scan_is_the_scan_at_the_displaced_places(healer):
+    image, _, lesion, _ = pushed_head(0, size=40, radius=5)
+    scan = Volume(np.where(lesion, 190, image), oblique((2, 2, 5)))
+    result = healer.pseudo_healthy(scan)
+    moved = np.linalg.norm(result.displacement_mm, axis=-1) > 1
+    again = resample(scan, scan.array.shape, scan.affine, result.displacement_mm)
+    chosen = moved & ~ndimage.binary_dilation(result.region)
+    assert chosen.sum() > 100
+    errors = (np.abs(result.image.array - each)[chosen].mean() for each in (again, scan.array))
+    assert next(errors) < 0.4 * next(errors)
 
 
 def test_without_the_other_side_it_cannot_know_the_tissue(healer, monkeypatch):
@@ -132,6 +148,8 @@ def test_the_commands(paired, run, manifest, cli, tmp_path):
     for path in (healthy, difference, tmp_path / "again.nii.gz"):
         assert nib.load(path).header["descrip"].item().startswith(b"SYNTHETIC")
     assert medisent.read_volume(mask).classes == {"lesion": 1}
+    (row,) = read_rows(tmp_path / "lesions.csv")
+    assert float(row["lesion_ml"]) == pytest.approx(0.02 * medisent.read_volume(mask).array.sum())
     assert "data:image/png" in (tmp_path / "report.html").read_text()
     for words, given_ in [
         ("exists already", ("pseudo-healthy", scan, *command, tmp_path)),
@@ -260,5 +278,5 @@ def test_3d_networks_train_and_heal_in_mixed_precision(manifest, tmp_path, paire
     model = medisent.load(medisent.train("pseudo_healthy", rows, tmp_path / "r", None, settings))
     image = head(24)[0]
     result = model.pseudo_healthy(Volume(image, AFFINE))
-    assert np.array_equal(result.image.array[~result.region], image[~result.region])
+    assert np.array_equal(result.undeformed.array[~result.region], image[~result.region])
     assert np.isfinite(model.paint(result.image, result.lesion).array).all()

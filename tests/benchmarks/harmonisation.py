@@ -28,6 +28,7 @@ def compare(model, vendors, seeds):
 
     known = [scaled(cine_phantom(seed, TARGET, 0)[0]).array for seed in range(SUBJECTS - 1)]
     wanted, found = np.mean(list(map(tissue_quantiles, known)), 0), []
+    site = f"vendor {TARGET}"
     for seed in seeds:
         truth = scaled(cine_phantom(seed, TARGET, 0)[0])
         for vendor in vendors:
@@ -35,7 +36,8 @@ def compare(model, vendors, seeds):
             versions = {
                 "original": plain,
                 "histogram matching": replace(plain, array=match_histogram(plain.array, wanted)),
-                "harmonised": scaled(model.harmonise(scan, f"vendor {TARGET}")),
+                "harmonised": scaled(model.harmonise(scan, site, origin=f"vendor {vendor}")),
+                "harmonised, origin unknown": scaled(model.harmonise(scan, site)),
             }
             for name, version in versions.items():
                 placed = resample(version, truth.array.shape, truth.affine)

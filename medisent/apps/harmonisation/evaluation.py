@@ -132,7 +132,8 @@ def assess(
         matched = replace(plain, array=match_histogram(plain.array, wanted[scan.row.modality]))
         turned = Orientation.of(plain)
         shape = replace(plain, array=turned.undo(outline(turned.apply(plain.array))))
-        versions = volume, shape, matched, model.harmonise(volume, site, modality=scan.row.modality)
+        harmonised = model.rendered(volume, model.look(site, scan.row.modality), scan.row.domain)
+        versions = volume, shape, matched, harmonised
         overlaps = [np.nan] * len(VERSIONS)
         if segmenter and scan.row.label and scan.row.case in tested:
             overlaps = [

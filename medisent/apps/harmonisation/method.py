@@ -9,14 +9,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import l1_loss, one_hot
 
+from medisent.apps.harmonisation.layers import FEWEST_SUBJECTS, Layered, SiteStyle
 from medisent.apps.harmonisation.sampler import DARK, SitePatches, SiteSampler, draw_tiles, rescan
 from medisent.apps.harmonisation.settings import HarmonisationSettings
+from medisent.bundle import runs
 from medisent.data.cache import Case, cache_rows
 from medisent.data.cutting import cut_mirrored
 from medisent.data.plan import Plan
 from medisent.data.settings import DataSettings
 from medisent.engine.method import Mapper, Method, Update
 from medisent.engine.model_settings import level_strides
+from medisent.engine.record import Record
+from medisent.engine.weights import weights_sha256
 from medisent.fields import smooth
 from medisent.losses.adversarial import least_squares
 from medisent.losses.alignment import structure_distance
@@ -24,6 +28,10 @@ from medisent.metrics.similarity import psnr
 from medisent.networks.critics import patch_critic
 from medisent.networks.harmoniser import HarmonisingNet, measure_tiles
 from medisent.networks.unet import UNet
+from medisent.progress import track
+
+#: The most scans that a site's style is read from.
+MOST_SCANS = 40
 
 
 class HarmonisationMethod(Method):
@@ -59,6 +67,19 @@ class HarmonisationMethod(Method):
         return SiteSampler(
             cache_rows(plan.training, plan, cache), plan.data, self.sites, batch_size
         )
+
+    def finish(
+        self, folder: Path, record: Record, sampler: SiteSampler, validation: Sequence[Any]
+    ) -> None:
+        """Store the style of each site that has enough subjects."""
+        sites = [self._style(pool) for pool in track(sampler.pools, "Reading the sites' styles")]
+        runs.write_fitted(folder / runs.STYLES, {"sites": sites}, weights_sha256(record.kept))
+
+    def _style(self, cases: Sequence[Case]) -> dict[str, Any] | None:
+        if len({case.person for case in cases}) < FEWEST_SUBJECTS:
+            return None
+        spacing_mm, some = self.data.spacing_mm or (), cases[:: -(-len(cases) // MOST_SCANS)]
+        return SiteStyle.of(Layered.of(case.image()[0], spacing_mm[:2]) for case in some)._asdict()
 
     def groups(self) -> dict[str, list[nn.Module]]:
         """The critic has an optimizer of its own."""

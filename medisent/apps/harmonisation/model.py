@@ -1,17 +1,28 @@
 """A trained `harmonisation` run, ready to render whole scans in a site's contrast."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from medisent.apps.harmonisation.layers import (
+    Layered,
+    SiteStyle,
+    are_comparable,
+    level_curve,
+    restyled,
+)
 from medisent.apps.harmonisation.sampler import DARK, draw_tiles
+from medisent.bundle import runs
+from medisent.bundle.settings import Settings
 from medisent.data.grid import NetworkGrid, intensity_scale
+from medisent.data.orientation import Orientation
 from medisent.errors import SettingsError, suggest
 from medisent.io.volume import Volume, synthetic_like
-from medisent.networks.harmoniser import levels_of, measure_tiles
+from medisent.networks.harmoniser import LEVELS, levels_of, measure_tiles
 from medisent.networks.inference import blend_widely
 from medisent.progress import track
 from medisent.tasks.model import Model
@@ -21,24 +32,20 @@ from medisent.tasks.transforms import Scan, load_scan
 DRAWS = 16
 #: How many of the tissue's levels are matched. The brightest quarter, with any lesion, is not.
 MATCHED = 7
-#: The most that the curve stretches or squeezes contrast, or it could split one tissue in two.
-STEEPEST = 2.0
 
 
 class Look(NamedTuple):
-    """The measures of a contrast `(1, n)`, and the values that its 0 and 1 stand for."""
+    """A contrast.
+
+    Attributes:
+        measures: `(1, n)`, as the network takes them.
+        span: The values that its 0 and 1 stand for.
+        site: Its domain and modality, if it is a training site's.
+    """
 
     measures: Tensor
     span: tuple[float, float]
-
-
-def level_curve(image: np.ndarray, current: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Take rising levels between 0 and 1 towards others. Values beyond keep their differences."""
-    given, asked = (np.r_[0, levels.clip(0, 1), 1] for levels in (current, wanted))
-    made = [0.0]
-    for step, level in zip(np.diff(given), asked[1:], strict=True):
-        made.append(np.clip(level, made[-1] + step / STEEPEST, made[-1] + step * STEEPEST))
-    return image + np.interp(image, given, made - given)
+    site: tuple[str, str] | None = None
 
 
 class HarmonisationModel(Model):
@@ -48,6 +55,15 @@ class HarmonisationModel(Model):
     WRITER = "medisent.apps.harmonisation.writer:HarmonisationWriter"
     EVALUATION = "medisent.apps.harmonisation.evaluation:evaluate"
     TAKES_JUDGE = True
+
+    def __init__(self, folder: Path, settings: Settings, **parts: Any) -> None:
+        super().__init__(folder, settings, **parts)
+        stored = runs.read_fitted(folder / runs.STYLES, self._styles, self.weights_sha256)
+        #: Of the sites that had enough subjects.
+        self.styles = stored or {}
+
+    def _styles(self, sites: list[Any]) -> dict[tuple[str, str], SiteStyle]:
+        return {key: SiteStyle(**s) for key, s in zip(self.sites, sites, strict=True) if s}
 
     @property
     def sites(self) -> list[tuple[str, str]]:
@@ -80,12 +96,16 @@ class HarmonisationModel(Model):
                 "choose another --site."
             )
         index, parts = self.sites.index((domain, modality)), self._parts
-        return Look(parts[0].typical[index : index + 1], parts[1].sites[index].span)
+        return Look(
+            parts[0].typical[index : index + 1], parts[1].sites[index].span, self.sites[index]
+        )
 
     def look_of(self, volume: Volume) -> Look:
         """Return the contrast of one scan."""
         zero, unit = intensity_scale(volume.array, self.settings.data)
-        span = zero, zero + unit
+        return self._look(volume, (zero, zero + unit))
+
+    def _look(self, volume: Volume, span: tuple[float, float]) -> Look:
         image, random = self._image(volume, span), np.random.default_rng(0)
         tiles = np.stack([draw_tiles(image[0].numpy(), random) for _ in range(DRAWS)])
         measures = measure_tiles(torch.from_numpy(tiles), DARK).mean(0, True)
@@ -96,6 +116,7 @@ class HarmonisationModel(Model):
         scan: Scan,
         site: str | None = None,
         *,
+        origin: str | None = None,
         reference: Scan | None = None,
         modality: str | None = None,
         series: str | int | None = None,
@@ -105,7 +126,8 @@ class HarmonisationModel(Model):
         Args:
             scan: A path or a volume, from any site. The result is on its grid.
             site: A training `domain`. By default the one with the most scans.
-            reference: In place of that, a scan whose contrast to take.
+            origin: The training `domain` that the scan is from, if it is from one.
+            reference: In place of `site`, a scan whose contrast to take.
             modality: The scan's, if the run knows several.
             series: Which scan of a DICOM folder, as for `read_volume`.
         """
@@ -114,19 +136,51 @@ class HarmonisationModel(Model):
         look = (
             self.look(site, modality) if reference is None else self.look_of(load_scan(reference))
         )
-        return self.rendered(load_scan(scan, series), look)
+        return self.rendered(load_scan(scan, series), look, origin and self.site(origin))
 
-    def rendered(self, volume: Volume, look: Look) -> Volume:
-        """All frames get the first one's curve, so that they stay comparable."""
-        original, frames = self.look_of(volume), track(range(volume.frames), "Harmonising frames")
-        array = np.stack([self._frame(volume.at(at), original, look.measures) for at in frames], -1)
-        if self._parts[1].match_levels:
-            made = self.look_of(replace(volume.at(0), array=array[..., 0]))
-            levels = (levels_of(each.measures)[0, :MATCHED].cpu().numpy() for each in (made, look))
-            array = level_curve((array - made.span[0]) / np.ptp(made.span), *levels)
+    def rendered(self, volume: Volume, look: Look, origin: str | None = None) -> Volume:
+        """Go by the styles of both sites if they are known, and else by the scan's own contrast.
+
+        All frames are changed as the first one is, so that they stay comparable.
+        """
+        source = self.styles.get((origin or "", look.site[1])) if look.site else None
+        array = None
+        if source and look.site in self.styles:
+            array = self._between_sites(volume, source, self.styles[look.site], look)
+        if array is None:
+            array = self._by_contrast(volume, look)
         array = array * np.ptp(look.span) + look.span[0]
         array = array.clip(min=0) if look.span[0] >= 0 else array
         return synthetic_like(volume, array)
+
+    def _between_sites(
+        self, volume: Volume, source: SiteStyle, target: SiteStyle, look: Look
+    ) -> np.ndarray | None:
+        """Curves change each layer's intensities. The network changes only sharpness and noise."""
+        zero, unit = intensity_scale(volume.at(0).array, self.settings.data)
+        turn, count = Orientation.of(volume), len(LEVELS)
+        images = [(turn.apply(volume.at(at).array) - zero) / unit for at in range(volume.frames)]
+        first = Layered.of(images[0], turn.spacing_mm[:2])
+        if not are_comparable(first, source, target):
+            return None
+        curved = [
+            replace(volume.at(0), array=turn.undo(restyled(image, first, source, target)))
+            for image in images
+        ]
+        current = self._look(curved[0], (0.0, 1.0))
+        wanted = torch.cat([current.measures[:, :count], look.measures[:, count:]], 1)
+        frames = track(curved, "Harmonising frames")
+        return np.stack([self._frame(frame, current, wanted) for frame in frames], -1)
+
+    def _by_contrast(self, volume: Volume, look: Look) -> np.ndarray:
+        """The network changes the contrast too, and one curve then meets the tissue's levels."""
+        original, frames = self.look_of(volume), track(range(volume.frames), "Harmonising frames")
+        array = np.stack([self._frame(volume.at(at), original, look.measures) for at in frames], -1)
+        if not self._parts[1].match_levels:
+            return array
+        made = self.look_of(replace(volume.at(0), array=array[..., 0]))
+        levels = (levels_of(each.measures)[0, :MATCHED].cpu().numpy() for each in (made, look))
+        return level_curve((array - made.span[0]) / np.ptp(made.span), *levels)
 
     @torch.inference_mode()
     def _frame(self, volume: Volume, look: Look, measures: Tensor) -> np.ndarray:

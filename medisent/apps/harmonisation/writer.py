@@ -37,7 +37,8 @@ class HarmonisationWriter(SyntheticScanWriter):
     def render(self, scan: Input, volume: Volume) -> tuple[Volume, dict[str, Any]]:
         """Return the harmonised scan, with its row's label and attributes."""
         row = scan.row
-        made = self.model.rendered(volume, self.look or self.model.look(self.site, row.modality))
+        look = self.look or self.model.look(self.site, row.modality)
+        made = self.model.rendered(volume, look, row.domain)
         labelled = {
             "label": row.label and relative_path(row.label, self.folder),
             "classes": row.classes_cell,

@@ -5,7 +5,7 @@ import pytest
 
 import medisent
 from medisent import MedisentError
-from medisent.apps.harmonisation.model import level_curve
+from medisent.apps.harmonisation.layers import Layered, SiteStyle, level_curve, restyled
 from medisent.data.manifest import read_manifest
 from tests.helpers import TINY, blob, oblique, reorder, save, write_rows
 
@@ -58,6 +58,39 @@ def test_a_new_subject_comes_near_its_true_scan_at_the_other_site(trained, sourc
     ):
         assert np.abs(made.array - truth).mean() < 0.5 * plain
     assert np.abs(model.harmonise(volume, source).array - scan).mean() < 0.05 * scan.max()
+
+
+def ringed(seed, fat, blood):
+    """Fat under the skin and blood in the middle, in bodies of many sizes."""
+    random, (x, y, _) = np.random.default_rng(seed), np.indices((48, 48, 3)) - 23.5
+    depth = 3 * (random.uniform(18, 22) - np.hypot(x, y))
+    image = np.select(
+        [depth < 0, depth < 10, np.hypot(x, y) < random.uniform(6, 8)], [0, fat, blood], 0.3
+    )
+    return medisent.Volume(np.abs(image + random.normal(0, 0.01, x.shape)), np.diag([3, 3, 6, 1]))
+
+
+def test_layers_swap_two_tissues_that_no_single_curve_could():
+    def style(*levels):
+        return SiteStyle.of(Layered.of(ringed(seed, *levels).array, (3, 3)) for seed in range(6))
+
+    scan, truth = ringed(9, 0.6, 0.9).array, ringed(9, 0.9, 0.6).array
+    made = restyled(scan, Layered.of(scan, (3, 3)), style(0.6, 0.9), style(0.9, 0.6))
+    assert np.abs(made - truth).mean() < 0.35 * np.abs(scan - truth).mean()
+
+
+def test_a_known_origin_goes_by_its_sites_style_and_keeps_frames_comparable(trained):
+    model, (scan, truth) = medisent.load(trained), (imaged(20, site)[0] for site in "ba")
+    assert set(model.styles) == {("a", ""), ("b", "")}
+    cine = medisent.Volume(np.stack([scan, 0.8 * scan], -1), oblique((1.5, 1.5, 6)))
+    made = model.harmonise(cine, "a", origin="B").array
+    assert np.abs(made[..., 0] - truth).mean() < 0.5 * np.abs(scan / 30 - truth).mean()
+    assert made[..., 1].mean() < 0.9 * made[..., 0].mean()
+    assert not np.allclose(made, model.harmonise(cine, "a").array)
+    wide = medisent.Volume(np.pad(scan, ((0, 40), (0, 0), (0, 0))), cine.affine)
+    assert np.array_equal(*(model.harmonise(wide, "a", origin=o).array for o in ("b", None)))
+    with pytest.raises(MedisentError, match="knows no site 'c'"):
+        model.harmonise(cine, "a", origin="c")
 
 
 def test_the_curve_meets_levels_within_reach_and_bounds_its_slope_otherwise():

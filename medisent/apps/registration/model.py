@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from scipy import ndimage
 
 from medisent.apps.registration.direct import find_displacement
 from medisent.apps.registration.result import Registration, load_pair
@@ -17,6 +18,10 @@ from medisent.networks.munit import SOURCE
 from medisent.tasks.inputs import Input, inputs_of_pairs
 from medisent.tasks.model import Transform
 from medisent.tasks.transforms import Scan, ToDisplacementd, ToPairGridd
+
+#: After a deformable start, the network's errors are as large as what is left to find. So only
+#: this share of its field counts, after a Gaussian of this deviation.
+TRUSTED, SMOOTHING_MM = 0.5, 10.0
 
 
 class RegistrationModel(TranslationModel):
@@ -59,6 +64,9 @@ class RegistrationModel(TranslationModel):
         # Both end where the moving scan does, or its edge would be matched to some tissue's.
         pair = (np.where(np.isnan(aligned), np.nanmin(a), a) for a in (aligned, fixed.array))
         second = model.predict([replace(fixed, array=array) for array in pair])
+        if options.start == "deformable":
+            sigmas = [*np.divide(SMOOTHING_MM, fixed.spacing_mm), 0]
+            second = TRUSTED * ndimage.gaussian_filter(second, sigmas)
         return Registration.of(moving, fixed, _composed(first, second, fixed))
 
 

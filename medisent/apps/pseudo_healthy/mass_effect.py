@@ -13,6 +13,8 @@ from medisent.fields import integrate
 GROWTHS = np.arange(0, 1, 0.1)
 #: What a unit of growth must add to the correlation of the two sides. Bodies are uneven anyway.
 PRICE = 0.05
+#: An organ whose sides correlate less even then has no symmetry to go by.
+LEAST_SYMMETRY = 0.2
 #: Tissue moves freely from so far inside its organ on. At the edge, such as the skull, it stays.
 FREE_MM = 10.0
 
@@ -86,7 +88,8 @@ def mass_effect(
         (first, both), (_, second) = np.cov(*pair, aweights=weights.ravel(), ddof=0)
         return both / np.sqrt(first * second + 1e-12) - PRICE * growth
 
-    field[..., sick] = followed(max(GROWTHS, key=symmetry) * velocity)
+    if symmetry(best := max(GROWTHS, key=symmetry)) >= LEAST_SYMMETRY:
+        field[..., sick] = followed(best * velocity)
     return field
 
 

@@ -176,7 +176,7 @@ class PseudoHealthyModel(Segmenter):
 
         healthy = undeformed = healed(original, image, lesion)
         pushed = np.zeros((3, *grid.shape), np.float32)
-        if options.deformed and reflection:
+        if options.deformed and options.mirrored and reflection:
             spacing_mm = self.settings.data.spacing_mm or ()
             pushed[:2] = mass_effect(image[0].numpy(), lesion, reflection, spacing_mm)
         if pushed.any():

@@ -57,6 +57,15 @@ def test_a_lesion_that_has_pushed_nothing_moves_nothing(seed):
     assert np.abs(found_in(image, lesion)).max() < 0.5
 
 
+def test_nothing_moves_in_an_organ_with_no_symmetry():
+    for seed in range(8):
+        image, brain, lesion, _ = pushed_head(seed)
+        folds = ndimage.gaussian_filter(
+            np.random.default_rng(seed).normal(size=image.shape), (1.5, 1.5, 0)
+        )
+        assert not found_in(np.where(brain, 90 + 70 * folds, image), lesion).any()
+
+
 def test_a_fill_loses_its_stripes_across_slices_and_gets_the_other_sides_grain():
     random, gate = np.random.default_rng(0), np.zeros((48, 48, 8))
     gate[4:20, 12:36] = 1

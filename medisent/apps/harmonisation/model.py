@@ -131,8 +131,8 @@ class HarmonisationModel(Model):
             modality: The scan's, if the run knows several.
             series: Which scan of a DICOM folder, as for `read_volume`.
         """
-        if site is not None and reference is not None:
-            raise SettingsError("Give either a site or a reference, not both.")
+        if reference is not None and (site is not None or origin is not None):
+            raise SettingsError("Give either a site and any origin, or a reference, not both.")
         look = (
             self.look(site, modality) if reference is None else self.look_of(load_scan(reference))
         )
@@ -143,9 +143,12 @@ class HarmonisationModel(Model):
 
         All frames are changed as the first one is, so that they stay comparable.
         """
-        source = self.styles.get((origin or "", look.site[1])) if look.site else None
+        known = {domain.casefold(): domain for domain, _ in self.sites}.get(
+            (origin or "").casefold()
+        )
+        source = self.styles.get((known, look.site[1])) if known and look.site else None
         array = None
-        if source and look.site in self.styles:
+        if source and look.site in self.styles and self._parts[1].match_levels:
             array = self._between_sites(volume, source, self.styles[look.site], look)
         if array is None:
             array = self._by_contrast(volume, look)

@@ -48,7 +48,7 @@ class HarmonisationSettings(ModelSettings):
     contrast_dims: Width = Field(12, description="Length of the contrast vector")
     added_noise: NonNegative = Field(0.04, description="The most that a simulated scanner adds")
     translated: Count = Field(4, description="Patches of a batch rendered for another site")
-    match_levels: bool = Field(True, description="End with a curve to the site's tissue levels")
+    match_levels: bool = Field(True, description="Take tissue to the site's levels by curves")
     sites: list[Site] | None = Field(None, description="Default: the training rows' domains")
 
     def plan(self, rows: Sequence[Row], data: DataSettings, seed: int) -> Plan:

@@ -12,6 +12,7 @@ REGISTRATION = {key: value for key, value in MUNIT.items() if key != "model.widt
     "model.matcher_width": 16,
     "model.levels": 2,
     "model.warp_voxels": 2,
+    "model.start": "headers",  # or the start would hide what the network does
     "data.patch_size": 32,
 }
 #: The brightness of the background, the ring and the disc in modality `b`. In `a` they rise.

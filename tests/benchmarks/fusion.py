@@ -1,6 +1,6 @@
 """DAFNet beside U-Nets on the LGG scans, after each T1 scan is moved away from its FLAIR.
 
-python -m tests.benchmarks.fusion LGG_MANIFEST FOLDER [SEED...]
+python -m tests.benchmarks.fusion LGG_MANIFEST FOLDER MINUTES [SEED...]
 
 Runs that are in the folder already are not trained again.
 """
@@ -63,14 +63,18 @@ def write_misaligned(manifest, folder):
         write_rows(folder / f"{name}.csv", tested)
 
 
-def main(manifest, folder, *seeds):
+def main(manifest, folder, minutes, *seeds):
     data, found = Path(folder, "data"), []
     if not (data / "t1.csv").exists():
         write_misaligned(manifest, data)
     for seed in seeds or ["0"]:
         for name, (bundle, channels) in RUNS.items():
             if not (run := Path(folder, f"{name}_{seed}")).exists():
-                given = {"data.channels": channels, "training.seed": seed}
+                given = {
+                    "data.channels": channels,
+                    "training.seed": seed,
+                    "training.minutes": minutes,
+                }
                 medisent.train(bundle, data / "all.csv", run, "lgg_fusion", given)
             for largest in (True, False):
                 model = medisent.load(run, overrides={"model.largest_component": largest})

@@ -7,6 +7,8 @@ import SimpleITK as sitk
 
 import medisent
 from medisent import MedisentError, Volume, limits
+from medisent.bundle.catalogue import find_bundle
+from medisent.bundle.settings import check_settings
 from tests.bundle.test_bundles import _restore_logging, bundle_run  # noqa: F401
 from tests.helpers import provenance, read_rows, reorder, write_rows
 from tests.modalities import REGISTRATION, centred, inverted_pair, marble, points, write_pairs
@@ -61,6 +63,18 @@ def test_slices_come_back(registrar):
     moving, fixed, truth = inverted_pair(51, **SLICES)
     found = registrar.register(moving, fixed).displacement_mm
     assert error_mm(found, truth) < 0.25 * error_mm(0, truth)
+
+
+def test_by_default_it_starts_from_no_model_and_so_reaches_far(registration):
+    assert check_settings(find_bundle("registration")).model.start == "deformable"
+    moving, fixed, truth = inverted_pair(52)
+    affine = moving.affine + np.outer([14, 0, 0, 0], [0, 0, 0, 1])
+    moving, truth = replace(moving, affine=affine), truth + np.array([14, 0, 0])
+    models = (
+        medisent.load(registration, overrides={"model.start": s}) for s in ("deformable", "headers")
+    )
+    started, alone = (error_mm(m.register(moving, fixed).displacement_mm, truth) for m in models)
+    assert started < 0.1 + error_mm(medisent.register(moving, fixed).displacement_mm, truth) < alone
 
 
 def test_refinement_finishes_what_a_weak_matcher_began(manifest, tmp_path):

@@ -31,4 +31,7 @@ training:
     category: 1
     contrastive: 0.5
     orojar: 1
+    simplicity: 0.5
+    bottleneck: 0.1
+    shape: 0.5
   ramped: [contrastive, orojar]

@@ -1,6 +1,6 @@
 method: medisent.apps.representation.vae:VAEMethod
 wiring: unmasked
-description: Encodes an image as a vector, under one of thirteen objectives
+description: Encodes an image as a vector, under one of sixteen objectives
 references:
   - Kingma and Welling, Auto-encoding variational Bayes, ICLR 2014
   - Chen et al., Isolating sources of disentanglement in variational autoencoders, NeurIPS 2018
@@ -49,3 +49,9 @@ training:
     hessian: 40
     commutator: 0
     projection: 30
+    abel: 1
+    order: 1
+    agreement: 10
+    invariance: 5
+    partition: 1
+    balance: 5

@@ -74,23 +74,30 @@ def demo(
 
 @app.command()
 def phantom(
-    kind: Annotated[Literal["cine", "factors", "growing"], Argument(help="Which data set.")],
+    kind: Annotated[
+        Literal["cine", "factors", "growing", "beating", "sprites"],
+        Argument(help="Which data set."),
+    ],
     output: Output,
     overwrite: Overwrite = False,
 ) -> None:
-    """Draw synthetic hearts: labelled cines, five independent factors, or walls that thicken."""
+    """Draw a synthetic data set: hearts of four kinds, or sprites with five known factors."""
+    from medisent.apps.representation import phantoms
     from medisent.data import factor_phantom
     from medisent.data.phantom import write_phantoms
     from medisent.io.atomic import refuse_existing
 
     folder = output.expanduser()
-    refuse_existing(folder / "manifest.csv", folder / "hearts.nii.gz", overwrite=overwrite)
-    if kind == "cine":
-        path = write_phantoms(folder, subjects=6)
-    elif kind == "factors":
-        path = factor_phantom.write_factor_phantom(folder)
-    else:
-        path = factor_phantom.write_growing_phantom(folder)
+    names = "manifest.csv", "hearts.nii.gz", "sprites.nii.gz", "cines/h000.nii.gz"
+    refuse_existing(*(folder / name for name in names), overwrite=overwrite)
+    writers: dict[str, Callable[[Path], Path]] = {
+        "cine": lambda place: write_phantoms(place, subjects=6),
+        "factors": factor_phantom.write_factor_phantom,
+        "growing": factor_phantom.write_growing_phantom,
+        "beating": phantoms.write_beating_phantom,
+        "sprites": phantoms.write_sprites,
+    }
+    path = writers[kind](folder)
     typer.echo(f"Wrote {path}.", err=True)
 
 
@@ -258,10 +265,16 @@ def evaluate(
 
 @app.command()
 def explain(
-    run: Annotated[Path, Argument(help="An sdnet, munit, registration, vae or infogan run.")],
+    run: Annotated[Path, Argument(help="An sdnet run, a translator or a vector code.")],
     manifests: Manifests,
     output: Output,
     split: Split = None,
+    directions: Annotated[
+        bool, Option("--directions", help="Also find and draw directions in the decoder's code.")
+    ] = False,
+    classifier: Annotated[
+        Path | None, Option(metavar="RUN", help="And the one that changes this midnet's answer.")
+    ] = None,
     dataset_dir: DatasetDir = None,
     device: Device = "auto",
     overwrite: Overwrite = False,
@@ -273,6 +286,8 @@ def explain(
         manifests,
         output,
         split=split,
+        directions=directions,
+        classifier=classifier,
         dataset_dir=dataset_dir,
         device=device,
         overwrite=overwrite,

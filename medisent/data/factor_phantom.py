@@ -66,18 +66,30 @@ def _write(
 ) -> Path:
     images = (255 * draw_hearts(factors)).round().astype(np.uint8).transpose(1, 2, 0)[:, :, None]
     affine = np.diag([SPACING_MM, SPACING_MM, 10, 1])
-    Volume(images, affine).save(folder / "hearts.nii.gz", overwrite=True)
+    columns = dict(zip(FACTORS, factors.T, strict=True)) | more
+    return write_frames(folder / "hearts.nii.gz", Volume(images, affine), subjects, columns)
+
+
+def splits_of(subjects: list[str]) -> list[str]:
+    """Return each row's split, by its subject."""
     shares = np.unique(subjects, return_inverse=True)[1] / len(set(subjects))
-    splits = np.where(shares < TEST, "test", np.where(shares < TEST + VALIDATION, "val", "train"))
+    others = np.where(shares < TEST + VALIDATION, "val", "train")
+    return np.where(shares < TEST, "test", others).tolist()
+
+
+def write_frames(
+    path: Path, images: Volume, subjects: list[str], factors: dict[str, np.ndarray]
+) -> Path:
+    """Write a file that has a subject in each frame, and return the manifest beside it."""
+    images.save(path, overwrite=True)
     columns = {
         "subject": subjects,
-        "image": ["hearts.nii.gz"] * len(factors),
-        "frame": range(len(factors)),
-        "domain": ["phantom"] * len(factors),
-        "split": splits.tolist(),
-    } | {
-        name: column.tolist()
-        for name, column in (dict(zip(FACTORS, factors.T, strict=True)) | more).items()
-    }
-    write_csv(folder / "manifest.csv", columns, zip(*columns.values(), strict=True))
-    return folder / "manifest.csv"
+        "image": [path.name] * len(subjects),
+        "frame": range(len(subjects)),
+        "domain": ["phantom"] * len(subjects),
+        "split": splits_of(subjects),
+    } | {name: column.tolist() for name, column in factors.items()}
+    write_csv(
+        manifest := path.with_name("manifest.csv"), columns, zip(*columns.values(), strict=True)
+    )
+    return manifest

@@ -42,7 +42,7 @@ class ViewBatch(NamedTuple):
         image: `(B, C, *spatial)`.
         domain: `(B,)`: indices into the sorted domains of the training rows.
         attributes: `(B, A)`, with NaN where one is unknown.
-        visits: If `Sampling.time` is set: `(n, 2, C, *spatial)`, an earlier and a later view.
+        visits: `(n, T, C, *spatial)`, views in time order: two, if `Sampling.time` is set.
     """
 
     image: Tensor

@@ -18,6 +18,7 @@ from medisent.tasks.model import Model
 logger = logging.getLogger(__name__)
 
 OUTPUTS = ("disentanglement.json", "report.html")
+DIRECTIONS = "medisent.apps.representation.walks:find_directions"
 
 
 class Explanation(NamedTuple):
@@ -33,6 +34,8 @@ def explain(
     output_dir: PathLike | None = None,
     *,
     split: str | None = None,
+    directions: bool = False,
+    classifier: PathLike | Model | None = None,
     dataset_dir: PathLike | None = None,
     device: str = "auto",
     overwrite: bool = False,
@@ -46,12 +49,17 @@ def explain(
         output_dir: Where to write `disentanglement.json` and `report.html`, if anywhere.
         split: The rows to measure on, as for `evaluate`. The decoders behind the information over
             bias learn from the other subjects; if there are none, from half of these.
+        directions: Whether to find directions in the code or style too. They go into the scores,
+            and into `directions.json` and `directions.html`.
+        classifier: A `midnet` run. Adds the direction that changes its answer to those.
         dataset_dir: Where the manifest's relative paths start, if not at the manifest.
         device: For the model.
         overwrite: Whether existing outputs may be replaced.
         trust: Whether the run may name any code, as for `load`.
     """
-    outputs = [Path(output_dir, name).expanduser() for name in OUTPUTS] if output_dir else []
+    directions = directions or classifier is not None
+    names = OUTPUTS + ("directions.json", "directions.html") * directions
+    outputs = [Path(output_dir, name).expanduser() for name in names] if output_dir else []
     refuse_existing(*outputs, overwrite=overwrite)
     model = loaded(run, device, trust=trust)
     if model.members:
@@ -62,7 +70,15 @@ def explain(
             "Give an sdnet, munit or vae run, or score this one with `medisent evaluate`."
         )
     rows = read_manifest(manifest, dataset_dir)
-    return pkgutil.resolve_name(model.EXPLANATION)(model, rows, split, outputs)
+    found = {}
+    if directions:
+        judge = None if classifier is None else loaded(classifier, device, trust=trust)
+        page = outputs[3] if outputs else None
+        found["directions"] = pkgutil.resolve_name(DIRECTIONS)(model, rows, split, judge, page)
+        if outputs:
+            write_json(outputs[2], found["directions"])
+    result = pkgutil.resolve_name(model.EXPLANATION)(model, rows, split, outputs[:2])
+    return result._replace(scores=result.scores | found)
 
 
 def explain_patches(

@@ -14,6 +14,7 @@ from medisent.metrics.information import InformationOverBias, information_over_b
 from medisent.metrics.segmentation import SegmentationScores, segmentation_scores
 
 if TYPE_CHECKING:
+    from medisent.metrics.causal import counterfactual_generativeness, unconfoundedness
     from medisent.metrics.cumulative import (
         CodeMetric,
         DCIMetric,
@@ -49,6 +50,7 @@ __all__ = [
     "MIGMetric",
     "SAPMetric",
     "SegmentationScores",
+    "counterfactual_generativeness",
     "dci",
     "distance_correlation",
     "explicitness",
@@ -63,6 +65,7 @@ __all__ = [
     "segmentation_scores",
     "shuffled_distance_correlation",
     "udr",
+    "unconfoundedness",
     "unibound",
     "z_diff",
     "z_max",
@@ -73,6 +76,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """The other names load on first use, since scikit-learn and MONAI are slow to import."""
     if name in __all__:
-        home = "cumulative" if name.endswith("Metric") else "factors"
+        causal = name in ("counterfactual_generativeness", "unconfoundedness")
+        home = "cumulative" if name.endswith("Metric") else "causal" if causal else "factors"
         return getattr(import_module(f"medisent.metrics.{home}"), name)
     raise AttributeError(f"module 'medisent.metrics' has no attribute {name!r}")

@@ -56,7 +56,8 @@ def _classes(factors: np.ndarray) -> np.ndarray:
     return np.transpose(columns)
 
 
-def _checked(codes: Any, factors: Any, *, least: int = 1) -> tuple[np.ndarray, np.ndarray]:
+def checked(codes: Any, factors: Any, *, least: int = 1) -> tuple[np.ndarray, np.ndarray]:
+    """Return the codes as floats, and the factors as the indices of their classes."""
     codes, factors = _matrices(codes, factors)
     if factors.shape[1] < least:
         raise MedisentError("This score compares factors with each other. Give two or more.")
@@ -97,7 +98,7 @@ def _entropies(classes: np.ndarray) -> np.ndarray:
 
 def information_matrix(codes: Any, factors: Any) -> np.ndarray:
     """Return `(D, K)`: the nats that each dimension, in 20 equal bins, shares with each factor."""
-    codes, classes = _checked(codes, factors)
+    codes, classes = checked(codes, factors)
     shares = (codes - codes.min(0)) / np.where(np.ptp(codes, axis=0) > 0, np.ptp(codes, axis=0), 1)
     # Rounding keeps a value that lies on an edge in its bin, whatever the scale.
     binned = np.minimum((shares * BINS).round(9).astype(int), BINS - 1)
@@ -106,7 +107,7 @@ def information_matrix(codes: Any, factors: Any) -> np.ndarray:
 
 def information_shares(codes: Any, factors: Any) -> np.ndarray:
     """Return the same, as shares of each factor's entropy."""
-    return information_matrix(codes, factors) / _entropies(_checked(codes, factors)[1])
+    return information_matrix(codes, factors) / _entropies(checked(codes, factors)[1])
 
 
 def mig(codes: Any, factors: Any) -> float:
@@ -122,7 +123,7 @@ def mig(codes: Any, factors: Any) -> float:
 
 def modularity(codes: Any, factors: Any, *, prune: float = PRUNE) -> float:
     """How far each used dimension tells of one factor alone (Ridgeway and Mozer 2018)."""
-    codes, classes = _checked(codes, factors, least=2)
+    codes, classes = checked(codes, factors, least=2)
     squares = information_matrix(codes, classes)[codes.std(0) >= prune] ** 2
     best = squares.max(1)
     others = (squares.sum(1) - best) / ((classes.shape[1] - 1) * np.maximum(best, 1e-300))
@@ -131,7 +132,7 @@ def modularity(codes: Any, factors: Any, *, prune: float = PRUNE) -> float:
 
 def explicitness(codes: Any, factors: Any, *, subjects: Any = None, seed: int = 0) -> float:
     """The mean area under the ROC curve of a linear classifier of each factor (Ridgeway 2018)."""
-    codes, classes = _checked(codes, factors)
+    codes, classes = checked(codes, factors)
     (train, test), codes, areas = _split(len(codes), subjects, seed), _standardised(codes), []
     for factor in classes.T:
         model = _fitted(LogisticRegression(max_iter=300), codes[train], factor[train])
@@ -150,7 +151,7 @@ def sap(
 
     They do so by squared correlation, or if `discrete` by the test accuracy of a linear SVM.
     """
-    (codes, factors), classes = _matrices(codes, factors), _checked(codes, factors)[1]
+    (codes, factors), classes = _matrices(codes, factors), checked(codes, factors)[1]
     if not discrete:
         correlations = _standardised(codes).T @ _standardised(factors.astype(float)) / len(codes)
         return float(_gaps(correlations**2).mean())
@@ -167,7 +168,7 @@ def sap(
 
 def dci(codes: Any, factors: Any, *, rounds: int = 10, subjects: Any = None, seed: int = 0) -> DCI:
     """Eastwood and Williams's (2018), from so many rounds of gradient boosting for each factor."""
-    codes, classes = _checked(codes, factors)
+    codes, classes = checked(codes, factors)
     (train, test), codes = _split(len(codes), subjects, seed), _standardised(codes)
     importances, accuracies = [], []
     for factor in classes.T:
@@ -191,7 +192,7 @@ def unibound(codes: Any, factors: Any, *, subjects: Any = None, seed: int = 0) -
     Only the most telling dimension can have a bound above 0. Information is a factor's entropy
     less the test cross-entropy of a random forest.
     """
-    codes, classes = _checked(codes, factors)
+    codes, classes = checked(codes, factors)
     (train, test), codes = _split(len(codes), subjects, seed), _standardised(codes)
 
     def share(inputs: np.ndarray, factor: np.ndarray) -> float:
@@ -258,7 +259,7 @@ def z_diff(codes: Any, factors: Any, *, subjects: Any = None, seed: int = 0) -> 
     """How well the mean change of code tells which factor pairs share (Higgins et al. 2017)."""
     parts = _votes(
         lambda z, y, k, random: np.abs(_pair_steps(z, y[:, k], random)).mean(1),
-        *_checked(codes, factors, least=2),
+        *checked(codes, factors, least=2),
         subjects,
         seed,
     )
@@ -268,7 +269,7 @@ def z_diff(codes: Any, factors: Any, *, subjects: Any = None, seed: int = 0) -> 
 
 
 def _majority(vote: Any, codes: Any, factors: Any, prune: float, subjects: Any, seed: int) -> float:
-    codes, classes = _checked(codes, factors, least=2)
+    codes, classes = checked(codes, factors, least=2)
     if not (used := (codes.std(0) >= prune) & (np.ptp(codes, axis=0) > 0)).any():
         return 0.0
     if (parts := _votes(vote, _standardised(codes[:, used]), classes, subjects, seed)) is None:

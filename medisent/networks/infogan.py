@@ -1,16 +1,21 @@
 """InfoGAN's generator, and its critic, which also reads the codes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from medisent.networks.vae import with_category, with_one_hot
-from medisent.networks.vectors import Encoder, Generator
+from medisent.networks.vae import bounded, with_category, with_one_hot
+from medisent.networks.vectors import Encoder, Generator, dense
 
 
 class InfoGAN(nn.Module):
-    """As a VAE does, it gives an image's code as `forward`, and can `decode` one."""
+    """As a VAE does, it gives an image's code as `forward`, and can `decode` one.
+
+    With a `bottleneck`, the inputs that the critic reads back pass through a noisy layer on their
+    way to the `generator`, and the code is that layer's (Jeon et al. 2021).
+    """
 
     def __init__(
         self,
@@ -20,11 +25,22 @@ class InfoGAN(nn.Module):
         latents: int,
         categories: int,
         noise: int,
+        *,
+        generator: nn.Module | None = None,
+        bottleneck: bool = False,
     ) -> None:
         super().__init__()
         self.latents, self.categories, self.noise = latents, categories, noise
-        self.generator = Generator(latents + categories + noise, size, widths, channels)
+        inputs = latents + categories + noise
+        self.generator: Any = generator or Generator(inputs, size, widths, channels)
         self.critic = Encoder(channels, size, widths, 1 + latents + categories)
+        self.bottleneck = dense(latents, 64, 2 * latents) if bottleneck else None
+
+    def squeezed(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the mean and the log-variance of the bottleneck."""
+        assert self.bottleneck is not None
+        mean, log_var = self.bottleneck(inputs).float().chunk(2, 1)
+        return mean + inputs, bounded(log_var - 2)
 
     def judge(self, image: Tensor) -> tuple[Tensor, ...]:
         """Return how real each image looks, its codes, and its category's logits."""
@@ -33,6 +49,7 @@ class InfoGAN(nn.Module):
     def forward(self, image: Tensor) -> Tensor:
         """Return the codes, and then the index of the category if there are some."""
         _, code, logits = self.judge(image)
+        code = self.squeezed(code)[0] if self.bottleneck else code
         return with_category(code, logits, self.categories)
 
     def decode(self, code: Tensor) -> Tensor:

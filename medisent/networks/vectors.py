@@ -76,9 +76,13 @@ class Generator(nn.Module):
             for wide, narrow in itertools.pairwise([*widths[::-1], channels])
         )
 
+    def coarsest(self, code: Tensor) -> Tensor:
+        """Return the first level's input."""
+        return self.seed(code).unflatten(1, self.shapes[0])
+
     def layers(self, code: Tensor, added: Sequence[Tensor] = ()) -> list[Tensor]:
         """Return each level's output, the image last. `added` join the second and later inputs."""
-        features, outputs = channels_last(self.seed(code).unflatten(1, self.shapes[0])), []
+        features, outputs = channels_last(self.coarsest(code)), []
         for at, level in enumerate(self.up):
             if 0 < at <= len(added):
                 features = features + added[at - 1]

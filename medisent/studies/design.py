@@ -82,7 +82,7 @@ class StudyFile(_Layered):
     jobs: Count | None = None
     slurm: Slurm = Slurm()
     tolerance_mm: Positive = 2.0
-    phantom: Annotated[int, Field(ge=2, le=100)] | Literal["factors"] | None = None
+    phantom: Annotated[int, Field(ge=2, le=100)] | Literal["factors", "sprites"] | None = None
 
 
 class Contender(NamedTuple):

@@ -14,6 +14,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from medisent.apps.representation.phantoms import write_sprites
 from medisent.bundle.runs import ENSEMBLE, FORMAT_VERSION, read_run_file
 from medisent.bundle.settings import merge, nest, relative_paths
 from medisent.data.factor_phantom import write_factor_phantom
@@ -204,6 +205,8 @@ def _runs(
             raise ManifestError(f"The study {plan.name} needs a manifest. Give it after the name.")
         if plan.file.phantom == "factors":
             manifest = write_factor_phantom(folder / "data")
+        elif plan.file.phantom == "sprites":
+            manifest = write_sprites(folder / "data")
         else:
             manifest = write_phantoms(folder / "data", subjects=plan.file.phantom, held_out="")
     rows = read_manifest(manifest, dataset_dir)

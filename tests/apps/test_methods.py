@@ -20,9 +20,9 @@ from medisent.data.view_sampler import ViewBatch
 from medisent.engine.view_method import ViewMethod
 from tests.helpers import TINY, TRAINED, blob, read_rows
 
-MASKLESS = ("counterfactual", "harmonisation", "infogan", "midnet", "vae")
+MASKLESS = ("counterfactual", "harmonisation", "infogan", "midnet", "vae", "sequential_vae")
 OBJECTIVES = "plain", "beta", "annealed", "dip_i", "dip_ii", "factor", "joint", "ml", "rf"
-OBJECTIVES += "pro_vlae", "causal", "lie"
+OBJECTIVES += "pro_vlae", "causal", "lie", "groupified", "dear", "ip_irm"
 
 
 def build(bundle, *layers, **model):
@@ -52,7 +52,11 @@ def batch_for(method, unlabelled=1, device="cpu"):
         return [tensor.to(device) for tensor in tensors]
 
     if isinstance(method, ViewMethod):
-        visits = [image[:4].unflatten(0, (2, 2))] if getattr(model, "time", None) else []
+        visits = (
+            [image[:4].unflatten(0, (2, 2))]
+            if hasattr(model, "clip") or getattr(model, "time", 0)
+            else []
+        )
         return ViewBatch(*on_device(image, domain, attributes, *visits))
     patches = Batch(*on_device(image, label, annotated, image[:restyled] ** 2, domain), unlabelled)
     unpaired = UnpairedBatch(
@@ -74,7 +78,7 @@ def updates(method, batch):
     return (update for progress in stages for update in method.step(batch, progress))
 
 
-VARIANTS = [(name, {}) for name in bundle_names() if name != "dafnet"] + [
+VARIANTS = [(name, {}) for name in bundle_names()] + [
     ("sdnet", {"adversary": True, "binarisation": "gumbel", "decoder": "spade"}),
     ("sdnet", {"adversary": True, "binarisation": "round", "tied": False, "cross_style": False}),
     ("sdnet", {"consistency": 3, "domain_adversary": True, "mixstyle": 1, "factors": 1}),
@@ -82,11 +86,14 @@ VARIANTS = [(name, {}) for name in bundle_names() if name != "dafnet"] + [
     ("munit", {"strategy": "translation", "decoder": "spade", "consistency": 1}),
     ("registration", {"diffeomorphic": True}),
     ("pseudo_healthy", {"paired": False, "gated": False, "adversary": "wgan_gp"}),
-    ("dafnet", {"fused_steps": 1}),
-    ("dafnet", {"fused_steps": 1, "fusion": "max", "aligned": False}),
+    ("dafnet", {"matched": "anatomy", "fusion": "learned"}),
+    ("dafnet", {"fusion": "max", "aligned": False}),
     ("midnet", {"independence": "mine"}),
     ("midnet", {"plain": True}),
     ("infogan", {"contrastive": True, "orojar": True, "categories": 3}),
+    ("infogan", {"generator": "style", "bottleneck": True, "orojar": True}),
+    ("infogan", {"generator": "constricted", "simple": True}),
+    ("infogan", {"generator": "fine", "categories": 2}),
     ("vae", {"time": "year"}),
     *(("vae", {"objective": name}) for name in OBJECTIVES),
     *(("sdnet", {"regulariser": name}) for name in (*OBJECTIVES[1:6], "tc")),
@@ -109,7 +116,7 @@ def test_contract(bundle, model, dims):
     assert not groups
     image = torch.rand(3, settings.model.channels(settings.data), *[16] * dims)
     output, channels = method.network.eval()(image), len(settings.model.outputs(settings.data))
-    size = () if bundle in ("vae", "infogan", "midnet") else image.shape[2:]
+    size = () if settings.model.OUTPUT == "vector" else image.shape[2:]
     assert output.shape == (len(image), channels, *size)
     assert torch.equal(output, method.network(image))
 

@@ -1,17 +1,19 @@
 """The tiny runs in `tests/stored/<release>/`: their data, their settings and their outputs.
 
-To pin a release, run `python -m tests.bundle.released FOLDER` with its code installed.
+To pin a release, run `python -m tests.bundle.released FOLDER [BUNDLE...]` with its code installed.
 """
 
 import shutil
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 import medisent
 from medisent import Volume
+from medisent.apps.representation.phantoms import beating_heart, write_beating_phantom
 from tests.helpers import TINY, blob, oblique, write_blobs
 from tests.modalities import MUNIT, REGISTRATION, inverted_pair, write_pairs, write_two_modalities
 
@@ -51,6 +53,7 @@ RUNS = {
     "counterfactual": (write_blobs, VIEWS | {"model.graph": {"image": ["domain"]}}),
     "vae": (write_blobs, VIEWS),
     "infogan": (write_blobs, VIEWS),
+    "sequential_vae": (partial(write_beating_phantom, count=12), VIEWS),
 }  # fmt: skip
 
 
@@ -75,6 +78,8 @@ def outputs(bundle, model):
         case "counterfactual":
             changed = model.counterfactual(scan, {"domain": "a"}, {"domain": "b"})
             return {"change": changed.image.array - scan.array}
+        case "sequential_vae":
+            return {"codes": model.encode(beating_heart(50))}
         case "vae" | "infogan":
             return {"codes": model.encode(scan)}
     return {"mask": model.segment(scan).array}
@@ -92,6 +97,6 @@ def store(bundle, scratch, archive):
 
 
 if __name__ == "__main__":
-    for name in RUNS:
+    for name in sys.argv[2:] or RUNS:
         with tempfile.TemporaryDirectory() as folder:
             store(name, Path(folder), f"{sys.argv[1]}/{name}")

@@ -23,6 +23,7 @@ WRITTEN = {
     "midnet": "scans.csv",
     "vae": "codes.csv",
     "infogan": "codes.csv",
+    "sequential_vae": "codes.csv",
 }
 
 

@@ -42,6 +42,7 @@ BUNDLES = {
     "counterfactual": ("blobs", TINY | {"model.graph": {"image": ["domain"]}}),
     "vae": ("blobs", TINY | {"model.objective": "factor"}),
     "infogan": ("blobs", TINY),
+    "sequential_vae": ("cines", TINY),
 }
 #: With these, no term depends on which other patches are in the batch, but for the batch's Dice.
 PLAIN = TINY | {"model.norm": "group", "training.steps": 3}

@@ -4,6 +4,7 @@ So it fails on a tensor from the wrong device, and on anything that would wait f
 """
 
 import functools
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from torch.testing import assert_close
 
 import medisent
 from medisent import MedisentError
+from medisent.apps.representation.phantoms import write_beating_phantom
 from medisent.bundle.catalogue import bundle_names
 from medisent.engine.feed import _tensors
 from medisent.metrics.segmentation import dice
@@ -28,6 +30,7 @@ from tests.modalities import write_pairs, write_two_modalities
 
 DEVICES = ["meta", pytest.param("cuda", marks=pytest.mark.gpu)]
 WRITERS = {
+    "cines": partial(write_beating_phantom, count=12),
     "blobs": write_blobs,
     "modalities": write_two_modalities,
     "pairs": write_pairs,

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import medisent
+from medisent.apps.representation.phantoms import write_beating_phantom
 from medisent.bundle.catalogue import bundle_names
 from medisent.engine.feed import Feed
 from tests.apps.pseudo_healthy.test_pseudo_healthy import write_heads
@@ -37,6 +38,7 @@ def folder(tmp_path_factory):
     write_two_modalities(folder / "modalities")
     write_pairs(folder / "pairs")
     write_heads(folder / "heads")
+    write_beating_phantom(folder / "cines", count=12)
     launch = "--nproc-per-node", 2, "--max-restarts", 1, "--master-addr", "127.0.0.1"
     words = "torch.distributed.run", *launch, "--master-port", free_port()
     done = subprocess.run(

@@ -46,7 +46,10 @@ def in_onnx(content, image):
 )
 def test_every_network_exports_with_free_sizes(name, model):
     network, dims = build(name, **model)[1].network.eval(), model.get("spatial_dims", 2)
-    channels, fixed = 1 + (name in ("registration", "dafnet")), name in ("vae", "infogan")
+    channels, fixed = (
+        1 + (name in ("registration", "dafnet")),
+        name in ("vae", "infogan", "sequential_vae"),
+    )
     images = graphs.sample_images(channels, [16] * dims, fixed=fixed)
     other = (
         torch.rand(5, 1, 16, 16)

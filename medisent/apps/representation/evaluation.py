@@ -1,5 +1,6 @@
 """Scoring a `vae` or `infogan` run's code against a manifest's attributes, beside PCA and ICA."""
 
+import pkgutil
 import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ import torch
 from sklearn.decomposition import PCA, FastICA
 from torch import Tensor
 
+from medisent import metrics
 from medisent.apps.representation.model import RepresentationModel
 from medisent.apps.representation.report import Walks, vector_blocks
 from medisent.data.attributes import attribute_names, cell, describe, with_volumes
@@ -30,7 +32,7 @@ from medisent.tasks.inputs import Input, thinned
 MOST_SCANS, MOST_VOXELS = 5000, 50_000_000
 #: An attribute is a factor, if this share of the scans gives it.
 FILLED = 0.8
-MODEL = "model"
+MODEL, NEIGHBOURS = "model", 5
 TEXT = (
     "Each score is from 0 to 1, and higher is better. PCA and ICA have as many dimensions, and "
     "learn from the other subjects. Z-max needs scans that differ in one factor alone."
@@ -38,9 +40,10 @@ TEXT = (
 
 
 class Seen(NamedTuple):
-    """Views, and the scan that each is from."""
+    """Views, their codes, and the scan that each is from."""
 
     images: Tensor
+    codes: Tensor
     inputs: list[Input]
     places: list[tuple[int, int]]
 
@@ -51,21 +54,22 @@ def read_views(model: RepresentationModel, inputs: Sequence[Input]) -> tuple[See
     inputs = thinned(inputs, min(MOST_SCANS, max(MOST_VOXELS // size, 50)))
     share = max(min(MOST_VOXELS // size, 2 * MOST_SCANS) // len(inputs), 1)
 
-    def work(scan: Input) -> list[tuple[Tensor, Input, tuple[int, int]]]:
-        frames = enumerate(model.views_of(scan, reader), scan.row.frame or 0)
-        views = [
-            (v, (n, at)) for n, f in frames for v, at in zip(f.images, f.slices(), strict=True)
-        ]
-        step = -(-len(views) // share)
-        kept = views[(len(views) - 1) % step // 2 :: step]
-        return [(image.clone(), scan, place) for image, place in kept]
+    def work(scan: Input) -> list[tuple[Tensor, Tensor, Input, tuple[int, int]]]:
+        frames = model.views_of(scan, reader)
+        images = torch.cat([frame.images for frame in frames])
+        codes = torch.from_numpy(model.codes_of(frames))
+        numbered = enumerate(frames, scan.row.frame or 0)
+        places = [(number, at) for number, frame in numbered for at in frame.slices()]
+        step = -(-len(places) // share)
+        kept = range((len(places) - 1) % step // 2, len(places), step)
+        return [(images[n].clone(), codes[n], scan, places[n]) for n in kept]
 
     results, failures = for_each(inputs, work, "Reading scans", ALONE)
     refuse_if_all_failed(failures, len(inputs))
-    images, owners, places = zip(
+    images, codes, owners, places = zip(
         *(view for scan_views in results.values() for view in scan_views), strict=True
     )
-    return Seen(torch.stack(images), list(owners), list(places)), failures
+    return Seen(torch.stack(images), torch.stack(codes), list(owners), list(places)), failures
 
 
 def known_factors(inputs: Sequence[Input]) -> pd.DataFrame:
@@ -93,9 +97,10 @@ def all_scores(codes: np.ndarray, known: np.ndarray, subjects: np.ndarray) -> di
     given, found = {"subjects": subjects}, dict[str, float]()
     plans: dict[str, dict[str, Any]] = {"mig": {}, "sap": {}, "dci": given, "modularity": {}}
     plans |= dict.fromkeys(("explicitness", "unibound", "z_diff", "z_min", "z_max"), given)
+    plans["unconfoundedness"] = {}
     for name, options in plans.items():
         try:
-            value = getattr(factors, name)(codes, known, **options)
+            value = getattr(metrics, name)(codes, known, **options)
         except MedisentError:
             value = factors.DCI(*[np.nan] * 3) if name == "dci" else np.nan
         found |= (
@@ -114,21 +119,48 @@ def _floors(fit: Tensor, test: Tensor, count: int) -> dict[str, tuple[np.ndarray
     return {"PCA": (codes, rebuilt), "ICA": (ica.transform(codes), rebuilt)}
 
 
-def _walks(model: RepresentationModel, images: Tensor, codes: np.ndarray, rebuilt: Tensor) -> Walks:
+def _decoded(model: RepresentationModel, codes: np.ndarray) -> Tensor:
+    batches = np.array_split(codes, len(codes) // 64 + 1)
+    return torch.cat([torch.from_numpy(model.decode(batch)) for batch in batches])
+
+
+def _generativeness(
+    model: RepresentationModel, images: Tensor, codes: np.ndarray, known: np.ndarray
+) -> float:
+    """The classifier of a decoded image is the factors of its nearest real ones."""
+    classes, flat = factors.checked(codes, known)[1], images.flatten(1)
+    some = slice(None, None, len(codes) // 500 + 1)
+    if len(codes[some]) < factors.FEWEST or not np.ptp(classes[some], axis=0).all():
+        return np.nan
+
+    def chances(moved: np.ndarray) -> list[np.ndarray]:
+        distances = torch.cdist(_decoded(model, moved).flatten(1), flat)
+        nearest = distances.topk(NEIGHBOURS, largest=False)[1].numpy()
+        return [(of[nearest][..., None] == np.unique(of[some])).mean(1) for of in classes.T]
+
+    return metrics.counterfactual_generativeness(codes[some], classes[some], chances)
+
+
+def _walks(
+    model: RepresentationModel, images: Tensor, codes: np.ndarray, rebuilt: Tensor | None
+) -> Walks:
     spreads = codes.std(0)
     start = codes[np.square((codes - codes.mean(0)) / (spreads + 0.1)).sum(1).argmin()]
     walks = {}
     for dim in np.argsort(-spreads)[:12]:
         moved = np.tile(start, (9, 1))
         moved[:, dim] = np.quantile(codes[:, dim], np.linspace(0.02, 0.98, 9))
-        walks[model.outputs[dim]] = middle_slices(torch.from_numpy(model.decode(moved)))[:, 0]
+        nearest = np.square(moved[:, None] - codes).sum(2).argmin(1)
+        drawn = images[nearest] if rebuilt is None else _decoded(model, moved)
+        walks[model.outputs[dim]] = middle_slices(drawn)[:, 0]
     shown = slice(None, None, -(-len(images) // 9))
-    return Walks(middle_slices(images[shown])[:, 0], middle_slices(rebuilt[shown])[:, 0], walks)
+    again = None if rebuilt is None else middle_slices(rebuilt[shown])[:, 0]
+    return Walks(middle_slices(images[shown])[:, 0], again, walks)
 
 
 def evaluate(model: RepresentationModel, request: EvaluationRequest) -> Evaluation:
     """Write what `assess` finds."""
-    return publish(model, request, assess)
+    return publish(model, request, pkgutil.resolve_name(model.ASSESSMENT))
 
 
 def assess(
@@ -136,14 +168,13 @@ def assess(
 ) -> Findings:
     """With no `others` to learn from, there is no floor."""
     (seen, failures), names = read_views(model, inputs), model.outputs
-    codes = model.apply(seen.images).numpy().astype(float)
-    batches = np.array_split(codes, len(codes) // 64 + 1)
-    rebuilt = torch.cat([torch.from_numpy(model.decode(batch)) for batch in batches])
-    versions = {MODEL: (codes, rebuilt)}
+    codes = seen.codes.numpy().astype(float)
+    rebuilt = _decoded(model, codes) if model.has_decoder else None
+    versions: dict[str, tuple[np.ndarray, Tensor | None]] = {MODEL: (codes, rebuilt)}
     if len(others) > 2:
         versions |= _floors(read_views(model, others)[0].images, seen.images, len(names))
     known = known_factors(seen.inputs)
-    whole = known.notna().all(axis=1).to_numpy()
+    whole = known.notna().all(axis=1).to_numpy(copy=True)
     known = known.loc[:, (known[whole].nunique() > 1) & (whole.sum() >= factors.FEWEST)]
     subjects = np.array([str(scan.row.person) for scan in seen.inputs])[whole]
     values = known[whole].to_numpy()
@@ -154,12 +185,16 @@ def assess(
         {"code": name}
         | (all_scores(code[whole], values, subjects) if values.size else {})
         | {
-            "psnr": float(psnr(made, seen.images).mean()),
+            "psnr": np.nan if made is None else float(psnr(made, seen.images).mean()),
             "used": int((code.std(0) >= factors.PRUNE).sum()),
         }
         for name, (code, made) in track(versions.items(), "Scoring")
     )
     matrix = pd.DataFrame(index=names)
+    if values.size and model.has_decoder:
+        summary.loc[0, "generativeness"] = _generativeness(
+            model, seen.images[whole], codes[whole], values
+        )
     if values.size:
         matrix = pd.DataFrame(
             factors.information_shares(codes[whole], values), names, known.columns

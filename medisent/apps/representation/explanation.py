@@ -1,9 +1,10 @@
 """Drawing and scoring a vector code, for `explain`."""
 
+import pkgutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from medisent.apps.representation.evaluation import assess
+from medisent.apps.representation.evaluation import MODEL
 from medisent.apps.representation.model import RepresentationModel
 from medisent.data.manifest import Row
 from medisent.evaluation import findings
@@ -16,12 +17,13 @@ def explain(
 ) -> Explanation:
     """Return the evaluation's scores of the code, and walks along its dimensions."""
     inputs = model.inputs(rows, split, None)
-    found = assess(model, inputs, findings.other_subjects(model, rows, inputs))
+    others = findings.other_subjects(model, rows, inputs)
+    found = pkgutil.resolve_name(model.ASSESSMENT)(model, inputs, others)
     table = found.summary.set_index("code").astype(object)
-    of_model, *floors = table.where(table.notna(), None).to_dict("records")
-    scores = {"views": len(found.scores), **of_model, "failures": found.failures}
-    scores["floor"] = dict(zip(table.index[1:], floors, strict=True))
-    scores["information"] = found.more["matrix"].to_dict()
+    by_code = table.where(table.notna(), None).to_dict("index")
+    scores = {"views": len(found.scores), **by_code.pop(MODEL, by_code), "failures": found.failures}
+    if "matrix" in found.more:
+        scores |= {"floor": by_code, "information": found.more["matrix"].to_dict()}
     if outputs:
         write_json(outputs[0], scores)
         findings.write_report(outputs[1], f"The code of {model.settings.bundle.name}", found)

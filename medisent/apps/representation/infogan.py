@@ -1,20 +1,27 @@
-"""InfoGAN (Chen et al. 2016) and two regularisers of its codes. See `docs/concepts/vae.md`."""
+"""InfoGAN (Chen et al. 2016) and its relatives. See `docs/concepts/vae.md`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, one_hot, softplus
 
+from medisent.apps.representation.generators import (
+    ConstrictedGenerator,
+    FineGenerator,
+    StyleGenerator,
+)
 from medisent.apps.representation.settings import InfoGANSettings
 from medisent.data.settings import DataSettings
 from medisent.data.view_sampler import ViewBatch
 from medisent.engine.method import Update
 from medisent.engine.view_method import ViewMethod
+from medisent.losses.disentanglement import Posterior, gaussian_kl
 from medisent.losses.latent import jacobian_overlap
 from medisent.metrics.similarity import psnr
 from medisent.networks.infogan import InfoGAN
-from medisent.networks.vectors import Encoder
+from medisent.networks.vectors import Encoder, Generator
 
 #: The step of OroJaR's finite differences.
 STEP = 0.1
@@ -31,6 +38,18 @@ def pair_of_codes(count: int, latents: int, gap: float) -> tuple[Tensor, Tensor,
     return torch.where(same, value, first), torch.where(same, value, second), shared
 
 
+def simplicity(
+    first_read: Tensor, second_read: Tensor, first: Tensor, second: Tensor, changed: Tensor
+) -> Tensor:
+    """PS-SC's error in reading two images whose codes differ where `changed` is 1.
+
+    There each must be read right. Elsewhere only the mean of both must be, which a reader gets
+    for less if the change is simple (Zhu et al. 2021).
+    """
+    errors = torch.stack([first_read - first, second_read - second])
+    return torch.lerp(errors.mean(0).square(), errors.square().mean(0), changed).sum(1).mean()
+
+
 class InfoGANMethod(ViewMethod):
     """The critic's trunk also reads the codes back, and so serves as the encoder."""
 
@@ -42,14 +61,28 @@ class InfoGANMethod(ViewMethod):
     def __init__(self, model: InfoGANSettings, data: DataSettings) -> None:
         super().__init__(model, data)
         channels, size, widths = self.shape
-        self.network = InfoGAN(*self.shape, model.latents, model.categories, model.noise_dims)
+        counts = model.latents, model.categories, model.noise_dims
+        kinds: dict[str, Callable[..., nn.Module]] = {
+            "plain": Generator,
+            "style": StyleGenerator,
+            "constricted": ConstrictedGenerator,
+            "fine": partial(FineGenerator, model.latents, model.noise_dims),
+        }
+        generator = kinds[model.generator](sum(counts), size, widths, channels)
+        self.network = InfoGAN(
+            *self.shape, *counts, generator=generator, bottleneck=model.bottleneck
+        )
+        self.shape_reader = None
+        if model.generator == "fine":
+            self.shape_reader = Encoder(1, size, widths, model.latents - 1)
         self.namer = (
             Encoder(2 * channels, size, widths, model.latents) if model.contrastive else None
         )
 
     def groups(self) -> dict[str, list[nn.Module]]:
-        """What names a pair's shared code learns with the generator, since both want the same."""
-        generator = [self.network.generator, *filter(None, [self.namer])]
+        """The readers of pairs and of shapes learn with the generator, as they want the same."""
+        helpers = self.namer, self.shape_reader, self.network.bottleneck
+        generator = [self.network.generator, *filter(None, helpers)]
         return {"network": generator, "critic": [self.network.critic]}
 
     def step(self, batch: ViewBatch, progress: float) -> Iterator[Update]:
@@ -61,7 +94,9 @@ class InfoGANMethod(ViewMethod):
         rest = torch.cat(
             [one_hot(category, model.categories or 1)[:, : model.categories], noise], 1
         )
-        layers = network.generator.layers(torch.cat([code, rest], 1))
+        squeezed = Posterior.draw(*network.squeezed(code)) if model.bottleneck else None
+        given = squeezed.sample if squeezed else code
+        layers = network.generator.layers(torch.cat([given, rest], 1))
 
         def judged(image: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
             # Noise keeps the two distributions overlapping, so the critic's slope stays of use.
@@ -76,6 +111,16 @@ class InfoGANMethod(ViewMethod):
         score, terms = judged(layers[-1])
         terms["realism"] = softplus(-score).mean()
         some = -(-count // 2)
+        if squeezed:
+            terms["bottleneck"] = gaussian_kl(squeezed.mean, squeezed.log_var)
+        if self.shape_reader:
+            terms["shape"] = (self.shape_reader(layers[0]) - code[:, :-1]).square().sum(1).mean()
+        if model.simple:
+            changed = one_hot(torch.randint(model.latents, (some,)), model.latents).to(code)
+            other = torch.lerp(code[:some], 2 * torch.rand_like(changed) - 1, changed)
+            pair_images = layers[-1][:some], network.generator(torch.cat([other, rest[:some]], 1))
+            first, second = network.judge(torch.cat(pair_images))[1].chunk(2)
+            terms["simplicity"] = simplicity(first, second, code[:some], other, changed)
         if self.namer:
             *pair, shared = pair_of_codes(some, model.latents, GAP * (1 - progress))
             images = (
@@ -88,7 +133,7 @@ class InfoGANMethod(ViewMethod):
         if model.orojar:
             signs = 2 * torch.randint(2, (2, some, model.latents), device=real.device) - 1
             moved = torch.cat(
-                [(code[:some] + STEP * signs).flatten(0, 1), rest[:some].repeat(2, 1)], 1
+                [(given[:some] + STEP * signs).flatten(0, 1), rest[:some].repeat(2, 1)], 1
             )
             slopes = [
                 (after.unflatten(0, (2, -1)) - before[:some]) / (STEP * before.detach().std())

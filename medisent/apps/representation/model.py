@@ -1,11 +1,13 @@
 """A trained `vae` or `infogan` run, ready to encode scans."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from medisent.data.views import ScanViews
 from medisent.errors import RunError
 from medisent.metrics.arrays import as_array
 from medisent.tasks.transforms import Scan
@@ -19,23 +21,38 @@ class RepresentationModel(ViewModel):
     WRITER = "medisent.apps.representation.writer:CodeWriter"
     EVALUATION = "medisent.apps.representation.evaluation:evaluate"
     EXPLANATION = "medisent.apps.representation.explanation:explain"
+    #: The function that gives the findings of both.
+    ASSESSMENT = "medisent.apps.representation.evaluation:assess"
 
     def encode(
         self, scan: Any, *, label: Scan | None = None, series: str | int | None = None
     ) -> np.ndarray:
         """Return `(views, dimensions)`: a code for each slice and frame, or for a 3D view."""
-        return self.apply(
-            torch.cat([frame.images for frame in self.views(scan, label, series)])
-        ).numpy()
+        return self.codes_of(self.views(scan, label, series))
+
+    def codes_of(self, frames: Sequence[ScanViews]) -> np.ndarray:
+        """Return the same, given the views of each frame."""
+        return self.apply(torch.cat([frame.images for frame in frames])).numpy()
+
+    @property
+    def has_decoder(self) -> bool:
+        """Whether it can draw an image of a code."""
+        return hasattr(self.network, "decode")
+
+    def needs_decoder(self) -> None:
+        """Refuse a run that cannot."""
+        if not self.has_decoder:
+            raise RunError("An ip_irm run has no decoder. Train with another model.objective.")
 
     @torch.inference_mode()
     def decode(self, codes: Any) -> np.ndarray:
         """Return the normalised views `(n, C, *size)` of codes `(n, dimensions)`."""
+        self.needs_decoder()
         return self._network.decode(self._codes(codes)).cpu().numpy()
 
     @torch.inference_mode()
     def intervene(self, codes: Any, concept: str, value: float) -> np.ndarray:
-        """For CausalVAE: set a concept, in deviations from its mean, and let the rest follow."""
+        """Set a supervised concept, in deviations from its mean, and let its effects follow."""
         if concept not in (concepts := self.outputs[: len(self.options.names())]):
             raise RunError(
                 f"This run's concepts are {', '.join(concepts) or 'none'}, not {concept!r}."

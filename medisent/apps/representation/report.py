@@ -15,11 +15,12 @@ class Walks(NamedTuple):
     """Slices `(n, x, y)`: real views, the same as rebuilt, and a walk along each dimension."""
 
     images: np.ndarray
-    rebuilt: np.ndarray
+    rebuilt: np.ndarray | None
     walks: dict[str, np.ndarray]
 
 
-def _strips(rows: Mapping[str, np.ndarray], like: np.ndarray) -> Figure:
+def strips(rows: Mapping[str, np.ndarray], like: np.ndarray) -> Figure:
+    """Draw each row's slices `(n, x, y)` side by side, with the grey levels of others."""
     figure, axes = panels(len(rows), 1, width=8, height=0.85 * like.shape[2] / like.shape[1])
     for plot, (name, pictures) in zip(axes[:, 0], rows.items(), strict=True):
         show(plot, np.concatenate(pictures[::-1]), vmin=like.min(), vmax=like.max())
@@ -44,13 +45,14 @@ def vector_blocks(made: Walks, matrix: pd.DataFrame, graph: np.ndarray | None) -
             "Traversals",
             "One dimension goes from its lowest to its highest values, while the rest stay. The "
             "widest come first. A row that does not change is an unused dimension.",
-            _strips(made.walks, made.images),
-        ),
-        Block(
-            "Rebuilt views",
-            figure=_strips({"real": made.images, "rebuilt": made.rebuilt}, made.images),
+            strips(made.walks, made.images),
         ),
     ]
+    if made.rebuilt is None:
+        blocks[0] = blocks[0]._replace(text="With no decoder, these are the nearest real views.")
+    else:
+        figure = strips({"real": made.images, "rebuilt": made.rebuilt}, made.images)
+        blocks.append(Block("Rebuilt views", figure=figure))
     if matrix.size:
         top = matrix.iloc[np.sort(np.argsort(-matrix.max(axis=1).to_numpy())[:16]), :20]
         text = (

@@ -1,7 +1,7 @@
-"""The `model` sections of the `vae` and `infogan` bundles."""
+"""The `model` sections of the bundles that give vector codes."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -12,8 +12,15 @@ from medisent.data.settings import DataSettings
 from medisent.data.views import Sampling
 from medisent.engine import regularisers
 from medisent.engine.view_method import ViewSettings
-from medisent.errors import SettingsError
+from medisent.errors import ManifestError, SettingsError
 from medisent.settings import Count, Listed, Name, NonNegative, Positive
+
+Structured = Literal[
+    "joint", "ml", "rf", "pro_vlae", "causal", "lie", "groupified", "dear", "ip_irm"
+]
+SUPERVISED = "causal", "dear"
+#: Of a cine.
+FEWEST_FRAMES = 4
 
 
 class CodeSettings(ViewSettings):
@@ -21,7 +28,7 @@ class CodeSettings(ViewSettings):
 
     TASK = "encoding"
     OUTPUT = "vector"
-    STUDY_SCORE = "mig"
+    STUDY_SCORE: ClassVar[str | None] = "mig"
     USAGE = (
         "medisent encode MANIFEST -o out --model .",
         "medisent evaluate MANIFEST -o scores --model .",
@@ -31,10 +38,10 @@ class CodeSettings(ViewSettings):
 class VAESettings(CodeSettings):
     """The `model` section of the `vae` bundle."""
 
-    objective: Literal[regularisers.Kind, "joint", "ml", "rf", "pro_vlae", "causal", "lie"] = Field(
+    objective: Literal[regularisers.Kind, Structured] = Field(
         "tc",
         description="`plain`, `beta`, `annealed`, `dip_i`, `dip_ii`, `factor`, `tc`, `joint`, "
-        "`ml`, `rf`, `pro_vlae`, `causal` or `lie`",
+        "`ml`, `rf`, `pro_vlae`, `causal`, `lie`, `groupified`, `dear` or `ip_irm`",
     )
     latents: int = Field(10, ge=2, le=512, description="The code's length")
     deviation: Positive = Field(0.1, description="Of the Gaussian likelihood of each voxel")
@@ -44,7 +51,8 @@ class VAESettings(CodeSettings):
     group_size: int = Field(4, ge=2, le=64, description="For `ml`: the views in a group")
     group_latents: Count = Field(2, description="For `ml`: the dimensions that a group shares")
     concepts: Annotated[list[Name], Listed] | None = Field(
-        None, description="For `causal`: the attributes that supervise it. Default: all"
+        None,
+        description="For `causal`, and in causal order for `dear`: the attributes. Default: all",
     )
     time: Name | None = Field(
         None, description="An attribute that orders each subject's scans, for latent projection"
@@ -55,13 +63,15 @@ class VAESettings(CodeSettings):
     def _leaves_room(self) -> Self:
         if self.objective == "ml" and self.group_latents >= self.latents:
             raise ValueError("group_latents must be below latents")
+        if self.objective == "ip_irm" and self.time:
+            raise ValueError("ip_irm takes no time")
         if len(self.names()) > self.latents:
             raise ValueError("latents must be at least the number of concepts")
         return self
 
     def names(self) -> list[str]:
-        """Only CausalVAE reads attributes."""
-        return self.concepts or [] if self.objective == "causal" else []
+        """Only the supervised objectives read attributes."""
+        return self.concepts or [] if self.objective in SUPERVISED else []
 
     def sampling(self) -> Sampling:
         """ML-VAE takes groups."""
@@ -84,13 +94,13 @@ class VAESettings(CodeSettings):
         return settled.model_copy(update={"population": self.population or self.count(plan)})
 
     def _with_concepts(self, rows: Sequence[Row]) -> Self:
-        if self.objective != "causal" or self.concepts:
+        if self.objective not in SUPERVISED or self.concepts:
             return self
         names = attribute_names([row for row in rows if row.split != "test"], varied=True)
         if not 2 <= len(names) <= self.latents:
             raise SettingsError(
-                f"CausalVAE needs from 2 to {self.latents} attributes, and the manifest has "
-                f"{len(names)}. Add columns, or choose some with model.concepts."
+                f"The objective {self.objective} needs from 2 to {self.latents} attributes, and "
+                f"the manifest has {len(names)}. Add columns, or choose some with model.concepts."
             )
         return self.model_copy(update={"concepts": names})
 
@@ -103,7 +113,49 @@ class InfoGANSettings(CodeSettings):
     noise_dims: int = Field(2, ge=0, le=512, description="Inputs that need not be recoverable")
     contrastive: bool = Field(False, description="Make it plain which code two images share")
     orojar: bool = Field(False, description="Make the codes change each layer at right angles")
+    generator: Literal["plain", "style", "constricted", "fine"] = Field(
+        "plain",
+        description="`plain`; `style`-based; `constricted` to a box for each code; or `fine`, "
+        "which draws a background, a shape and its appearance",
+    )
+    simple: bool = Field(False, description="Make each code's change simple to read")
+    bottleneck: bool = Field(False, description="Limit what the generator is told, as IB-GAN does")
+
+    @model_validator(mode="after")
+    def _compatible(self) -> Self:
+        if self.generator == "fine" and not self.noise_dims:
+            raise ValueError("the `fine` generator draws its background from noise_dims, not 0")
+        if self.bottleneck and (self.contrastive or self.simple or self.generator == "fine"):
+            raise ValueError("a bottleneck excludes contrastive, simple and the `fine` generator")
+        return self
 
     def outputs(self, data: DataSettings) -> list[str]:
         """Name the code's dimensions."""
         return [f"z{n}" for n in range(self.latents)] + ["category"] * bool(self.categories)
+
+
+class SequentialSettings(CodeSettings):
+    """The `model` section of the `sequential_vae` bundle."""
+
+    STUDY_SCORE = None
+
+    static: int = Field(12, ge=1, le=512, description="The length of a slice's code")
+    dynamic: int = Field(3, ge=1, le=512, description="The length of each frame's")
+    clip: int = Field(8, ge=FEWEST_FRAMES, le=256, description="Frames of a cycle in training")
+    deviation: Positive = Field(0.1, description="Of the Gaussian likelihood of each voxel")
+
+    def outputs(self, data: DataSettings) -> list[str]:
+        """Name the code's dimensions."""
+        counts = {"static": self.static, "dynamic": self.dynamic}
+        return [f"{name}{n}" for name, count in counts.items() for n in range(count)]
+
+    def plan(self, rows: Sequence[Row], data: DataSettings, seed: int) -> Plan:
+        """Each row must be a whole cine."""
+        plan = super().plan(rows, data, seed)
+        for row in (*plan.training, *plan.validation):
+            if (frames := plan.facts[row.case].frames) < FEWEST_FRAMES:
+                raise ManifestError(
+                    f"{row.place}: sequential_vae needs whole cines of at least {FEWEST_FRAMES} "
+                    f"frames, and this has {frames}. Name the 4D scan, and leave `frame` empty."
+                )
+        return plan

@@ -1,4 +1,4 @@
-"""Thirteen objectives for a variational autoencoder. `docs/concepts/vae.md` explains each."""
+"""The objectives of the `vae` bundle. `docs/concepts/vae.md` explains each."""
 
 import math
 from collections.abc import Iterator
@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import gumbel_softmax
 
+from medisent.apps.representation import ip_irm
 from medisent.apps.representation.settings import VAESettings
+from medisent.apps.representation.structured import DearVAE, GroupifiedVAE
 from medisent.data.settings import DataSettings
 from medisent.data.view_sampler import ViewBatch
 from medisent.engine import regularisers
@@ -24,6 +26,12 @@ from medisent.networks.vae import VAE, CausalVAE, LadderVAE, LieVAE
 Made = tuple[Tensor, Tensor, dict[str, Tensor]]
 #: RF-VAE's weight of a dimension's KL, if it is irrelevant and if it is relevant.
 RELEVANCE = (10.0, 0.1)
+NETWORKS: dict[str, type[nn.Module]] = {
+    "pro_vlae": LadderVAE,
+    "lie": LieVAE,
+    "groupified": GroupifiedVAE,
+    "ip_irm": ip_irm.ContrastiveEncoder,
+}
 
 
 class VAEMethod(ViewMethod):
@@ -37,9 +45,9 @@ class VAEMethod(ViewMethod):
     def __init__(self, model: VAESettings, data: DataSettings) -> None:
         super().__init__(model, data)
         objective, given = model.objective, (*self.shape, model.latents)
-        if objective == "causal":
-            self.network = CausalVAE(*given, len(model.names()) or 2)
-        elif kind := {"pro_vlae": LadderVAE, "lie": LieVAE}.get(objective):
+        if supervised := {"causal": CausalVAE, "dear": DearVAE}.get(objective):
+            self.network = supervised(*given, len(model.names()) or 2)
+        elif kind := NETWORKS.get(objective):
             self.network = kind(*given)
         else:
             self.network = VAE(*given, categories=model.categories * (objective == "joint"))
@@ -48,19 +56,25 @@ class VAEMethod(ViewMethod):
         if model.time:
             self.network.direction = nn.Parameter(torch.randn(model.latents) / model.latents**0.5)
         self.is_regulariser = objective in get_args(regularisers.Kind)
-        regulariser: Any = (
-            objective if self.is_regulariser else "factor" if objective == "rf" else "plain"
-        )
+        borrowed = {"rf": "factor", "groupified": "tc"}.get(objective, "plain")
+        regulariser: Any = objective if self.is_regulariser else borrowed
+        self.splitter = None
+        if objective == "ip_irm":
+            self.splitter = nn.Linear(model.latents, ip_irm.PARTITIONS)
         self.regulariser = Regulariser(
             regulariser, model.latents, capacity=model.capacity, population=model.population or 1
         )
 
     def groups(self) -> dict[str, list[nn.Module]]:
-        """FactorVAE's critic has an optimizer of its own."""
-        return super().groups() | self.regulariser.groups()
+        """FactorVAE's critic and IP-IRM's partitions have optimizers of their own."""
+        partitions: Any = {"partitions": [self.splitter]} if self.splitter else {}
+        return super().groups() | self.regulariser.groups() | partitions
 
     def step(self, batch: ViewBatch, progress: float) -> Iterator[Update]:
         """Rebuild the views under the objective's terms."""
+        if self.splitter:
+            yield from ip_irm.updates(self.network, self.splitter, batch.image)
+            return
         name = "regularised" if self.is_regulariser else self.model.objective
         rebuilt, sample, terms = getattr(self, f"_{name}")(batch, progress)
         error = latent.gaussian_error(rebuilt, batch.image, self.model.deviation)
@@ -153,6 +167,21 @@ class VAEMethod(ViewMethod):
         }
         return self.network.generator(torch.where(direct, feature, element)), sample, terms
 
+    def _groupified(self, batch: ViewBatch, progress: float) -> Made:
+        rebuilt, sample, terms = self._regularised(batch, progress)
+        abel, order = self.network.group_errors(sample[: len(sample) // 16 + 1].detach())
+        return rebuilt, sample, terms | {"abel": abel, "order": order}
+
+    def _dear(self, batch: ViewBatch, progress: float) -> Made:
+        network, code = self.network, Posterior.draw(*self.network.encode(batch.image)[:2])
+        labels, known = self._concepts(batch.attributes)
+        errors = (code.mean[:, : network.concepts] - labels) * known
+        terms = {"kl": network.prior_kl(*code[:2]), "concept_prior": errors.square().sum(1).mean()}
+        return network.decode(code.sample), code.sample, terms
+
     def measure(self, image: Tensor, attributes: Tensor) -> dict[str, Tensor]:
-        """The PSNR of each view, as rebuilt from its most likely code."""
+        """The PSNR of each rebuilt view; with no decoder, whether its two views are matched."""
+        if self.splitter:
+            logits = self.network.compared(image)[1]
+            return {"matched": (logits.diagonal() >= logits.amax(1)).float()}
         return {"psnr": psnr(self.network.decode(self.network(image)), image)}

@@ -4,7 +4,6 @@ import logging
 from pathlib import Path
 
 import pandas as pd
-import torch
 
 from medisent.apps.representation.model import RepresentationModel
 from medisent.io.tables import write_table
@@ -28,7 +27,7 @@ class CodeWriter(Writer):
     def write(self, scan: Input) -> pd.DataFrame:
         """Return the scan's rows."""
         frames = self.model.views_of(scan, self.reader)
-        codes = self.model.apply(torch.cat([frame.images for frame in frames])).numpy()
+        codes = self.model.codes_of(frames)
         found = pd.DataFrame(codes.astype(float).round(6), columns=self.model.outputs)
         if hasattr(self.model.network, "direction"):
             found["progression"] = self.model.progression(codes)

@@ -68,7 +68,7 @@ def test_explain_draws_and_scores_the_code(growing, timed, cli, tmp_path):
     code, text = cli("explain", timed, growing, "-o", tmp_path)
     page = (tmp_path / "report.html").read_text()
     assert (code, page.count("data:image/png") >= 3) == (0, True), text
-    assert all(word in page for word in ("PCA", "ICA", "mig", "unibound"))
+    assert all(word in page for word in ("PCA", "ICA", "mig", "unconfoundedness", "generativeness"))
 
 
 def test_a_code_exports_at_its_own_size(timed, tmp_path):
@@ -101,3 +101,13 @@ def test_the_ready_study_has_a_floor_and_ranks_seeds(growing, tmp_path):
     assert "0 to do" in medisent.studies.study.dry_run("vae", growing, tmp_path, given, None)
     with pytest.raises(MedisentError, match="its own study"):
         medisent.study("vae", growing, tmp_path, {"methods": "plain,unet"})
+
+
+def test_a_code_with_no_decoder_is_scored_but_draws_nothing(growing, tmp_path):
+    run = medisent.train(
+        "vae", growing, tmp_path / "r", None, BRIEF | {"model.objective": "ip_irm"}
+    )
+    scores = medisent.explain(run, growing, tmp_path).scores
+    assert (scores["psnr"], 0 <= scores["mig"] <= 1) == (None, True)
+    with pytest.raises(MedisentError, match="has no decoder"):
+        medisent.explain(run, growing, directions=True)

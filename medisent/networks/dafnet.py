@@ -18,7 +18,7 @@ from medisent.networks.blocks import conv
 from medisent.networks.sdnet import StyleEncoder
 from medisent.networks.unet import UNet
 
-Fusion = Literal["sum", "learned", "max"]
+Fusion = Literal["sum", "weighted", "learned", "max"]
 Matched = Literal["classes", "anatomy"]
 
 
@@ -33,8 +33,8 @@ class DAFNet(nn.Module):
         decoder: Shared.
         modalities: How many there are.
         classes: How many, with the background.
-        fusion: A weighted `sum` of the logits, a `learned` correction of the first modality's, or
-            those of the `max` anatomy.
+        fusion: The `sum` of the logits, a `weighted` one, a `learned` correction of the first
+            modality's, or the logits of the `max` anatomy.
         steps: The length of a map's voxel along each axis, in the image's finest voxels.
         aligned: Whether anatomies are aligned before they are fused.
         matched: Which of the maps the alignment goes by.
@@ -62,9 +62,9 @@ class DAFNet(nn.Module):
         self.classes, self.fusion, self.matched, self.steps = classes, fusion, matched, list(steps)
         dims, maps = len(steps), int(next(unet.head.parameters()).shape[0])
         self.steps_mm = [step * voxel_mm for step in steps]
-        if fusion == "sum":
+        if fusion == "weighted":
             self.trust = nn.Parameter(torch.zeros(modalities - 1))
-        else:
+        elif fusion != "sum":
             self.segmentor = nn.Sequential(
                 conv(dims, maps * (modalities if fusion == "learned" else 1), 16),
                 nn.LeakyReLU(0.2),
@@ -116,6 +116,8 @@ class DAFNet(nn.Module):
         logits = torch.stack([a[:, : self.classes] * b for a, b in zip(maps, present, strict=True)])
         mean = logits.sum(0) / count.clamp(min=1)
         if self.fusion == "sum":
+            return torch.where(present[0] > 0, logits.sum(0), mean)
+        if self.fusion == "weighted":
             weights = 2 * self.trust.sigmoid().view(-1, *[1] * mean.ndim)
             return torch.where(present[0] > 0, logits[0] + (weights * logits[1:]).sum(0), mean)
         shares = [

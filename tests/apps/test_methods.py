@@ -88,6 +88,7 @@ VARIANTS = [(name, {}) for name in bundle_names()] + [
     ("pseudo_healthy", {"paired": False, "gated": False, "adversary": "wgan_gp"}),
     ("dafnet", {"matched": "anatomy", "fusion": "learned"}),
     ("dafnet", {"fusion": "max", "aligned": False}),
+    ("dafnet", {"fusion": "weighted"}),
     ("midnet", {"independence": "mine"}),
     ("midnet", {"plain": True}),
     ("infogan", {"contrastive": True, "orojar": True, "categories": 3}),

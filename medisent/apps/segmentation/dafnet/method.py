@@ -88,14 +88,15 @@ class DAFNetMethod(SegmentationMethod):
         apart = [
             ((network.anatomy(logits) - fixed).square() * there).sum(1) for logits, there in further
         ]
-        # A sum learns only its weights, or each modality would come to lean on the others.
-        joined = [logits.detach() for logits in maps] if self.model.fusion == "sum" else maps
         terms = {
             "segmentation": supervised(whole, has_first),
             "alone": torch.stack([supervised(*modality) for modality in further]).mean(),
-            "fused": supervised(network.fuse(joined, present), torch.ones_like(present[0])),
             "agreement": torch.stack(apart).mean(),
         }
+        if (fusion := self.model.fusion) != "sum":
+            # A sum learns only its weights, or each modality would come to lean on the others.
+            joined = [logits.detach() for logits in maps] if fusion == "weighted" else maps
+            terms["fused"] = supervised(network.fuse(joined, present), torch.ones_like(present[0]))
         if mirrored:
             terms["centring"] = torch.cat(drifts).square().sum(1).mean()
         image = first_present(batch.image[:count].split(1, 1), present)

@@ -24,7 +24,8 @@ class DAFNetSettings(SegmentationSettings):
     style_dims: Width = Field(8, description="Length of the style vector")
     fusion: Fusion = Field(
         "learned",
-        description="A weighted `sum` of the logits, a `learned` correction, or the `max` anatomy",
+        description="The `sum` of the logits, a `weighted` one, a `learned` correction, or the "
+        "`max` anatomy",
     )
     aligned: bool = Field(True, description="Align the modalities before fusing them")
     matched: Matched = Field(

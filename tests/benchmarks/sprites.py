@@ -1,6 +1,6 @@
 """Every objective of the study `sprites`, scored as published figures on dSprites are.
 
-    python -m tests.benchmarks.sprites TABLE.csv [--methods a,b] [--seeds 0,1,2] [--factor 2] ...
+    python -m tests.benchmarks.sprites TABLE.csv [--methods a,b] [--seeds 1,2,3] [--factor 2] ...
 
 Each is its bundle's own method, trained on sprites that are held in memory. MIG and Z-min are of
 10,000 others, with every level of a factor as a class. `--factor` scales the weights that an
@@ -72,7 +72,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", type=Path)
     parser.add_argument("--methods")
-    parser.add_argument("--seeds", default="0,1,2")
+    parser.add_argument("--seeds", default="1,2,3")
     parser.add_argument("--factor", type=float, nargs="*", default=[1.0])
     parser.add_argument("--tuning", action="store_true")
     parser.add_argument("--set", nargs="*", default=[], help="such as training.steps=20000")

@@ -41,13 +41,20 @@ def describe_plan(given: Settings, settled: Settings, plan: Plan) -> str:
         f"{len(plan.training)} scans to train on ({labelled} labelled), and "
         f"{len(plan.validation)} to validate.{classes}"
     ]
-    values = settled.values()
+    for setting, value, reason in plan_rows(given, settled, plan):
+        lines.append(f"  {f'{setting} = {value}':42}  {reason}")
+    return "\n".join(lines)
+
+
+def plan_rows(given: Settings, settled: Settings, plan: Plan) -> list[tuple[str, str, str]]:
+    """Return the name, the value and the reason of each planned setting that the bundle has."""
+    values, rows = settled.values(), []
     for dotted, choice in plan.choices.items():
         section, key = dotted.split(".")
         if key in values[section]:
             reason = choice.reason if getattr(given, section).is_open(key) else "given"
-            lines.append(f"  {f'{dotted} = {_shown(values[section][key])}':42}  {reason}")
-    return "\n".join(lines)
+            rows.append((dotted, _shown(values[section][key]), reason))
+    return rows
 
 
 def _shown(value: Any) -> str:

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from medisent.bundle import runs
 from medisent.bundle.catalogue import Layer, find_bundle, read_recipe
 from medisent.bundle.preparation import Request
-from medisent.bundle.reasons import describe_plan
+from medisent.bundle.reasons import describe_plan, plan_rows
 from medisent.bundle.render import write_configs
 from medisent.bundle.settings import check_settings, differences, shareable
 from medisent.bundle.state import stored_settings, write_state
@@ -30,7 +30,7 @@ from medisent.engine.trainer import TRACKING, Job, Trainer
 from medisent.errors import OutputError, RunError
 from medisent.io.atomic import PARTIAL, make_folder, write_bytes, write_json
 from medisent.io.volume import PathLike
-from medisent.reports.training import write_training_report
+from medisent.reports.training import training_notices, write_training_report
 
 logger = logging.getLogger(__name__)
 
@@ -123,6 +123,8 @@ class Session:
             "started_from": donor.facts() if donor else stored.get("started_from"),
             "cohorts": self._cohorts(donor, stored),
             "planned": stored.get("planned", []) if stored else planned,
+            "reasons": stored.get("reasons")
+            or plan_rows(request.settings, self.settings, self.plan),
         }
         self.prepared, self.donor = prepared, donor
         self.check_free = partial(self._stored, bundle, resume=resume, overwrite=overwrite)
@@ -299,6 +301,8 @@ class Session:
         write_training_report(
             report := self.folder / "report.html", record.history, self.provenance
         )
+        for notice in training_notices(record.history):
+            logger.warning(notice)
         scores = list(record.kept_scores.items())[:1]
         best = "".join(f", validation {name} {value:.3f}" for name, value in scores)
         logger.info("Trained for %d steps%s. Curves: %s", record.step, best, report)

@@ -13,7 +13,7 @@ from medisent.data.manifest import Row
 from medisent.io.atomic import write_json
 
 #: The facts of `provenance.json` that a later sitting cannot work out again.
-CARRIED = ("recipe", "started_from", "cohorts", "planned")
+CARRIED = ("recipe", "started_from", "cohorts", "planned", "reasons")
 
 
 def write_state(folder: Path, settings: Settings, digest: str, facts: Mapping[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""The report of a training run: its curves."""
+"""The report of a training run: its curves and its plan."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,6 +13,8 @@ from medisent.reports.drawing import literal, tidy
 from medisent.reports.page import Block, write_page
 
 History = Sequence[Mapping[str, float]]
+#: Validation is still rising if its best score gained this much in the last quarter of the run.
+RISING = 0.005
 
 
 def _plots(rows: int, columns: int, width: float, height: float) -> tuple[Figure, np.ndarray]:
@@ -35,7 +37,7 @@ def _plots(rows: int, columns: int, width: float, height: float) -> tuple[Figure
     return figure, axes
 
 
-def training_blocks(history: History) -> list[Block]:
+def training_blocks(history: History, kept_step: int | None = None) -> list[Block]:
     """Draw the validation scores, and each loss term."""
     names = list(dict.fromkeys(name for row in history for name in row))
     scores = [name for name in names if name.startswith("val_")]
@@ -59,10 +61,39 @@ def training_blocks(history: History) -> list[Block]:
     axes[0, 0].plot(*curve(scores[0]), "o-", color="black", label=f"mean {scores[0][4:]}")
     for index, name in enumerate(scores[1:]):
         axes[0, 0].plot(*curve(name), ".-", color=colour(index), label=literal(name[4:]))
+    if kept_step is not None:
+        axes[0, 0].axvline(kept_step, color="grey", linestyle=":", label="kept weights")
     axes[0, 0].legend(frameon=False, fontsize=9)
     tidy(axes[0, 0], "", "step")
     text = "Scores of the averaged weights on the validation subjects, on the network's grid."
-    return [Block("Validation", text, figure), losses]
+    if kept_step is not None:
+        text += f" The weights of step {kept_step} were kept."
+    return [Block("Validation", f"{text} {_trend(*curve(scores[0]))}", figure), losses]
+
+
+def _trend(steps: Sequence[float], scores: Sequence[float]) -> str:
+    """Say whether the main validation score was still rising when training ended."""
+    earlier = [score for step, score in zip(steps, scores, strict=True) if step <= 0.75 * steps[-1]]
+    if not earlier:
+        return "There were too few validations to tell whether the score was still rising."
+    if (gain := max(scores) - max(earlier)) < RISING:
+        return "The score had stopped rising in the last quarter of the run."
+    return (
+        f"The score was still rising, by {gain:.3f} in the last quarter of the run, so a larger "
+        "training.minutes may give a better model."
+    )
+
+
+def training_notices(history: History) -> list[str]:
+    """Warn of each class whose validation Dice never got above zero."""
+    names = dict.fromkeys(name for row in history for name in row if name.startswith("val_dice_"))
+    return [
+        f"The class {name.removeprefix('val_dice_')} never got a validation Dice above 0, so the "
+        "model probably cannot find that class. Check its labels, label more scans that have it, "
+        "or raise training.minutes."
+        for name in names
+        if not any(row.get(name, 0) > 0 for row in history)
+    ]
 
 
 def write_training_report(path: Path, history: History, run: Mapping[str, Any]) -> None:
@@ -74,4 +105,11 @@ def write_training_report(path: Path, history: History, run: Mapping[str, Any]) 
         "labelled subjects": run["subjects"]["labelled"],
         "step of the kept weights": run["kept_step"],
     }
-    write_page(path, f"Training {run['bundle']}", training_blocks(history), headline=headline)
+    blocks = training_blocks(history, run["kept_step"])
+    if run["reasons"]:
+        text = "The settings that were chosen from the data. Change any with --set."
+        blocks.insert(
+            1, Block("Plan", text, table=[("Setting", "Value", "Reason"), *run["reasons"]])
+        )
+    title = f"Training {run['bundle']}"
+    write_page(path, title, blocks, headline=headline, notices=training_notices(history))

@@ -16,14 +16,47 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
+    from medisent.reports.viewer import Viewer
+
 
 class Block(NamedTuple):
-    """One part of a page. All text is escaped. A table's first row is its header."""
+    """One part of a page. All text is escaped. A table's first row is its header.
+
+    Attributes:
+        sortable: Whether the table sorts by any column. Its rows then hold `Cell`s.
+    """
 
     title: str
     text: str = ""
     figure: "Figure | None" = None
     table: Sequence[Sequence[Any]] = ()
+    viewer: "Viewer | None" = None
+    sortable: bool = False
+
+
+class Cell(NamedTuple):
+    """One cell of a sortable table.
+
+    Attributes:
+        value: What the cell sorts by, if not by its text.
+        link: A page, relative to this one.
+        picture: A data URL, shown in place of the text.
+        hint: Shown under the pointer.
+    """
+
+    text: str = ""
+    value: float | None = None
+    link: str = ""
+    picture: str = ""
+    hint: str = ""
+    is_number: bool = False
+
+    @classmethod
+    def number(cls, value: float | None, decimals: int) -> "Cell":
+        """Return the cell of a number, which is empty for None and NaN."""
+        if value is None or math.isnan(value):
+            return cls(is_number=True)
+        return cls(f"{value:.{decimals}f}", float(value), is_number=True)
 
 
 def shown(value: Any) -> str:
@@ -60,6 +93,7 @@ def _environment(package: str) -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     environment.filters.update(shown=shown, data_url=_data_url)
+    environment.globals.update(has_viewer=False)
     return environment
 
 
@@ -77,6 +111,5 @@ def write_page(
     notices: Sequence[str] = (),
 ) -> None:
     """Write a page: its notices, a few large figures, and then the blocks."""
-    write_text(
-        path, fill("page.html", title=title, blocks=blocks, headline=headline, notices=notices)
-    )
+    values = {"title": title, "blocks": blocks, "headline": headline, "notices": notices}
+    write_text(path, fill("page.html", has_viewer=any(b.viewer for b in blocks), **values))

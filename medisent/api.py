@@ -82,7 +82,11 @@ def evaluate(
     if model is None:
         folder = MaskFolder(Path(masks or "").expanduser(), classes, rows)
         inputs = of_modality(inputs_of_rows(rows, None, split), modality)
-        result = score_masks(request(inputs), folder.predict, [CardiacAgreement()])
+        result = score_masks(
+            request(inputs, scored=f"the masks in {folder.folder.resolve().name}"),
+            folder.predict,
+            [CardiacAgreement()],
+        )
     else:
         from medisent.evaluation.unseen import unseen  # a folder of masks needs no torch
         from medisent.tasks.loading import loaded

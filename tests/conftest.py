@@ -1,5 +1,6 @@
 import gc
 import importlib
+import shutil
 from pathlib import Path
 
 import pytest
@@ -89,6 +90,32 @@ def run(blobs, tmp_path_factory):
 @pytest.fixture(scope="session")
 def model(run):
     return medisent.load(run, "cpu")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("this machine has no browser")
+    from playwright.sync_api import sync_playwright
+
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=program) as launched,
+    ):
+        yield launched
+
+
+@pytest.fixture
+def page(browser):
+    """A window 1280 pixels wide. A script's error, or a request to the network, fails the test."""
+    opened, faults = browser.new_page(offline=True, viewport={"width": 1280, "height": 800}), []
+    opened.on("pageerror", faults.append)
+    opened.on(
+        "request", lambda asked: asked.url.startswith(("file:", "data:")) or faults.append(asked)
+    )
+    yield opened
+    opened.close()
+    assert not faults
 
 
 @pytest.fixture

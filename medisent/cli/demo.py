@@ -8,7 +8,6 @@ from typing import Any
 import medisent
 from medisent.apps.segmentation.model import Segmenter
 from medisent.apps.segmentation.sdnet.report import Pictures
-from medisent.apps.segmentation.writer import MaskWriter
 from medisent.cli.demo_report import write_demo_report
 from medisent.data.phantom import VENDORS, cine_phantom, write_phantoms
 from medisent.io.atomic import refuse_existing
@@ -27,7 +26,7 @@ def run_demo(folder: Path, overrides: dict[str, Any], *, device: str, overwrite:
     manifest = write_phantoms(data, subjects=SUBJECTS_PER_VENDOR)
     medisent.train("sdnet", manifest, run, "demo", overrides, device=device, overwrite=overwrite)
     model = medisent.load(run, device).needs(Segmenter)
-    MaskWriter(model, model.find([manifest]), masks, overwrite=overwrite).run()
+    model.writer_class()(model, model.find([manifest]), masks, overwrite=overwrite).run()
     evaluation = medisent.evaluate(manifest, masks=masks, output_dir=scored, overwrite=overwrite)
     scores, pictures = medisent.explain(model, manifest, explained, overwrite=overwrite)
     assert isinstance(pictures, Pictures)

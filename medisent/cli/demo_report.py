@@ -1,6 +1,6 @@
 """The demo's page, which joins the other reports."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +12,17 @@ from medisent.apps.segmentation.sdnet.report import (
     disentanglement_blocks,
     disentanglement_headline,
 )
-from medisent.reports.cases import CaseView
 from medisent.reports.drawing import panels, show
 from medisent.reports.evaluation import evaluation_blocks, evaluation_headline
 from medisent.reports.page import Block, write_page
 from medisent.reports.training import History, training_blocks
+from medisent.reports.viewer import Viewer
 
 
 def write_demo_report(
     path: Path,
     vendors: Mapping[str, np.ndarray],
-    evaluation: tuple[pd.DataFrame, pd.DataFrame, Sequence[CaseView]],
+    evaluation: tuple[pd.DataFrame, pd.DataFrame, Mapping[str, Viewer]],
     explanation: tuple[Mapping[str, Any], Pictures],
     history: History,
 ) -> None:
@@ -42,7 +42,9 @@ def write_demo_report(
             *disentanglement_blocks(*explanation),
             *training_blocks(history),
         ],
-        headline={"mean Dice on the unseen vendor": evaluation_headline(evaluation[1])["mean Dice"]}
+        headline={
+            "mean Dice on the unseen vendor": evaluation_headline(*evaluation[:2])["mean Dice"]
+        }
         | disentanglement_headline(explanation[0]),
         notices=[
             "These data are synthetic. The page shows how medisent works, and says nothing about "

@@ -17,7 +17,7 @@ from typer import Argument, Option
 
 import medisent
 from medisent import apps
-from medisent.cli import sharing
+from medisent.cli import measure, sharing
 from medisent.errors import MedisentError, MedisentWarning, SettingsError
 from medisent.tasks.commands import (
     Command,
@@ -120,26 +120,37 @@ def bundles(name: Annotated[str | None, Argument(metavar="[NAME]")] = None) -> N
 @app.command()
 def manifest(
     dataset: Annotated[
-        str, Argument(help="acdc, mnms, mnms2, mscmrseg, brats, decathlon, nnunet or folders.")
+        str,
+        Argument(
+            help="acdc, mnms, mnms2, mscmrseg, brats, decathlon, nnunet or folders; or results, "
+            "for a folder that `segment` wrote."
+        ),
     ],
-    folder: Annotated[Path, Argument(help="The unpacked data set.")],
+    folder: Annotated[Path, Argument(help="The unpacked data set, or the results folder.")],
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The CSV to write.")],
     classes: Annotated[str, Option(help="What label values mean, such as 'lv=1 myo=2'.")] = "",
     domain: Annotated[str, Option(help="The domain of every row.")] = "",
     modality: Annotated[str, Option(help="The modality of every row.")] = "",
     overwrite: Overwrite = False,
 ) -> None:
-    """Write the manifest of a public data set or a folder."""
+    """Write the manifest of a public data set, a folder of scans, or a results folder."""
     from medisent.data.importers.write import write_manifest
 
     given = {"classes": classes, "domain": domain, "modality": modality}
     columns = {name: text for name, text in given.items() if text}
-    rows, about = write_manifest(dataset, folder, output, columns=columns, overwrite=overwrite)
+    remarks = {}
+    if dataset.lower() == "results":
+        from medisent.results.training_manifest import write_results_manifest
+
+        rows = write_results_manifest(folder.expanduser(), output, columns, overwrite=overwrite)
+    else:
+        rows, about = write_manifest(dataset, folder, output, columns=columns, overwrite=overwrite)
+        remarks = {"Cite": about.citation, "Terms": about.terms, "Note": about.hint}
     subjects, labelled = {row["subject"] for row in rows}, sum(bool(row["label"]) for row in rows)
     typer.echo(
         f"Wrote {output}: {len(rows)} images of {len(subjects)} subjects, {labelled} labelled."
     )
-    for title, text in (("Cite", about.citation), ("Terms", about.terms), ("Note", about.hint)):
+    for title, text in remarks.items():
         if text:
             typer.echo(f"{title}: {text}.")
 
@@ -355,6 +366,7 @@ def _commands_of_apps() -> Iterator[Callable[..., None]]:
 
 for command in _commands_of_apps():
     app.command()(command)
+app.command()(measure.measure)
 app.command()(sharing.federate)
 app.command()(sharing.export)
 for registered in app.registered_commands:

@@ -1,5 +1,6 @@
 """Reading another tool's masks, or our own, from a folder."""
 
+import warnings
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
@@ -15,11 +16,15 @@ from medisent.data.classes import (
 from medisent.data.loading import RowReader
 from medisent.data.manifest import Row
 from medisent.data.segment_names import from_names, match_names, named_segments
-from medisent.errors import ImageError
+from medisent.errors import ImageError, MedisentWarning
 from medisent.evaluation.predictions import Pair, compare
 from medisent.io import formats
+from medisent.io.geometry import onto_grid
 from medisent.io.labels import read_label
-from medisent.io.volume import Volume
+from medisent.io.volume import Volume, voxel_digest
+from medisent.results.case import load_case
+from medisent.results.folder import ResultsFolder
+from medisent.results.record import Record
 from medisent.tasks.inputs import Input
 
 
@@ -27,12 +32,13 @@ class MaskFolder:
     """Masks named after their cases, or after their images.
 
     What a mask's values mean comes from the names in its own file; else from `classes`; and else
-    from its row of the manifest.
+    from its row of the manifest. In a results folder, a scan's own case counts, as corrected.
     """
 
     def __init__(self, folder: Path, classes: str | None, rows: list[Row]) -> None:
         if not folder.is_dir():
             raise ImageError(f"{folder}: no such folder. Give the folder that holds the masks.")
+        self.results = ResultsFolder(folder)
         self.folder, (self.classes, self.naming) = folder, parse_cell(classes or "")
         suffixes = formats.VOLUME_SUFFIX, formats.DICOM_SUFFIX, formats.PICTURE_SUFFIX
         files = [f for f in formats.list_files(folder) if any(s.search(f.name) for s in suffixes)]
@@ -59,8 +65,38 @@ class MaskFolder:
         by_image = not files and len(self.images[stem]) == 1
         return self.files.get(stem, []) if by_image else files, by_image
 
+    def _record(self, row: Row, whole: Volume) -> Record | None:
+        """In a results folder, a scan's case may have a longer name than its row has."""
+        if not self.results.records:
+            return None
+        for scan in (whole, *([] if row.frame is None else [whole.at(row.frame)])):
+            for record in self.results.cases_of(voxel_digest(scan), scan):
+                return record
+        named = self.results.records.get(row.case)
+        if named and named.scan:
+            message = (
+                f"The mask {named.name} was made from another scan than the manifest's image of "
+                "that case. Check that both show the same subject."
+            )
+            warnings.warn(message, MedisentWarning, stacklevel=1)
+        return named if named and named.prediction else None
+
+    def _current(self, record: Record, row: Row, whole: Volume) -> tuple[Volume, ClassValues]:
+        """Return a case's mask with its corrections, wherever those were saved."""
+        case = load_case(self.results, record)
+        mask = case.mask.at(row.frame or 0)
+        source = self.folder / record.mask_file
+        array = onto_grid(mask.array, mask.affine, whole.array.shape, whole.affine, source=source)
+        mask = replace(mask, array=array, affine=whole.affine, classes={})
+        if case.prediction and not case.corrected:
+            made = case.prediction
+            mask = replace(mask, flags=tuple(made.flags or ()), checks=made.checks)
+        return mask, {name: (value,) for name, value in record.classes.items()}
+
     def read(self, row: Row, whole: Volume) -> tuple[Volume, ClassValues]:
         """Return a row's 3D mask and its classes, given the row's image with all its frames."""
+        if not self.classes and (record := self._record(row, whole)):
+            return self._current(record, row, whole)
         files, by_image = self._candidates(row)
         if len(files) != 1:
             raise ImageError(

@@ -2,7 +2,7 @@
 
 import pkgutil
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from medisent.data.manifest import Row
 from medisent.engine.ranks import ALONE, Ranks
 from medisent.errors import MedisentError
 from medisent.metrics.segmentation import check_tolerance
-from medisent.reports.cases import CaseView
+from medisent.reports.viewer import Viewer
 from medisent.tasks.batch import Failures
 from medisent.tasks.inputs import Input
 
@@ -24,6 +24,7 @@ class EvaluationRequest:
     Attributes:
         rows: The whole manifest. Baselines and classifiers may learn from its other subjects.
         judge: A separately trained segmentor, as a loaded model.
+        scored: Names the model or the folder of masks, for the report.
     """
 
     inputs: Sequence[Input]
@@ -34,6 +35,7 @@ class EvaluationRequest:
     judge: Any = None
     notices: Sequence[str] = ()
     ranks: Ranks = ALONE
+    scored: str = ""
 
     def __post_init__(self) -> None:
         check_tolerance(self.tolerance_mm)
@@ -54,13 +56,13 @@ class Evaluation:
         flags: For masks that were checked, a row for each case, as in `flags.csv`.
         uncertainty: For a model that segments, a row for each case, as in `uncertainty.csv`.
         notices: What a reader of the scores must know, such as who was left out.
-        views: Internal: slices of the best, median and worst case, if a report was written.
+        views: Internal: the best, median and worst case by their titles, if a report was written.
     """
 
     scores: pd.DataFrame
     summary: pd.DataFrame
     failures: Failures
-    views: list[CaseView] = field(default_factory=list, repr=False)
+    views: dict[str, Viewer] = field(default_factory=dict, repr=False)
     synthesis: pd.DataFrame | None = None
     leakage: dict[str, float] = field(default_factory=dict)
     measures: pd.DataFrame | None = None
@@ -90,4 +92,6 @@ def evaluate_model(model: Any, request: EvaluationRequest) -> Evaluation:
             f"A {model.settings.bundle.name} run needs no --judge, which is for a --model that "
             "makes scans. Leave it out."
         )
-    return pkgutil.resolve_name(model.EVALUATION)(model, request)
+    return pkgutil.resolve_name(model.EVALUATION)(
+        model, replace(request, scored=f"the model {model.name}")
+    )

@@ -4,6 +4,7 @@ import logging
 import math
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -21,9 +22,14 @@ from medisent.io.tables import write_table
 from medisent.io.volume import PICTURE, voxel_ml
 from medisent.metrics.lesions import count_lesions
 from medisent.metrics.segmentation import segmentation_scores
-from medisent.reports.cases import CaseView, case_view
-from medisent.reports.evaluation import write_evaluation_report
+from medisent.reports.evaluation import (
+    REPORT_CHARACTERS,
+    remove_case_pages,
+    write_case_page,
+    write_evaluation_report,
+)
 from medisent.reports.page import Block
+from medisent.reports.viewer import MOST_CHARACTERS, Viewer, viewer_of
 from medisent.tasks.batch import for_each, refuse_if_all_failed
 from medisent.tasks.inputs import Input
 
@@ -77,12 +83,17 @@ def score_masks(
             names = [*Evaluation(pd.DataFrame(), pd.DataFrame(), {}).tables(), "report.html"]
             refuse_existing(*map(folder.joinpath, names), overwrite=request.overwrite)
             make_folder(folder)
+            if request.ranks.rank == 0:
+                remove_case_pages(folder)
     reader = reader or RowReader()
 
     def score(scan: Input) -> tuple[list[dict[str, Any]], list[Any], bool]:
         pair = predict(scan, reader)
         observed = [supplement.observe(scan.row, pair) for supplement in supplements]
-        return _records(scan.row, pair, request.tolerance_mm), observed, pair.is_sparse
+        records = _records(scan.row, pair, request.tolerance_mm)
+        if folder:
+            write_case_page(folder, records, _viewer(pair), pair.mask.flags)
+        return records, observed, pair.is_sparse
 
     scored, failures = for_each(list(labelled.values()), score, "Scoring", request.ranks)
     refuse_if_all_failed(failures, len(labelled))
@@ -99,8 +110,8 @@ def score_masks(
             result = supplement.complete(result, scans, observed)
         if folder:
             for case, title in best_to_worst(scores).items():
-                result.views.append(view_case(title, predict(labelled[case], reader)))
-            _write(result, folder, request.tolerance_mm, supplements)
+                result.views[title] = _viewer(predict(labelled[case], reader), REPORT_CHARACTERS)
+            _write(result, folder, request, supplements)
         return result
 
     return request.ranks.first(conclude)
@@ -123,7 +134,7 @@ def _records(row: Row, pair: Pair, tolerance_mm: float) -> list[dict[str, Any]]:
 
 
 def _write(
-    result: Evaluation, folder: Path, tolerance_mm: float, supplements: Sequence[Supplement]
+    result: Evaluation, folder: Path, request: EvaluationRequest, supplements: Sequence[Supplement]
 ) -> None:
     for name, table in result.tables().items():
         if table is None:
@@ -142,11 +153,12 @@ def _write(
         result.summary,
         result.views,
         result.failures,
-        tolerance_mm,
+        request.tolerance_mm,
         first,
         last,
         notices=result.notices,
         figures=figures,
+        protocol=_protocol(request),
     )
     overall = result.summary.set_index(["domain", "class"]).sort_index().loc[ALL, "dice"]
     means = ", ".join(f"{name} {value:.3f}" for name, value in overall.items())
@@ -166,7 +178,22 @@ def best_to_worst(scores: pd.DataFrame) -> dict[str, str]:
     return titles
 
 
-def view_case(title: str, pair: Pair) -> CaseView:
-    """Return slices of a scan with its reference and prediction."""
-    uncertainty = pair.certainty.uncertainty if pair.certainty else None
-    return case_view(title, pair.image, pair.reference, pair.prediction, pair.names, uncertainty)
+def _protocol(request: EvaluationRequest) -> str:
+    """Say what was scored, on which manifest and which of its splits."""
+    rows = [scan.row for scan in request.inputs if scan.is_labelled]
+    manifests = dict.fromkeys(Path(row.place.rpartition(", row ")[0]).name for row in rows)
+    splits = " and ".join(sorted({row.split or "unmarked" for row in rows}))
+    return f"Scores of {request.scored or 'the masks'} on {', '.join(manifests)}. Split: {splits}."
+
+
+def _viewer(pair: Pair, most_characters: int = MOST_CHARACTERS) -> Viewer:
+    """Return a scan with its prediction and its reference, opening where they differ most."""
+    classes = {name: value for value, name in enumerate(pair.names, 1)}
+    arrays = {"Prediction": pair.prediction, "Reference": pair.reference}
+    return viewer_of(
+        {"scan": pair.image},
+        {title: replace(pair.image, array=a, classes=classes) for title, a in arrays.items()},
+        uncertainty=pair.certainty.uncertainty if pair.certainty else None,
+        focus=pair.prediction != pair.reference.clip(0),
+        most_characters=most_characters,
+    )

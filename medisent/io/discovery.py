@@ -3,12 +3,13 @@
 import logging
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from medisent.errors import ImageError
 from medisent.io import archives, formats
+from medisent.io.names import is_generic, telling_name
 from medisent.io.nifti import read_note
 from medisent.io.read import read_volume
 from medisent.io.series import Series
@@ -28,6 +29,9 @@ FOREIGN_SUFFIX = re.compile(
     r"\.(tar|tgz|tar\.\w+|7z|rar|iso|mgz|mgh|mnc|par|head|gipl|vtk|img|(nii|dcm|nrrd|mha)\.(gz|bz2|xz|zst))$",
     re.IGNORECASE,
 )
+#: Folders that hold many people's exams, and folders that stand for a single exam.
+COHORT_NAME = re.compile(r"cohort|data(set)?|exams|patients|scans|subjects", re.IGNORECASE)
+EXAM_NAME = re.compile(rf"exam|scan|{COHORT_NAME.pattern}", re.IGNORECASE)
 NAMED = 5
 
 
@@ -66,16 +70,23 @@ def find_scans(folder: Path, *, series: Series, skip: Path | None = None) -> lis
     for file in files:
         kinds[_kind(file)].append(file)
     labels = labels_among(kinds["volume"] + kinds["picture"], folder)
-    found = [Found(formats.stem(file), file) for file in kinds["volume"] if file not in labels]
+    found = [_file_in(folder, file) for file in kinds["volume"] if file not in labels]
     found += _dicom(folder, kinds["other"], series) if kinds["other"] else []
     found += [scan for archive in kinds["zip"] for scan in _in_zip(archive, series)]
     pictures = [file for file in kinds["picture"] if file not in labels]
     if found:  # beside other scans they are previews, or a viewer's icons
         _say_passed_over(folder, pictures, "pictures (name them, to have them read)")
     else:
-        found = [Found(formats.stem(file), file) for file in pictures]
+        found = [_file_in(folder, file) for file in pictures]
     _say_passed_over(folder, sorted(labels), "label files")
     return found + [Found(file.name.partition(".")[0], file) for file in kinds["foreign"]]
+
+
+def _file_in(folder: Path, file: Path) -> Found:
+    """`cohort/P1/t1.nii` is `P1_t1`, whether or not the cohort has a second person yet."""
+    return Found(
+        telling_name(formats.stem(file), file, len(file.relative_to(folder).parts) - 1), file
+    )
 
 
 def _kind(file: Path) -> str:
@@ -143,16 +154,16 @@ def _dicom(folder: Path, files: list[Path], series: Series) -> list[Found]:
     for frame in frames:
         if not frame.series_uid:
             around = [study for study, home in homes.items() if frame.path.is_relative_to(home)]
-            for study in around or [hash(frame.path.parent)]:
+            for study in around or [hash(_broken_exam(frame.path, folder, homes.values()))]:
                 studies[study].append(frame)
 
     places = {
-        study: Scan(study_frames).folder if len(studies) > 1 else folder
+        study: _place(Scan(study_frames).folder, folder, is_alone=len(studies) == 1)
         for study, study_frames in studies.items()
     }
     found, sharing = [], Counter(places.values())
     for study, study_frames in studies.items():
-        name = formats.stem(place := places[study])
+        name = _study_name(place := places[study], folder)
         if sharing[place] > 1:  # only their files tell these studies apart
             name += f"_{formats.stem(min(frame.path for frame in study_frames))}"
         try:
@@ -167,3 +178,28 @@ def _dicom(folder: Path, files: list[Path], series: Series) -> list[Found]:
         else:
             found += [Found(name + f"_series{s.key}" * (len(chosen) > 1), place, s) for s in chosen]
     return found
+
+
+def _broken_exam(file: Path, folder: Path, homes: Iterable[Path]) -> Path:
+    """Return the folder of an exam with no readable header. Its series may have a folder each."""
+    above = file.parent.parent
+    is_one_exam = above.is_relative_to(folder) and not is_generic(above.name)
+    has_others = any(home.is_relative_to(above) for home in homes)
+    return above if is_one_exam and not has_others else file.parent
+
+
+def _place(home: Path, folder: Path, *, is_alone: bool) -> Path:
+    """Return a study's own folder; or the searched one, if that is the exam and not a cohort."""
+    below = home.relative_to(folder).parts if home.is_relative_to(folder) else ()
+    is_cohort = (
+        below
+        and not is_generic(below[0])
+        and (is_generic(below[-1]) or COHORT_NAME.fullmatch(folder.absolute().name))
+    )
+    return folder if is_alone and not is_cohort else home
+
+
+def _study_name(place: Path, folder: Path) -> str:
+    """`P1/cine` is `P1_cine`. A folder such as `exam`, given by itself, keeps its name."""
+    name = formats.stem(place)
+    return name if place == folder and EXAM_NAME.fullmatch(name) else telling_name(name, place)

@@ -4,8 +4,52 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+
+#: Words that say what kind of scan or folder something is, and not whose.
+_GENERIC_WORD = (
+    "cine|sax?|la|lax|lge|short|axis|stack|t1w?|t1ce|t2w?|flair|dwi|adc|pd|ct|pet|pt|mri?|us|4d|3d"
+    "|dicom|dcm|nifti|images?|img|imaging|scans?|series|se|study|st|exams?|anat|raw|data|dataset"
+    "|cohort|patients|subjects|seg|segmentation|masks?|labels?|gt|pred|prediction"
+)
+_GENERIC = re.compile(rf"(?:(?:{_GENERIC_WORD})(?:[ _.-]+|\Z)|(?:series|se|st)[ _-]?\d+\Z)+", re.I)
+LONGEST_NAME = 200
+
+
+def is_generic(name: str) -> bool:
+    """Return whether a name would fit anyone's scan.
+
+    Example:
+        >>> [is_generic(name) for name in ("cine_SAX", "series3", "P1_cine", "001")]
+        [True, True, False, False]
+    """
+    return bool(_GENERIC.fullmatch(name))
+
+
+def longer_names(name: str, path: Path) -> Iterator[str]:
+    """Yield a name with more and more of its path's folders in front."""
+    folders = Path(os.path.abspath(path)).parent.parts[1:]
+    for folder in reversed(folders):
+        if not name.startswith(f"{folder}_"):
+            yield (name := f"{folder.lstrip('.')}_{name}"[-LONGEST_NAME:])
+
+
+def telling_name(name: str, path: Path, depth: int = 3) -> str:
+    """Return a generic name with the nearest folder that tells people apart in front.
+
+    Args:
+        name: Of the file or folder at `path`.
+        path: Where it lies.
+        depth: How many of the folders above it may be looked at.
+
+    Example:
+        >>> telling_name("cine", Path("P1/dicom/cine")), telling_name("P1", Path("cohort/P1"))
+        ('P1_cine', 'P1')
+    """
+    folders = Path(os.path.abspath(path)).parent.parts[:0:-1][:depth] if is_generic(name) else ()
+    telling = (f"{folder.lstrip('.')}_{name}" for folder in folders if not is_generic(folder))
+    return next(telling, name)[-LONGEST_NAME:]
 
 
 def unique_names(wanted: Sequence[tuple[str, Path]], *, taken: Iterable[str] = ()) -> list[str]:
@@ -28,7 +72,7 @@ def unique_names(wanted: Sequence[tuple[str, Path]], *, taken: Iterable[str] = (
             while len({parts[-depth:] for parts in distinct}) < len(distinct):
                 depth += 1
             for index in indices:
-                names[index] = "_".join([*folders[index][-depth:], names[index]])[-200:]
+                names[index] = "_".join([*folders[index][-depth:], names[index]])[-LONGEST_NAME:]
     used, counts = reserved | {name.casefold() for name in names}, Counter[str](reserved)
     for index, name in enumerate(names):
         counts[name.casefold()] += 1

@@ -28,7 +28,8 @@ HEADER_WITHIN = 50
 UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")
 #: What Excel and Notepad write, by the language of Windows.
 CODE_PAGES = (*(f"cp{n}" for n in range(1250, 1257)), "cp932", "cp949", "big5", "gb18030")
-FORMULA = re.compile(r"[=+\-@\t\r]")
+#: What a spreadsheet would run: these signs first, unless all that follows is a number.
+FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.,]*(?:[eE][+-]?\d+)? ?%?\Z)")
 
 
 class Table(NamedTuple):
@@ -186,9 +187,7 @@ def _table(columns: list[str], lines: Iterator[tuple[int, list[str]]], path: Pat
             )
         padded = [*cells, *[""] * len(columns)]
         rows[number] = {
-            name: cell[1:] if cell[:1] == "'" and FORMULA.match(cell, 1) else cell
-            for name, cell in zip(columns, padded, strict=False)
-            if name
+            name: without_quote(cell) for name, cell in zip(columns, padded, strict=False) if name
         }
         if len(rows) > limits.MAX_ROWS:
             raise ManifestError(
@@ -200,6 +199,11 @@ def _table(columns: list[str], lines: Iterator[tuple[int, list[str]]], path: Pat
 def inert(cell: Any) -> Any:
     """Put a quote before text that a spreadsheet would run as a formula."""
     return f"'{cell}" if isinstance(cell, str) and FORMULA.match(cell) else cell
+
+
+def without_quote(cell: str) -> str:
+    """Undo `inert`. A quote before a negative number goes too."""
+    return cell[1:] if re.match(r"'[=+\-@\t\r]", cell) else cell
 
 
 def write_csv(path: Path, columns: Iterable[str], rows: Iterable[Iterable[Any]]) -> None:

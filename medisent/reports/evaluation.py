@@ -1,16 +1,17 @@
-"""The report of an evaluation: means, the spread over cases, and three cases with contours."""
+"""The report of an evaluation: means, the spread over cases, and a page for each case."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
 from medisent.io.colours import colour
-from medisent.reports.cases import CaseView, draw_case
 from medisent.reports.drawing import literal, panels, tidy
-from medisent.reports.page import Block, write_page
+from medisent.reports.page import Block, Cell, is_page, write_page
+from medisent.reports.viewer import Viewer
 
 HEADINGS = {
     "domain": "Domain", "class": "Class", "cases": "Cases", "dice": "Dice", "hd_mm": "HD, mm",
@@ -21,6 +22,18 @@ LESIONS = {
     "lesions_found": "Found", "lesions_missed": "Missed", "lesions_false": "False",
     "lesion_f1": "F1", "volume_bias_ml": "Volume bias, mL", "volume_error_ml": "Volume error, mL",
 }  # fmt: skip
+#: The folder of the cases' pages, and the size of each of the three viewers in the report itself.
+CASES, REPORT_CHARACTERS = "cases", 1_100_000
+#: The scores of each case that its page and the table of all cases show, with their decimals.
+OF_A_CASE = {
+    "dice": ("Dice", 3), "hd95_mm": ("HD95, mm", 1), "assd_mm": ("ASSD, mm", 1),
+    "surface_dice": ("Surface Dice", 3), "volume_ml": ("Predicted, mL", 1),
+    "reference_ml": ("Reference, mL", 1),
+}  # fmt: skip
+ABOUT_SPREAD = (
+    "A dot is a case, and a bar is the mean. A cross at the right edge is a case in which one "
+    "mask is empty, so that the distance is infinite."
+)
 ABOUT_LESIONS = (
     "A lesion is a 26-connected piece of a class, and is found if the mask has a voxel of it. The "
     "bias is the mean of the mask's volume less the label's, and the error its mean size."
@@ -28,7 +41,7 @@ ABOUT_LESIONS = (
 
 
 def evaluation_blocks(
-    scores: pd.DataFrame, summary: pd.DataFrame, views: Sequence[CaseView], tolerance_mm: float
+    scores: pd.DataFrame, summary: pd.DataFrame, views: Mapping[str, Viewer], tolerance_mm: float
 ) -> list[Block]:
     """Return the table, the plots and the cases."""
     text = (
@@ -40,8 +53,8 @@ def evaluation_blocks(
     return [
         Block("Scores", text, table=table),
         Block("Lesions and volumes", ABOUT_LESIONS, table=lesion_table(summary, "domain", "class")),
-        Block("Each case", "A dot is a case, and a bar is the mean.", _spread(scores)),
-        *(Block(view.title, figure=draw_case(view)) for view in views),
+        Block("Each case", ABOUT_SPREAD, _spread(scores)),
+        *(Block(title, viewer=viewer) for title, viewer in views.items()),
     ]
 
 
@@ -64,27 +77,69 @@ def _spread(scores: pd.DataFrame) -> Figure:
                 plot.scatter(values, place + jitter, 14, colour(classes.index(name)), alpha=0.8)
                 if np.isfinite(mean := group[measure].mean()):
                     plot.vlines(mean, place - 0.35, place + 0.35, "black")
+            if missed := int(np.isinf(group[measure]).sum()):
+                jitter = np.linspace(-0.2, 0.2, missed + 2)[1:-1]
+                edge = {"transform": plot.get_yaxis_transform(), "clip_on": False, "marker": "x"}
+                plot.scatter([1] * missed, place + jitter, 40, colour(5), **edge)
+        plot.margins(x=0.08)
         plot.set_yticks(range(len(groups)), [literal(" ".join(key).strip()) for key, _ in groups])
         plot.set_ylim(len(groups) - 0.5, -0.5)
         tidy(plot, HEADINGS[measure])
     return figure
 
 
-def evaluation_headline(summary: pd.DataFrame) -> dict[str, object]:
-    """Return the figures over all domains and classes."""
+def evaluation_headline(scores: pd.DataFrame, summary: pd.DataFrame) -> dict[str, object]:
+    """Return the figures over all domains and classes. Empty masks are counted beside the mean."""
     overall = summary[summary["class"] == "all"].iloc[0]
-    return {
-        "mean Dice": float(overall["dice"]),
-        "mean HD95, mm": float(overall["hd95_mm"]),
-        "cases": int(overall["cases"]),
-    }
+    distances = {"mean HD95, mm": float(overall["hd95_mm"])}
+    if missed := int(overall["one_empty"]):
+        finite = scores[np.isfinite(scores["hd95_mm"])].groupby("class")["hd95_mm"].mean()
+        distances = {
+            "mean HD95 where neither mask is empty, mm": float(finite.mean()),
+            "structures missed or invented": missed,
+        }
+    return {"mean Dice": float(overall["dice"]), **distances, "cases": int(overall["cases"])}
+
+
+def _all_cases(scores: pd.DataFrame) -> Block:
+    """Return a row for each case, with the means of its classes' scores, and the worst first."""
+    by_case = scores.groupby("case", sort=False)
+    means = by_case[list(OF_A_CASE)].mean().sort_values("dice")
+    volumes = [name for name in OF_A_CASE if name.endswith("_ml")]
+    means[volumes] = by_case[volumes].sum(min_count=1)
+    domains = by_case["domain"].first()
+    rows: list[list[Any]] = [["Case", "Domain", *(title for title, _ in OF_A_CASE.values())]]
+    for case, row in means.iterrows():
+        numbers = (Cell.number(row[name], places) for name, (_, places) in OF_A_CASE.items())
+        rows.append([Cell(case, link=f"{CASES}/{case}.html"), Cell(domains[case]), *numbers])
+    text = "Scores are means over the classes, and volumes are sums. Click a heading to sort."
+    return Block("All cases", text, table=rows, sortable=True)
+
+
+def write_case_page(
+    folder: Path, scores: Sequence[Mapping[str, Any]], viewer: Viewer, flags: Sequence[str]
+) -> None:
+    """Write the page of one case, given its rows of `scores.csv`."""
+    table: list[list[Any]] = [["Class", *(title for title, _ in OF_A_CASE.values())]]
+    table += [[row["class"], *(float(row[name]) for name in OF_A_CASE)] for row in scores]
+    case, blocks = scores[0]["case"], [Block("", viewer=viewer), Block("Scores", table=table)]
+    links = {"All cases": "../report.html#all-cases"}
+    write_page(
+        folder / CASES / f"{case}.html", case, blocks, headline={}, notices=flags, links=links
+    )
+
+
+def remove_case_pages(folder: Path) -> None:
+    """Remove the pages of an earlier evaluation's cases."""
+    for page in filter(is_page, folder.glob(f"{CASES}/*.html")):
+        page.unlink()
 
 
 def write_evaluation_report(
     path: Path,
     scores: pd.DataFrame,
     summary: pd.DataFrame,
-    views: Sequence[CaseView],
+    views: Mapping[str, Viewer],
     failures: Mapping[str, str],
     tolerance_mm: float,
     first: Sequence[Block] = (),
@@ -92,12 +147,19 @@ def write_evaluation_report(
     *,
     notices: Sequence[str],
     figures: Mapping[str, object],
+    protocol: str,
 ) -> None:
     """Write the page, with any further headline `figures`. Failed cases stand at its top."""
     write_page(
         path,
         "Evaluation",
-        [*first, *evaluation_blocks(scores, summary, views, tolerance_mm), *last],
-        headline=evaluation_headline(summary) | dict(figures),
+        [
+            Block("What was scored", protocol),
+            *first,
+            *evaluation_blocks(scores, summary, views, tolerance_mm),
+            _all_cases(scores),
+            *last,
+        ],
+        headline=evaluation_headline(scores, summary) | dict(figures),
         notices=[*notices, *(f"{case} is in no score: {why}" for case, why in failures.items())],
     )

@@ -3,7 +3,7 @@
 import base64
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -78,22 +78,24 @@ def _data_url(figure: "Figure") -> str:
     return "data:image/png;base64," + base64.b64encode(stream.getvalue()).decode()
 
 
-def fill(template: str, package: str | None = None, /, **values: Any) -> str:
-    """Fill in one of `templates/`, here or in another package, escaping the values."""
-    return _environment(package or __package__).get_template(template).render(values)
+def fill(template: str, /, *packages: str | None, **values: Any) -> str:
+    """Fill in one of `templates/`, of these packages or of this one, escaping the values."""
+    return (
+        _environment(*filter(None, (*packages, __package__))).get_template(template).render(values)
+    )
 
 
 @cache
-def _environment(package: str) -> jinja2.Environment:
+def _environment(*packages: str) -> jinja2.Environment:
     environment = jinja2.Environment(
-        loader=jinja2.ChoiceLoader(list(map(jinja2.PackageLoader, (package, __package__)))),
+        loader=jinja2.ChoiceLoader(list(map(jinja2.PackageLoader, packages))),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,
     )
     environment.filters.update(shown=shown, data_url=_data_url)
-    environment.globals.update(has_viewer=False)
+    environment.globals.update(has_viewer=False, links=None)
     return environment
 
 
@@ -109,7 +111,10 @@ def write_page(
     *,
     headline: dict[str, Any],
     notices: Sequence[str] = (),
+    links: Mapping[str, str] | None = None,
 ) -> None:
-    """Write a page: its notices, a few large figures, and then the blocks."""
+    """Write a page: links by their titles, notices, a few large figures, and then the blocks."""
     values = {"title": title, "blocks": blocks, "headline": headline, "notices": notices}
-    write_text(path, fill("page.html", has_viewer=any(b.viewer for b in blocks), **values))
+    write_text(
+        path, fill("page.html", links=links, has_viewer=any(b.viewer for b in blocks), **values)
+    )

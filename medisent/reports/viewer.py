@@ -271,5 +271,5 @@ def _thumbnail(
         tints = np.array([rgb(index - 1) for index in range(int(shown.max()) + 1)])[shown]
         pixels = np.where(shown[..., None] > 0, 0.45 * pixels + 0.55 * tints, pixels)
     pixels = pixels if plane["axes"][0] == 0 else pixels.swapaxes(0, 1)
-    pixels = np.flip(pixels, [1 - n for n, is_flipped in enumerate(plane["flips"]) if is_flipped])
+    pixels = np.flip(pixels, tuple(1 - n for n, is_on in enumerate(plane["flips"]) if is_on))
     return _jpeg(Image.fromarray(pixels.astype(np.uint8)), 70)

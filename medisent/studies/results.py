@@ -15,10 +15,10 @@ from medisent.data.loading import RowReader
 from medisent.errors import ImageError, MedisentError
 from medisent.evaluation.masks import MaskFolder
 from medisent.evaluation.request import EvaluationRequest
-from medisent.evaluation.scoring import IDENTITY, score_masks, view_case
+from medisent.evaluation.scoring import IDENTITY, score_masks
 from medisent.io.names import without_folders
 from medisent.io.tables import write_table
-from medisent.reports.cases import CaseView
+from medisent.reports.cases import CaseView, case_view
 from medisent.reports.study import StudyResults, write_study_report
 from medisent.studies import comparison
 from medisent.studies.design import Design
@@ -159,5 +159,6 @@ def _worst_views(scores: pd.DataFrame, runs: Sequence[Run], folder: Path) -> lis
         (row,) = (row for row in run.fold.tests if row.case == case)
         title = f"Worst of {run_keys[0]}: {case} ({row.domain}), Dice {means[*run_keys, case]:.3f}"
         with noting_failure(case, {}):  # a mask that was deleted since costs only its picture
-            views.append(view_case(title, mask_folder(run, folder).predict(Input(row), reader)))
+            pair = mask_folder(run, folder).predict(Input(row), reader)
+            views.append(case_view(title, pair.image, pair.reference, pair.prediction, pair.names))
     return views

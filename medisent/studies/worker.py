@@ -19,13 +19,13 @@ from medisent.apps.segmentation.adaptation import with_reestimated_norms
 from medisent.apps.segmentation.cleaning import Gains, cleanup_gains
 from medisent.apps.segmentation.codes import code_scores
 from medisent.apps.segmentation.model import Segmenter
-from medisent.apps.segmentation.writer import MaskWriter
 from medisent.bundle import runs
 from medisent.bundle.launch import train_run
 from medisent.data.classes import ClassValues
 from medisent.data.loading import RowReader
 from medisent.data.manifest import Row, read_manifest
 from medisent.data.orientation import Orientation
+from medisent.engine.ranks import ALONE
 from medisent.errors import MedisentError, RunError
 from medisent.evaluation.masks import MaskFolder
 from medisent.evaluation.predictions import compare
@@ -33,6 +33,7 @@ from medisent.evaluation.request import EvaluationRequest, evaluate_model
 from medisent.evaluation.scoring import score_masks
 from medisent.io.atomic import write_json
 from medisent.studies.schedule import JOB, RESULT
+from medisent.tasks.batch import Failures, for_each, refuse_if_all_failed
 from medisent.tasks.inputs import Input
 from medisent.tasks.loading import load
 from medisent.tasks.transforms import ToMaskd
@@ -83,7 +84,7 @@ def _score_masks(
     for _, group in itertools.groupby(inputs, lambda scan: scan.row.domain):
         scans = list(group)
         adapted = with_reestimated_norms(model, scans) if job["adapt_norm"] else model
-        failures |= MaskWriter(adapted, scans, masks, overwrite=True).run()
+        failures |= _write_masks(adapted, scans, masks)
     inputs = [scan for scan in inputs if scan.row.case not in failures]
     request = EvaluationRequest(inputs, tolerance_mm=job["tolerance_mm"])
     scored = score_masks(request, MaskFolder(masks, None, rows).predict)
@@ -93,6 +94,19 @@ def _score_masks(
         "codes": code_scores(model, inputs) if job["trains"] else {},
         "cleanup": _cleanup_gains(model, inputs) if job.get("cleanup") else [],
     }
+
+
+def _write_masks(model: Segmenter, scans: list[Input], folder: Path) -> Failures:
+    """A study's masks are only scored, so they get no records, copies of scans or pages."""
+    reader = RowReader(model.series)
+
+    def write(scan: Input) -> None:
+        mask = model.segment(scan.read(reader), modality=scan.row.modality)
+        mask.save(folder / f"{scan.row.case}.nii.gz", overwrite=True)
+
+    failures = for_each(scans, write, "Segmenting", ALONE)[1]
+    refuse_if_all_failed(failures, len(scans))
+    return failures
 
 
 def _cleanup_gains(model: Segmenter, inputs: list[Input]) -> list[Gains]:

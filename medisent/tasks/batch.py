@@ -31,6 +31,8 @@ class Writer(ABC):
     TITLE: ClassVar[str]
     #: The most scans that its report shows.
     SHOWN: ClassVar[int] = 8
+    #: Whether `conclude` runs, to record the failures, also if no scan gave an output.
+    RECORDS_FAILURES: ClassVar[bool] = False
 
     model: Any
     inputs: Sequence[Input]
@@ -70,8 +72,9 @@ class Writer(ABC):
             self.check()
             make_folder(self.folder)
         results, failures = for_each(self.inputs, self.write, self.TITLE, ranks, self.at_once)
+        if results or self.RECORDS_FAILURES:
+            further = ranks.first(lambda: self.conclude(results, failures))
         refuse_if_all_failed(failures, len(self.inputs))
-        further = ranks.first(lambda: self.conclude(results, failures))
         return failures | (further or {})
 
 

@@ -104,7 +104,7 @@ def test_a_missing_mask_is_listed_and_users_text_stays_text(scored, tmp_path):
     with pytest.warns(MedisentWarning, match="1 cases could not be scored"):
         result = scored(cases, {"domain": domain}, output_dir=tmp_path / "out")
     page = (tmp_path / "out/report.html").read_text()
-    assert (list(result.failures), "b is in no score" in page, "<script" in page) == (
+    assert (list(result.failures), "b is in no score" in page, "<script>$" in page) == (
         ["b"],
         True,
         False,
@@ -123,7 +123,7 @@ def test_a_model_and_its_masks_score_alike(cli, run, blobs, tmp_path):
     assert {row["case"] for row in scores} == {"s5", "s6", "s7"}
     assert {row["domain"] for row in read_rows(tmp_path / "a/summary.csv")} == {"all", "a", "b"}
     page = (tmp_path / "a/report.html").read_text()
-    assert all(f"<h2>{rank}: s" in page for rank in ("Best", "Median", "Worst"))
+    assert all(f">{rank}: s" in page for rank in ("Best", "Median", "Worst"))
     assert set(re.findall(r'(?:src|href)="(\w+)', page)) == {"data"}
 
 

@@ -142,7 +142,7 @@ def test_a_batch_reads_or_lists_whatever_looks_like_a_scan_and_no_label(tmp_path
         (tmp_path / name).write_bytes(b"something else")
     with caplog.at_level(logging.INFO, "medisent"):
         found = {scan.name: scan for scan in find_scans(tmp_path, series=None)}
-    assert set(found) == {"a", "imaging", "brain", "more", "alone"}
+    assert set(found) == {"a", "p_imaging", "brain", "more", "alone"}
     assert "preview.png" in caplog.text
     with pytest.raises(MedisentError, match="Unpack it"):
         found["more"].read()

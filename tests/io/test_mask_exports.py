@@ -1,5 +1,7 @@
 """Masks for other programs, read back by ours and by theirs."""
 
+import shutil
+import subprocess
 from dataclasses import replace
 
 import highdicom
@@ -14,9 +16,9 @@ from PIL import Image
 from scipy import ndimage
 
 from medisent import Volume, read_label, read_volume, write_seg
-from medisent.apps.segmentation import exports
 from medisent.io.colours import rgb
 from medisent.io.dicom.rtstruct_write import write_rtstruct
+from medisent.io.dicom.seg_write import series_segs
 from medisent.io.slicer import write_seg_nrrd
 from tests import label_files as files
 from tests.dicom_files import export, images
@@ -81,18 +83,36 @@ def test_a_cine_of_many_series_also_gets_a_seg_for_each(tmp_path):
         export(tmp_path / "scan", images(np.stack([SCAN] * 2, -1), files.AFFINE, per_slice=True))
     )
     mask = replace(cine, array=np.stack([0 * TRUTH, TRUTH], -1), classes=CLASSES)
-    path = mask.save(tmp_path / "a.nii.gz")
-    for _ in range(2):  # the second time, all is there and is found to be right
-        exports.write_exports(path, mask, cine, exports.ENDINGS[:3], {"ES": 1})
-    parts = sorted(tmp_path.glob("a.ES.seg-by-series/*.dcm"))
+    writers = series_segs(mask.at(1), description="", algorithm="MANUAL", is_heart=True)
+    parts = [tmp_path / name for name in writers]
+    for path in parts:
+        writers[path.name](path)
     referenced = [pydicom.dcmread(part).ReferencedSeriesSequence for part in parts]
     assert [[series.SeriesInstanceUID for series in of_part] for of_part in referenced] == [
         [frames[1].series_uid] for frames in cine.header.frames
     ]
     np.testing.assert_array_equal(sum(read_label(part, like=cine).array for part in parts), TRUTH)
-    assert read_label(tmp_path / "a.ES.rtstruct.dcm", like=cine).frame == 1
-    exports.remove_exports(path, 2)
-    assert sorted(file.name for file in tmp_path.iterdir()) == ["a.nii.gz", "scan"]
+
+
+@pytest.mark.parametrize(
+    ("classes", "meaning"),
+    [(CLASSES, "Left ventricle"), ({"lv": 1, "rv": 2, "thalamus": 3}, "Tissue")],
+)
+def test_a_drawn_mask_is_manual_and_lv_is_a_ventricle_only_in_a_heart(tmp_path, classes, meaning):
+    path = write_seg(replace(mask_of(tmp_path / "scan"), classes=classes), tmp_path / "a.dcm")
+    segment = pydicom.dcmread(path).SegmentSequence[0]
+    assert segment.SegmentAlgorithmType == "MANUAL"
+    assert segment.SegmentedPropertyTypeCodeSequence[0].CodeMeaning == meaning
+
+
+def test_an_absent_class_has_no_contour_sequence(tmp_path):
+    write_rtstruct(mask_of(tmp_path / "scan", TRUTH * (TRUTH < 3)), path := tmp_path / "a.dcm")
+    regions = pydicom.dcmread(path).ROIContourSequence
+    assert ["ContourSequence" in region for region in regions] == [True, True, False]
+    if shutil.which("dciodvfy"):
+        said = subprocess.run(["dciodvfy", path], capture_output=True, text=True).stderr
+        assert "RTStructureSet" in said
+        assert not [line for line in said.splitlines() if "Error" in line and "Contour" in line]
 
 
 @pytest.mark.filterwarnings("ignore::medisent.MedisentWarning")

@@ -20,11 +20,10 @@ def test_the_marks_and_the_scale_bar_are_true_however_the_file_is_ordered(order,
         Volume(*reorder(image, affine, order, flips)),
         reorder(mask, affine, order, flips)[0],
     )
-    figure = draw_case(case_view("", scan, mask, mask, ["a"], mask / 2))
+    figure = draw_case(case_view("", scan, mask, mask, ["a"]))
     axes = figure.axes[0]
     assert [text.get_text() for text in axes.texts] == ["R", "A", "50 mm"]
     bright = np.argwhere(axes.images[0].get_array()).mean(0)[::-1]
     across, up = axes.transLimits.transform(bright)
     assert across < 0.3 < 0.7 < up
     assert np.ptp(axes.lines[0].get_xdata()) == pytest.approx(50 / 200)
-    assert figure.axes[-1].get_ylabel() == "chance of error"

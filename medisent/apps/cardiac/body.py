@@ -1,14 +1,18 @@
 """A subject's height, weight and heart rate, from the manifest or else from the headers."""
 
+import json
 import math
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pydicom
 
-from medisent.errors import MedisentWarning
-from medisent.io import archives
+from medisent.data.numbers import as_number
+from medisent.errors import ManifestError, MedisentWarning
+from medisent.io import archives, formats
 from medisent.io.dicom.fields import Fields
 from medisent.io.dicom.privacy import silenced
 from medisent.io.dicom.stack import Stack
@@ -26,19 +30,40 @@ UNKNOWN = ("", "na", "n/a", "nan", "null", "-", "?")
 
 
 def body_of(image: Volume, attributes: Mapping[str, str], case: str) -> dict[str, float]:
-    """Return those of the three that are known."""
+    """Return height, weight and heart rate, where they are known. Attributes beat the headers."""
     found = {name: _possible(name, value) for name, value in _from_headers(image).items()}
-    for name, columns in COLUMNS.items():
-        given = [c for c in columns if attributes.get(c, "").lower() not in UNKNOWN]
-        for column in given[:1]:
-            try:
-                found[name] = _possible(name, float(attributes[column]))
-            except ValueError:
-                found[name] = None
-            if found[name] is None:
-                message = f"{case}: its `{column}` is no {name} that a person has, and is not used."
-                warnings.warn(message, MedisentWarning, stacklevel=2)
+    for name, column in given_columns(attributes).items():
+        try:
+            found[name] = _possible(name, as_number(attributes[column]) or 0)
+        except ManifestError:  # such as 1,750, which can be read in two ways
+            found[name] = None
+        if found[name] is None:
+            message = f"{case}: its `{column}` is no {name} that a person has, and is not used."
+            warnings.warn(message, MedisentWarning, stacklevel=2)
     return {name: value for name, value in found.items() if value}
+
+
+def given_columns(attributes: Mapping[str, str]) -> dict[str, str]:
+    """Return the manifest's column for each of height, weight and heart rate that it gives."""
+    return {
+        name: column
+        for name, columns in COLUMNS.items()
+        for column in reversed(columns)
+        if attributes.get(column, "").lower() not in UNKNOWN
+    }
+
+
+def makes_a_beat(frame_ms: float | None, frames: int) -> bool:
+    """Return whether so many frames, at this time step, could span one heartbeat."""
+    return bool(frame_ms and _possible(RATE, 60_000 / (frame_ms * frames)))
+
+
+def is_repetition_time(frame_ms: float | None, image: Path) -> bool:
+    """Return whether a NIfTI's time step is the `RepetitionTime` that dcm2niix left beside it."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        sidecar = json.loads(image.with_name(f"{formats.stem(image)}.json").read_bytes())
+        return math.isclose(1000 * sidecar["RepetitionTime"], frame_ms or 0, rel_tol=1e-3)
+    return False
 
 
 def _possible(name: str, value: float) -> float | None:

@@ -16,6 +16,7 @@ from medisent.apps.cardiac.measures import (
     NAMES,
     RV,
     Curves,
+    Phases,
     find_phases,
     find_rv_phases,
     joined,
@@ -57,10 +58,16 @@ def listed(numbers: Iterable[int], noun: str) -> str:
     return f"{noun}{'s' * (len(ordered) > 1)} {', '.join(map(str, ordered[:5]))}{more}"
 
 
-def shape_flags(mask: Volume) -> list[str]:
-    """Return the flags of a mask with the class `lv`. Shapes in a cine are checked at ED and ES."""
+def shape_flags(
+    mask: Volume, phases: Phases | None = None, rv_phases: Phases | None = None
+) -> list[str]:
+    """Return the flags of a mask with the class `lv`. Shapes in a cine are checked at ED and ES.
+
+    Those frames are found from the volumes, unless `phases` and `rv_phases` give them.
+    """
     curves = volume_curves(mask)
-    phases, flags = find_phases(curves), list(_missing(curves))
+    phases, flags = phases or find_phases(curves), list(_missing(curves))
+    rv_phases = rv_phases or (find_rv_phases(curves) if mask.frames > 2 else None)
     frames = {"": 0}
     if mask.frames > 1:
         frames = {f" in frame {frame}": frame for frame in phases or [int(curves[LV].argmax())]}
@@ -70,12 +77,14 @@ def shape_flags(mask: Volume) -> list[str]:
         parts = {name: array == mask.classes[name] for name in curves if curves[name][frame]}
         flags += [*_broken(parts, where), *_open_ring(parts, where)]
     flags += coverage_flags(mask, list(frames.values()))
-    return flags + _implausible([*_odd_sizes(curves, frames), *_odd_beat(curves, phases)])
+    return flags + _implausible(
+        [*_odd_sizes(curves, frames), *_odd_beat(curves, phases, rv_phases)]
+    )
 
 
 def pair_flags(ed: Curves, es: Curves) -> list[str]:
     """Return what two single frames show only together."""
-    return _implausible(list(_odd_beat(joined(ed, es), (0, 1))))
+    return _implausible(list(_odd_beat(joined(ed, es), (0, 1), None)))
 
 
 def _implausible(findings: Sequence[str]) -> list[str]:
@@ -153,13 +162,13 @@ def _odd_sizes(curves: Curves, frames: dict[str, int]) -> Iterator[str]:
                 yield f"the {NAMES[name]} measures {curve[frame]:.0f} mL{where}"
 
 
-def _odd_beat(curves: Curves, phases: tuple[int, int] | None) -> Iterator[str]:
+def _odd_beat(curves: Curves, phases: Phases | None, rv_phases: Phases | None) -> Iterator[str]:
     cavity = curves[LV]
     if phases is None:
         if len(cavity) > 1 and cavity.all():
             yield "the left ventricle does not beat"
         return
-    measures = measures_at(curves, phases, find_rv_phases(curves) if len(cavity) > 2 else None)
+    measures = measures_at(curves, phases, rv_phases)
     low, high = PLAUSIBLE_EF_PERCENT
     if PLAUSIBLE_ML[LV][0] <= measures.lv_edv_ml < PLAUSIBLE_EDV_ML:
         yield f"the left ventricle holds only {measures.lv_edv_ml:.0f} mL at ED"

@@ -46,12 +46,12 @@ def exam_flags(mask: Volume) -> list[str]:
         Counter(f.series for f in images.values()),
         len(stack.frames) * len(stack.frames[0]),
     )
-    for frame in (frames[0] for frames in stack.frames):
+    for frame in sorted((frames[0] for frames in stack.frames), key=lambda f: counts[f.series]):
         if counts[frame.series] < frame.image_count not in (used, len(images)):
             flags.append(
                 f"Missing images: the headers count {frame.image_count} in the acquisition, but "
                 f"{len(images) if frame.image_count > len(images) else counts[frame.series]} are "
-                "here, so volumes may be too low. Export the series again."
+                f"here, so volumes may be too low. Export series {frame.series_number} again."
             )
             break
     return flags
@@ -88,6 +88,13 @@ def cut_score(signs: Sequence[Signs], end: str) -> float:
     return float(at_end.mean(0) @ CUT[end][0]) if at_end[:, 1].all() else -np.inf
 
 
+def base_direction(areas: np.ndarray) -> int:
+    """Return 1 if the slices run from the base to the apex, and else -1, by the heart's areas."""
+    areas = np.trim_zeros(areas)
+    half = max(len(areas) // 2, 1)
+    return 1 if areas[:half].sum() >= areas[-half:].sum() else -1
+
+
 def end_signs(mask: Volume) -> Signs:
     """Describe the slice at each end of a 3D mask's stack, unless it has no cavity at all.
 
@@ -99,10 +106,7 @@ def end_signs(mask: Volume) -> Signs:
     areas = np.array([(array == mask.classes.get(name, -1)).sum((0, 1)) for name in (LV, MYO, RV)])
     if not areas[0].any():
         return {}
-    total = np.trim_zeros(areas.sum(0))
-    half = max(len(total) // 2, 1)
-    from_base = 1 if total[:half].sum() >= total[-half:].sum() else -1
-    signs = {}
+    from_base, signs = base_direction(areas.sum(0)), {}
     for end, direction in (("base", from_base), ("apex", -from_base)):
         cavity, muscle, right = areas[:, ::direction]
         left, inner = cavity + muscle, min(round(20 / step_mm), len(cavity) - 1)

@@ -12,7 +12,7 @@ from medisent.apps.cardiac.checks import CHECKS
 from medisent.apps.cardiac.coverage import end_signs
 from medisent.apps.cardiac.heart import Measured, intervals_of
 from medisent.apps.cardiac.measures import LV, TITLES, measure_pair, volume_curves
-from medisent.apps.cardiac.table import phase_pairs, with_pair_flags
+from medisent.apps.cardiac.pairs import SingleFrame, phase_pairs, with_pair_flags
 from medisent.data.manifest import Row
 from medisent.evaluation.predictions import Pair
 from medisent.evaluation.request import Evaluation
@@ -28,6 +28,8 @@ DEVIATIONS = 1.96
 class Heart(NamedTuple):
     """What is kept of a case in which the class `lv` is scored."""
 
+    row: Row
+    frame: SingleFrame
     reference: Measured
     prediction: Measured
 
@@ -46,15 +48,19 @@ class CardiacAgreement(Supplement):
         )
         mask = pair.mask
         ends = end_signs(mask) if LV in mask.classes and (mask.flags or mask.checks) else None
-        prediction = Measured(row, found, mask.flags, mask.checks, ends=ends, doubts=mask.doubts)
-        return Heart(Measured(row, truth), prediction)
+        prediction = Measured(found, mask.flags, mask.checks, ends=ends, doubts=mask.doubts)
+        cells = row.attributes | {key: getattr(row, key) for key in ("domain", "modality", "phase")}
+        frame = SingleFrame.of(row.case, row.person, cells, str(row.image), pair.image)
+        return Heart(row, frame, Measured(truth), prediction)
 
     def complete(
         self, result: Evaluation, scans: Sequence[Input], observed: Sequence[Heart | None]
     ) -> Evaluation:
         """Fill in those tables that the cases allow."""
-        self.references = [heart.reference for heart in observed if heart]
-        self.predictions = [heart.prediction for heart in observed if heart]
+        self.hearts = {heart.row.case: heart for heart in observed if heart}
+        pairs, unpaired = phase_pairs([heart.frame for heart in self.hearts.values()])
+        self.pairs = [(self.hearts[ed], self.hearts[es]) for ed, es in pairs]
+        result.notices.extend(f"{case}: {flag}" for case, flag in unpaired.items())
         measures, flags = self._measures(), self._flags(result.scores)
         limits = None if measures is None else agreement(measures)
         return replace(result, measures=measures, agreement=limits, flags=flags)
@@ -65,10 +71,11 @@ class CardiacAgreement(Supplement):
 
     def _measures(self) -> pd.DataFrame | None:
         rows = []
-        for pairs in zip(phase_pairs(self.references), phase_pairs(self.predictions), strict=True):
-            truth, found = (measure_pair(ed.curves, es.curves)._asdict() for ed, es in pairs)
-            identity = {k: getattr(pairs[0][0].row, k) for k in ("subject", "domain", "modality")}
-            intervals = intervals_of(pairs[1][0], pairs[1])
+        for ed, es in self.pairs:
+            truth = measure_pair(ed.reference.curves, es.reference.curves)._asdict()
+            found = measure_pair(ed.prediction.curves, es.prediction.curves)._asdict()
+            identity = {key: getattr(ed.row, key) for key in ("subject", "domain", "modality")}
+            intervals = intervals_of(ed.prediction, (ed.prediction, es.prediction))
             rows += [
                 identity
                 | {"measure": name, "reference": truth[name], "prediction": found[name]}
@@ -79,20 +86,23 @@ class CardiacAgreement(Supplement):
         return pd.DataFrame(rows) if rows else None
 
     def _flags(self, scores: pd.DataFrame) -> pd.DataFrame | None:
+        found = {case: heart.prediction for case, heart in self.hearts.items()}
         if not any(
-            heart.flags or set(heart.checks or ()) & set(CHECKS) for heart in self.predictions
+            heart.flags or set(heart.checks or ()) & set(CHECKS) for heart in found.values()
         ):
             return None
+        for ed, es in self.pairs:
+            found[ed.row.case], found[es.row.case] = with_pair_flags(ed.prediction, es.prediction)
         means = scores.groupby("case")["dice"].mean()
         return pd.DataFrame(
             {
-                "case": heart.row.case,
-                "dice": means[heart.row.case],
+                "case": case,
+                "dice": means[case],
                 **{name: (heart.checks or {}).get(name, np.nan) for name in CHECKS},
                 "flag_count": len(heart.flags),
                 "flags": " | ".join(heart.flags),
             }
-            for heart in with_pair_flags(self.predictions)
+            for case, heart in found.items()
         )
 
 

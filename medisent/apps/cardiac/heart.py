@@ -1,13 +1,14 @@
 """Everything that is measured of one mask, and the cells of its row."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
+
+from pydantic import BaseModel
 
 from medisent.apps.cardiac import body
 from medisent.apps.cardiac.checks import CHECKS, shape_flags
+from medisent.apps.cardiac.corrected_frames import MeasuredFrames, frames_after_correction
 from medisent.apps.cardiac.coverage import OF_THE_EXAM, Signs, end_signs
 from medisent.apps.cardiac.cycle import peak_rates
 from medisent.apps.cardiac.intervals import (
@@ -31,13 +32,12 @@ from medisent.apps.cardiac.measures import (
     measures_at,
     volume_curves,
 )
-from medisent.apps.cardiac.papillary import MUSCLE, with_papillary_muscles
-from medisent.apps.cardiac.record import Record, digests_of
+from medisent.apps.cardiac.papillary import BLOOD, MUSCLE, with_papillary_muscles
 from medisent.apps.cardiac.wall import Wall, strains_percent, wall_of
-from medisent.data.manifest import Row
-from medisent.errors import ImageError, SettingsError
-from medisent.io.names import name_key
+from medisent.errors import ImageError
 from medisent.io.volume import Doubt, Volume
+from medisent.results.record import Prediction
+from medisent.results.volumes import voxel_counts
 
 #: The columns of measures over the body's surface area, and those measures.
 INDEXED = {
@@ -55,6 +55,23 @@ NUMBERS = (
 )  # fmt: skip
 
 
+class Details(BaseModel):
+    """What a heart's record keeps of its scan and of the user's choices.
+
+    Attributes:
+        body: The height, weight and heart rate, as far as they are known.
+        phases: ED and ES, if they were set by hand.
+        series: The numbers of the DICOM series, and `series_notes` why they were chosen.
+    """
+
+    frame_ms: float | None = None
+    body: dict[str, float] = {}
+    phases: Phases | None = None
+    papillary: str = BLOOD
+    series: str = ""
+    series_notes: str = ""
+
+
 class Measured(NamedTuple):
     """What is kept of one mask.
 
@@ -62,12 +79,11 @@ class Measured(NamedTuple):
         phases: ED and ES of a cine, and `rv_phases` those of its right ventricle.
         walls: At ED and ES, or of its one frame.
         body: The height, weight and heart rate, as far as they are known.
-        columns: Cells of its row that are text.
         ends: Of a single frame that was checked, the signs of a cut stack.
         doubts: Of each frame, while the mask is the model's.
+        is_systole: Whether it is a single frame that the manifest marks as ES.
     """
 
-    row: Row
     curves: Curves
     flags: Sequence[str] = ()
     checks: dict[str, float] | None = None
@@ -76,9 +92,10 @@ class Measured(NamedTuple):
     walls: Sequence[Wall] = ()
     frame_ms: float | None = None
     body: dict[str, float] = {}  # noqa: RUF012
-    columns: dict[str, str] = {}  # noqa: RUF012
+    papillary: str = BLOOD
     ends: Signs | None = None
     doubts: Sequence[Doubt] = ()
+    is_systole: bool = False
 
     @property
     def frames(self) -> int:
@@ -91,56 +108,61 @@ class Measured(NamedTuple):
         frames = {*(self.phases or range(self.frames)), *(self.rv_phases or ())}
         return sorted({z for n in frames if self.doubts for z in self.doubts[n].slices})
 
-    @property
-    def is_corrected(self) -> bool:
-        """Whether its mask is no longer the model's."""
-        return self.columns.get("corrected") == "yes"
 
+def measure_heart(
+    mask: Volume,
+    details: Details,
+    prediction: Prediction | None = None,
+    corrected: Collection[int] = (),
+    image: Volume | None = None,
+) -> Measured:
+    """Measure a mask as it is now. One that no model made, or that was corrected, is flagged anew.
 
-def measure_heart(case: str, mask: Volume, record: Record, image: Volume | None) -> Measured:
-    """Measure a mask as it is now. A corrected one is flagged anew."""
-    is_corrected = digests_of(mask) != record.digests
-    flags, checks = record.flags or [], record.checks
-    if is_corrected and record.flags is not None:
-        flags = [*(flag for flag in flags if flag.startswith(OF_THE_EXAM)), *shape_flags(mask)]
+    Args:
+        mask: With the class `lv`.
+        details: From its record.
+        prediction: What the model made, if medisent made the mask.
+        corrected: The frames that a person has changed since.
+        image: The scan, if papillary muscles count as muscle.
+    """
     counted = mask
-    if record.papillary == MUSCLE:
+    if details.papillary == MUSCLE:
         if image is None:
-            raise ImageError("Papillary muscles are found in the scan. Run `segment` on it first.")
+            raise ImageError(
+                "Papillary muscles are found in the scan, and this folder has no copy of it. Run "
+                "`segment` on the scan, or measure with --papillary blood."
+            )
         counted = with_papillary_muscles(mask, image)
     curves = volume_curves(counted)
-    if record.phases and max(record.phases) >= mask.frames:
-        raise SettingsError(
-            f"ED and ES are set to frames {record.phases[0]} and {record.phases[1]}, but the scan "
-            f"has {mask.frames}. Count them from 0."
-        )
-    phases = record.phases or find_phases(curves)
-    shown = phases or [0] * (mask.frames == 1)
-    columns = {"subject": case} | record.columns
-    columns |= {"corrected": "yes" if is_corrected else "no", "papillary": record.papillary}
-    columns["phases_set"] = "by hand" if record.phases else "automatic" * bool(phases)
-    rate = record.body.get(body.RATE) if mask.frames > 1 else None
+    chosen = MeasuredFrames(find_phases(curves), find_rv_phases(curves))
+    if details.phases:
+        chosen = MeasuredFrames(details.phases, details.phases)
+    elif corrected and prediction and mask.frames > 1:
+        chosen = frames_after_correction(curves, voxel_counts(mask), prediction.voxels, corrected)
+    is_predicted, has_flags = (
+        prediction and not corrected,
+        not prediction or prediction.flags is not None,
+    )
+    flags = list((prediction.flags if prediction else mask.flags) or ())
+    if has_flags and not is_predicted:
+        flags = [flag for flag in flags if flag.startswith(OF_THE_EXAM) or not prediction]
+        flags = list(dict.fromkeys([*flags, *shape_flags(mask, *chosen[:2]), *chosen.flags]))
+    frame_ms, rate = details.frame_ms, details.body.get(body.RATE)
+    if not body.makes_a_beat(frame_ms, mask.frames):
+        frame_ms = 60_000 / rate / mask.frames if rate and mask.frames > 1 else None
     return Measured(
-        _row(case, columns),
         curves,
         flags,
-        {} if is_corrected else checks,
-        phases,
-        (record.phases or find_rv_phases(curves)) if RV in curves else None,
-        [wall_of(mask.at(frame)) for frame in shown if MYO in mask.classes],
-        record.frame_ms or (rate and 60_000 / rate / mask.frames),
-        record.body,
-        columns,
-        end_signs(mask) if mask.frames == 1 and record.flags is not None else None,
-        () if is_corrected else record.doubts,
+        prediction.checks if prediction and is_predicted else {},
+        chosen.lv,
+        chosen.rv if RV in curves else None,
+        [wall_of(mask.at(n)) for n in chosen.lv or [0] * (mask.frames == 1) if MYO in mask.classes],
+        frame_ms,
+        details.body,
+        details.papillary,
+        end_signs(mask) if mask.frames == 1 and has_flags else None,
+        prediction.doubts if prediction and is_predicted else (),
     )
-
-
-def _row(case: str, columns: dict[str, str]) -> Row:
-    """Return enough of a manifest's row to pair an ED with its ES."""
-    row = Row("", columns["subject"], Path(), case, person=(0, name_key(columns["subject"])))
-    known: dict[str, Any] = {key: columns.get(key, "") for key in ("domain", "modality", "phase")}
-    return replace(row, **known)
 
 
 def intervals_of(heart: Measured, pair: tuple[Measured, Measured] | None = None) -> Intervals:
@@ -186,7 +208,7 @@ def numbers_of(heart: Measured, pair: tuple[Measured, Measured] | None = None) -
         found |= zip(RATES, peak_rates(heart.curves[LV], heart.frame_ms), strict=True)
     if len(walls) == 2:
         found |= zip(STRAINS, strains_percent(*walls), strict=True)
-    if len(walls) == 2 or (walls and heart.row.phase != "ES"):
+    if len(walls) == 2 or (walls and not heart.is_systole):
         found |= zip(SEGMENTS, walls[0].segments_mm, strict=True)
         found["max_wall_mm"] = walls[0].thickest_mm
     found |= as_columns(intervals_of(heart, pair))

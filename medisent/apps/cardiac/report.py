@@ -1,21 +1,21 @@
 """The page of one cardiac scan: its flags, the cine with its contours, and the measures."""
 
 import math
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from medisent.apps.cardiac.heart import SEGMENTS, Measured, numbers_of
+from medisent.apps.cardiac.coverage import base_direction
+from medisent.apps.cardiac.heart import SEGMENTS, Details, Measured
 from medisent.apps.cardiac.measures import LV, NAMES, RV
-from medisent.apps.cardiac.player import fullest_slice, player_data, thumbnail
-from medisent.apps.cardiac.wall import LEVELS
-from medisent.apps.segmentation.doubt import EXPECTED
-from medisent.io.atomic import write_text
+from medisent.apps.cardiac.wall import LEVELS, stack_of
 from medisent.io.colours import colour
-from medisent.io.volume import Volume
-from medisent.reports.page import fill
+from medisent.reports.viewer import Viewer
+from medisent.results.case import Case
+from medisent.results.case_page import case_page, case_viewer
 
+#: The viewer shows the slices up to this distance around the heart.
+MARGIN_MM = 25
 HEADLINE = {
     "lv_ef_percent": ("LV ejection fraction", "%"), "lv_edv_ml": ("LV end-diastolic volume", " mL"),
     "rv_ef_percent": ("RV ejection fraction", "%"), "mass_g": ("LV mass", " g"),
@@ -36,39 +36,34 @@ FURTHER = {
 THIN_MM, THICK_MM, PALE, DARK = 4, 18, (255, 245, 235), (166, 54, 3)
 
 
-def page_path(folder: Path, case: str) -> Path:
-    """Return where a case's page is. `index.html` is the cohort's."""
-    return folder / f"{case}{'.case' * (case.casefold() == 'index')}.html"
-
-
-def write_scan_report(path: Path, heart: Measured, image: Volume | None, mask: Volume) -> str:
-    """Write the page of a scan and its mask, and return a thumbnail for the cohort's."""
-    numbers, (data, pictures) = numbers_of(heart), player_data(image, mask)
-    ed = (heart.phases or [0])[0]
-    data |= {
-        "slice": fullest_slice(pictures, ed),
-        "frame": ed,
-        "phases": heart.phases,
-        "frameMs": heart.frame_ms,
-        "doubtful": [doubt.slices for doubt in heart.doubts],
-    }
+def heart_page(
+    case: Case, heart: Measured, numbers: dict[str, float], details: Details, partner: str = ""
+) -> tuple[str, Viewer]:
+    """Return the text of a heart's page, and its viewer. `partner` names its ED or ES case."""
+    mask, phases = case.mask, named_phases(heart)
+    doubted = [n for n in phases.values() if heart.doubts and heart.doubts[n].slices]
+    frame = next(iter([*doubted, *phases.values()]), 0)
+    viewer = case_viewer(case, frame=frame, margin_mm=MARGIN_MM)
+    areas = np.count_nonzero(stack_of(mask.at(phases.get("ED", 0)))[0], axis=(0, 1))
+    slices = (np.flatnonzero(areas) + 1).tolist()[:: base_direction(areas)]
+    ends = {"base": slices[0], "apex": slices[-1]} if slices[1:] else {}
+    viewer.data.update(frameMs=heart.frame_ms, phases=phases, ends=ends)
     headline = {f"{NAMES[name]}, mL": f"{curve[0]:.0f}" for name, curve in heart.curves.items()}
-    if mask.frames > 1:
+    if mask.frames > 1 or partner:
         headline = {
             title: f"{numbers[name]:.0f}{unit}" if name in numbers else "n/a"
             for name, (title, unit) in HEADLINE.items()
         }
     colours = {name: colour(list(mask.classes).index(name)) for name in heart.curves}
-    page = fill(
+    page = case_page(
+        case,
+        viewer,
         "heart.html",
         __package__,
-        title=heart.row.case,
-        notices=heart.flags,
-        headline=headline | {"flags": len(heart.flags)},
+        headline=headline,
         heart=heart,
-        expected_dice=numbers.get(EXPECTED),
-        player=data,
-        legend={NAMES[name]: shade for name, shade in colours.items()},
+        details=details,
+        partner=partner,
         plot=_plot(heart, colours) if mask.frames > 1 else None,
         ventricles=[
             [title, *(_cell(numbers, f"{name}_{key}") for name in (LV, RV))]
@@ -81,8 +76,14 @@ def write_scan_report(path: Path, heart: Measured, image: Volume | None, mask: V
         bullseye=_bullseye([numbers[name] for name in SEGMENTS if name in numbers]),
         scale=(THIN_MM, THICK_MM, PALE, DARK),
     )
-    write_text(path, page)
-    return thumbnail(pictures, mask, ed)
+    return page, viewer
+
+
+def named_phases(heart: Measured) -> dict[str, int]:
+    """Return the frames that are measured: ED and ES, and any others of the right ventricle."""
+    phases = dict(zip(("ED", "ES"), heart.phases or (), strict=False))
+    own = zip(("RV-ED", "RV-ES"), heart.rv_phases or (), strict=False)
+    return phases | {name: frame for name, frame in own if frame not in phases.values()}
 
 
 def _cell(numbers: dict[str, float], name: str) -> list[float | None]:

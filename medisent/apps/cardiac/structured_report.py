@@ -14,7 +14,7 @@ from medisent.apps.cardiac.papillary import MUSCLE
 from medisent.io.atomic import write_bytes
 from medisent.io.dicom.privacy import silenced
 from medisent.io.dicom.references import item, study_fields
-from medisent.io.dicom.seg_write import CODES
+from medisent.io.dicom.seg_write import HEART_CODES
 from medisent.io.dicom.stack import Stack
 
 ML, PERCENT = Code("ml", "UCUM", "ml"), Code("%", "UCUM", "%")
@@ -22,11 +22,12 @@ _EJECTED, _FRACTION = (
     Code("90096001", "SCT", "Stroke Volume"),
     Code("70822001", "SCT", "Cardiac ejection fraction"),
 )
-#: Each ventricle's columns of `measures.csv`, with their codes and units.
+#: Each ventricle's columns of `measures.csv`, with their codes and units. The volumes' codes are
+#: from the context groups 3468 and 3469.
 MEASUREMENTS = {
     LV: {
-        "lv_edv_ml": (Code("18026-5", "LN", "Left Ventricular End Diastolic Volume"), ML),
-        "lv_esv_ml": (Code("18148-7", "LN", "Left Ventricular End Systolic Volume"), ML),
+        "lv_edv_ml": (Code("8821-1", "LN", "Left Ventricular ED Volume"), ML),
+        "lv_esv_ml": (Code("8823-7", "LN", "Left Ventricular ES Volume"), ML),
         "lv_sv_ml": (_EJECTED, ML),
         "lv_ef_percent": (_FRACTION, PERCENT),
         "mass_g": (Code("18087-7", "LN", "Left Ventricle Mass"), Code("g", "UCUM", "g")),
@@ -90,7 +91,7 @@ def _group(
 ) -> sr.MeasurementsAndQualitativeEvaluations:
     group = sr.MeasurementsAndQualitativeEvaluations(
         sr.TrackingIdentifier(identifier=NAMES[name]),
-        finding_sites=[sr.FindingSite(CODES[name][1])],
+        finding_sites=[sr.FindingSite(HEART_CODES[name][1])],
         measurements=[
             sr.Measurement(
                 code,
@@ -102,7 +103,7 @@ def _group(
             if column in numbers
         ],
     )
-    as_muscle = heart.columns["papillary"] == MUSCLE and name == LV
+    as_muscle = heart.papillary == MUSCLE and name == LV
     for text in (f"Papillary muscles count as {'muscle' if as_muscle else 'blood'}.", *heart.flags):
         group[0].ContentSequence.append(sr.TextContentItem(COMMENT, text, "CONTAINS"))
     return group

@@ -16,9 +16,10 @@ RAY_STEP_MM = 0.25
 THINNEST_MM, CLOSED = 1.0, 0.9
 #: A narrower cavity is the apex's cap, where a short-axis slice cuts the wall at a slant.
 NARROWEST_RADIUS_MM = 4.0
-#: The AHA's numbers of each level from the base, going round from the septum's middle by the
-#: anterior wall, and the angle at which the first begins.
+#: The AHA's numbers of each level from the base, going round from the septum by the anterior wall,
+#: and the angle at which the first begins. The RV's anterior insertion lies at `INSERTION`.
 LEVELS = ((2, 1, 6, 5, 4, 3), 0), ((8, 7, 12, 11, 10, 9), 0), ((14, 13, 16, 15), -45)
+INSERTION = 60
 
 
 class Ring(NamedTuple):
@@ -28,11 +29,14 @@ class Ring(NamedTuple):
         inner_mm: The endocardium's distance.
         thickness_mm: From there to the nearest point of the epicardium.
         septum: Towards the right ventricle, as a complex number; 0 if the slice has none.
+        insertions: The angles from `septum` to both ends of the right ventricle's contact with the
+            wall, in radians and in rising order.
     """
 
     inner_mm: np.ndarray
     thickness_mm: np.ndarray
     septum: complex
+    insertions: tuple[float, float]
 
     @property
     def closure(self) -> float:
@@ -89,11 +93,13 @@ def ring_of(plane: np.ndarray, classes: dict[str, int], spacing_mm: np.ndarray) 
     right = plane == classes.get(RV, -1)
     touching = right & ndimage.binary_dilation(ventricle, iterations=2)
     offsets = (np.argwhere(touching if touching.any() else right) - centre) * spacing_mm @ (1, 1j)
-    return Ring(inner, thickness, complex((offsets / np.abs(offsets).clip(1)).sum()))
+    septum = complex((offsets / np.abs(offsets).clip(1)).sum())
+    turns = np.angle(offsets / septum) if septum else np.zeros(1)
+    return Ring(inner, thickness, septum, (float(turns.min()), float(turns.max())))
 
 
 def wall_of(mask: Volume) -> Wall:
-    """Measure a 3D mask's wall. Its segments need a right ventricle, which marks the septum."""
+    """Measure a 3D mask's wall. Its segments start at the right ventricle's anterior insertion."""
     array, steps = stack_of(mask)
     spacing_mm = np.linalg.norm(steps[:, :2], axis=0)
     rings = {
@@ -117,7 +123,14 @@ def _segments(rings: list[Ring], steps: np.ndarray) -> list[float]:
     sizes, half = [(ring.inner_mm + ring.thickness_mm).mean() for ring in rings], len(rings) // 2
     from_base = rings if sum(sizes[:half]) >= sum(sizes[-half:]) else rings[::-1]
     septum = np.angle(sum(ring.septum for ring in rings))
-    around = np.degrees(ANGLES - septum) * _towards_anterior(septum, steps)
+    way = _towards_anterior(septum, steps)
+    # Towards the apex the right ventricle dwindles, so the insertion is read above that third.
+    upper = [ring for ring in from_base[: -(len(rings) // len(LEVELS))] if ring.septum]
+    insertions = [
+        np.angle(ring.septum * np.exp(1j * (ring.insertions[way > 0] - septum)))
+        for ring in upper or [ring for ring in rings if ring.septum]
+    ]
+    around = np.degrees(ANGLES - septum - np.median(insertions)) * way + INSERTION
     thirds = np.array_split([ring.thickness_mm for ring in from_base], len(LEVELS))
     for third, (numbers, start) in zip(thirds, LEVELS, strict=True):
         sectors = (around - start) % 360 // (360 / len(numbers))
@@ -130,11 +143,12 @@ def _towards_anterior(septum: float, steps: np.ndarray) -> int:
     """Return 1 if `ANGLES` go from the septum to the anterior wall, and -1 if to the inferior one.
 
     The anterior wall is the one nearer the head. Some files, as ACDC's, have lost their true
-    orientation; their pixels still lie as a scanner shows them, from the apex.
+    orientation, and claim to be axial. Their slices are taken to lie as a scanner shows them: seen
+    from the apex, as axial ones are seen from the feet.
     """
     directions = steps[:, :2] / np.linalg.norm(steps[:, :2], axis=0)
     if np.abs(directions[2]).max() < 1e-3:
-        return 1
+        return 1 if np.linalg.det(directions[:2]) > 0 else -1
     return 1 if directions[2] @ (-np.sin(septum), np.cos(septum)) > 0 else -1
 
 

@@ -33,7 +33,7 @@ def segment(
     probabilities: Annotated[
         bool, Option("--probabilities", help="Also write each class's, and the uncertainty.")
     ] = False,
-    report: Annotated[bool, Option(help="Write a page for each cardiac scan.")] = True,
+    report: Annotated[bool, Option(help="Write index.html, and a page for each case.")] = True,
     dicom_seg: Annotated[bool, Option("--dicom-seg", help="Also write DICOM-SEG.")] = False,
     rtstruct: Annotated[bool, Option("--rtstruct", help="Also write RTSTRUCT.")] = False,
     seg_nrrd: Annotated[bool, Option("--seg-nrrd", help="Also write Slicer's .seg.nrrd.")] = False,
@@ -46,7 +46,7 @@ def segment(
     ] = None,
     modality: Modality = None,
 ) -> None:
-    """Write masks and volumes, or for hearts measures and reports. A rerun skips finished scans."""
+    """Write masks, volumes and pages to review. A rerun keeps finished and corrected masks."""
     from medisent.apps.segmentation.model import Segmenter
     from medisent.bundle.catalogue import DEFAULT_MODEL
 

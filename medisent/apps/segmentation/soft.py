@@ -15,8 +15,6 @@ from medisent.errors import ImageError
 from medisent.io.nifti import write_nifti
 from medisent.io.volume import Volume, save_volume
 
-#: The files that go beside a mask, as `<case>_<name>.nii.gz`.
-MAPS = ("probabilities", "uncertainty")
 #: Files hold multiples of this, so that the background is exactly 0 or 1 and packs well.
 STEP = 2.0**-16
 
@@ -58,20 +56,19 @@ def stacked(frames: Sequence[SoftMask], mask: Volume) -> np.ndarray:
     return array.reshape(classes, *mask.array.shape)
 
 
-def map_paths(folder: Path, case: str) -> list[Path]:
-    """Return where a case's `MAPS` go."""
-    return [folder / f"{case}_{name}.nii.gz" for name in MAPS]
-
-
-def write_maps(paths: Sequence[Path], frames: Sequence[SoftMask], mask: Volume) -> None:
-    """Write the `MAPS`. The classes of the probabilities are their last axis."""
+def write_probabilities(path: Path, frames: Sequence[SoftMask], mask: Volume) -> None:
+    """Write the background's and each class's probabilities, along a last axis."""
     probabilities = _rounded(np.moveaxis(stacked(frames, mask), 0, -1))
     header = mask.header if hasattr(mask.header, "get_sform") else None
-    note = {"map": MAPS[0], "channels": ["background", *mask.classes]}
-    write_nifti(paths[0], probabilities, mask.affine, like=header, note=note)
+    note = {"map": "probabilities", "channels": ["background", *mask.classes]}
+    write_nifti(path, probabilities, mask.affine, like=header, note=note)
+
+
+def write_uncertainty(path: Path, frames: Sequence[SoftMask], mask: Volume) -> None:
+    """Write one less each voxel's highest probability."""
     uncertainty = np.stack([frame.uncertainty() for frame in frames], -1).reshape(mask.array.shape)
     volume = replace(mask, array=_rounded(uncertainty), classes={}, flags=(), checks={})
-    save_volume(volume, paths[1], overwrite=True, map=MAPS[1])
+    save_volume(volume, path, overwrite=True, map="uncertainty")
 
 
 def _rounded(array: np.ndarray) -> np.ndarray:

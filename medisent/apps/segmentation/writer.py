@@ -1,51 +1,55 @@
-"""Segmenting many scans into a folder."""
+"""Segmenting many scans into a results folder."""
 
 import hashlib
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
-from medisent.apps.segmentation import exports, volumes
 from medisent.apps.segmentation.model import Segmenter
 from medisent.apps.segmentation.review import REMOVED, removal_notice
-from medisent.apps.segmentation.soft import SoftMask, map_paths, write_maps
+from medisent.apps.segmentation.soft import SoftMask, write_probabilities, write_uncertainty
+from medisent.data.loading import first_channel
 from medisent.errors import OutputError, SettingsError
-from medisent.io.atomic import refuse_existing
-from medisent.io.labels import read_label
-from medisent.io.nifti import read_note
-from medisent.io.volume import Volume, save_volume, voxel_digest
+from medisent.io import archives
+from medisent.io.volume import PICTURE, Volume, voxel_digest
+from medisent.results import exports
+from medisent.results.analysis import Analysis
+from medisent.results.case import MAPS, is_dicom, map_file, state_of, write_copies
+from medisent.results.cohort import conclude, open_for_writing
+from medisent.results.files import CaseFiles
+from medisent.results.intake import Intake, attempt_of, persons_files
+from medisent.results.record import Record
+from medisent.results.refresh import refresh_case
 from medisent.tasks.batch import Failures, Writer, noting_failure
-from medisent.tasks.inputs import Input, refuse_replacing
+from medisent.tasks.inputs import Input
 
 logger = logging.getLogger(__name__)
 
 
 class Written(NamedTuple):
-    """One scan's outcome: whether its mask is new, what `describe` gave, and any later failure.
+    """One scan's case, whether its mask is new, and what failed after the mask was there."""
 
-    Attributes:
-        view: Its slices for the page of uncertainty, if it is drawn there.
-    """
-
+    name: str
     is_new: bool
-    description: Any
     failure: Failures
-    view: Any = None
 
 
 @dataclass
 class MaskWriter(Writer):
-    """Writes `<case>.nii.gz` for each scan, its volumes, colour tables, and any further formats.
+    """Gives each scan a case in the results folder: its mask, record, page and any exports.
 
-    A mask counts as finished only if this model made it from this scan, which its header records.
-    With `synthetic`, a model that also draws scans has them written as `<case>_<name>.nii.gz`.
+    `overwrite` segments scans again, but never those whose masks a person has changed. With
+    `synthetic`, a model that also draws scans has them written as `<case>_<name>.nii.gz`.
     """
 
     TITLE = "Segmenting"
-    #: The choices of a cine's frames for the further formats. The first is the default.
-    PHASES: ClassVar[tuple[str, ...]] = ("all",)
+    RECORDS_FAILURES = True
+    #: How its masks are measured.
+    ANALYSIS: ClassVar[Analysis] = Analysis()
+    #: The choices of a cine's frames for the exports. The first is the default.
+    PHASES: ClassVar[tuple[str, ...]] = (exports.ALL_PHASES,)
     model: Segmenter
     dicom_seg: bool = False
     rtstruct: bool = False
@@ -63,124 +67,163 @@ class MaskWriter(Writer):
             exports.RTSTRUCT: self.rtstruct,
         }
         self.endings = [ending for ending, is_wanted in wanted.items() if is_wanted]
-        self.phases = self.phases or self.PHASES[0]
-        if self.phases not in ("ed-es", "all"):
+        if self.phases not in (None, exports.NAMED_PHASES, exports.ALL_PHASES):
             raise SettingsError(f"--phases must be ed-es or all, not {self.phases!r}.")
-        if self.phases not in self.PHASES:
+        if self.phases not in (None, *self.PHASES):
             raise SettingsError("ED and ES need a model of hearts, with the class `lv`. Use `all`.")
+        #: The name of each input's case, once the folder has one for its scan.
+        self.names: dict[str, str] = {}
 
     def check(self) -> None:
-        """Refuse a `volumes.csv` that is something else."""
-        volumes.earlier_table(self.folder / volumes.FILE, overwrite=self.overwrite)
+        """Open the folder, and refuse one whose tables are something else."""
+        self.results = open_for_writing(self.folder, self.ANALYSIS)
+        self.earlier_classes = [record.classes for record in self.results.records.values()]
+
+    def adjust(self, record: Record) -> None:
+        """Apply an app's own options to a case's record."""
 
     def write(self, scan: Input) -> Written:
         """Write a scan's mask, unless it is there, and then what goes beside it."""
-        case = scan.row.case
-        refuse_replacing([path := self.folder / f"{case}.nii.gz"], self.sources)
         channels, model = scan.read(self.reader), self.model.for_modality(scan.row.modality)
-        origin, is_new = _origin(model, channels), self.replaces(path, case)
-        maps, frames = map_paths(self.folder, case), list[SoftMask]()
-        if is_new:
+        digests = list(map(voxel_digest, channels))
+        parts = model.fingerprint, channels[0].affine.tolist(), digests
+        origin = hashlib.sha256(repr(parts).encode()).hexdigest()
+        intake = Intake(self.results, scan, channels, digests, origin, self.model.name)
+        record, mask, soft = intake.find(), None, list[SoftMask]()
+        if record and self._is_repeat(scan, record):
+            return Written(record.name, False, {})
+        if record is None or self._needs_new_mask(record, origin):
+            intake.refuse_obstacle(record)
             if self.probabilities:
-                mask, frames = model.segment_softly(channels)
+                mask, soft = model.segment_softly(channels)
             else:
                 mask = model.segment(channels)
-            for notice in self.notices(mask):
-                logger.warning("%s: %s", path.name, notice)
-            if self.overwrite:
-                exports.remove_exports(path, mask.frames)
-            for stale in filter(_is_map, maps):
-                stale.unlink()
-            save_volume(mask, path, overwrite=self.overwrite, origin=origin)
-        else:
-            mask = self.stored_mask(path, case, channels[0], origin)
-        description, view, failure = None, None, Failures()
-        with noting_failure(case, failure):  # the mask stands, whatever else fails
-            description = self.describe(scan, channels[0], mask, origin, is_new=is_new)
-            if self.synthetic:
-                self._write_synthetic(scan, channels[0])
-            self.export(path, channels[0], mask, description)
-            if self.probabilities and not all(map(_is_map, maps)):
-                frames = frames or model.segment_softly(channels)[1]
-                view = self._write_maps(case, channels[0], mask, frames)
-        return Written(is_new, description, failure, view)
+        with self.results.exclusive():
+            # While the model ran, a person or another process may have got there.
+            record = intake.find()
+            if record and self._is_repeat(scan, record):
+                return Written(record.name, False, {})
+            if record and mask and not self._needs_new_mask(record, origin):
+                mask = None
+            record = intake.record(record, mask, self.ANALYSIS, has_flags=model.options.flags)
+            self.adjust(record)
+            intake.store(record, mask)
+            self.names[scan.row.case] = record.name
+        if mask and REMOVED in mask.checks and not model.options.flags:
+            logger.warning("%s: %s", record.name, removal_notice(mask.checks[REMOVED]))
+        failure: Failures = {}
+        with noting_failure(scan.row.case, failure):  # the mask stands, whatever else fails
+            try:
+                self._write_beside(self.results.files(record), scan, channels, origin, soft)
+            finally:
+                self._refresh(record, channels)
+        return Written(record.name, mask is not None, failure)
 
-    def _write_maps(
-        self, case: str, image: Volume, mask: Volume, frames: Sequence[SoftMask]
-    ) -> Any:
-        """Write a scan's probabilities and uncertainty, and return its view, if it is shown."""
-        from medisent.reports.cases import case_view  # matplotlib is slow to import
+    def _is_repeat(self, scan: Input, record: Record) -> bool:
+        """Return whether an earlier input of this batch is the same scan, and if so say that."""
+        self.names[scan.row.case] = record.name
+        first = next(case for case, name in list(self.names.items()) if name == record.name)
+        if first != scan.row.case:
+            logger.warning(
+                "%s has the same voxels and geometry as %s, so both are the one case %s.",
+                scan.row.case, first, record.name,
+            )  # fmt: skip
+        return first != scan.row.case
 
-        refuse_replacing(paths := map_paths(self.folder, case), self.sources)
-        refuse_existing(*(p for p in paths if not _is_map(p)), overwrite=self.overwrite)
-        write_maps(paths, frames, mask)
-        if not (self.report and case in self.shown):
-            return None
-        found, names = mask.at(0).array, list(mask.classes)
-        return case_view(case, image.at(0), None, found, names, frames[0].uncertainty())
-
-    def notices(self, mask: Volume) -> Sequence[str]:
-        """Return what to say of a new mask at once. What was removed is said with flags off too."""
-        removal = [removal_notice(mask.checks[REMOVED])] if REMOVED in mask.checks else []
-        return mask.flags or removal
-
-    def replaces(self, path: Path, case: str) -> bool:
-        """Return whether a case is to be segmented, whatever is at its mask's path."""
-        if self.overwrite and path.exists() and "origin" not in read_note(path):
-            logger.warning("Replacing %s, which another program wrote or corrected.", path)
-        return self.overwrite or not path.exists()
-
-    def stored_mask(self, path: Path, case: str, image: Volume, origin: str) -> Volume:
-        """Return the mask that is there, if it was made from this scan by this model."""
-        if read_note(path).get("origin") != origin:
+    def _needs_new_mask(self, record: Record, origin: str) -> bool:
+        assert record.prediction is not None
+        if not (self.folder / record.mask_file).exists():
+            return True
+        if changed := persons_files(self.results.files(record)):
+            if self.overwrite or record.prediction.origin not in ("", origin):
+                logger.warning(
+                    "%s is kept, since a person has changed %s. To segment it anew, move that "
+                    "out of the folder.",
+                    record.name, " and ".join(changed),
+                )  # fmt: skip
+            return False
+        if record.prediction.origin != origin and not self.overwrite:
             raise OutputError(
-                f"{path} exists, but was not made from this scan by this model. Choose another "
-                f"output folder, or {'move it away' if self.overwrite else 'add --overwrite'}."
+                f"{self.folder / record.mask_file} was made by the model {record.prediction.model}"
+                ", or with other settings. Choose another output folder, or add --overwrite, "
+                "which keeps corrected masks."
             )
-        return replace(read_label(path, like=image), frame=image.frame)
+        return self.overwrite
 
-    def _write_synthetic(self, scan: Input, volume: Volume) -> None:
-        paths = [self.folder / f"{scan.row.case}_{name}.nii.gz" for name in self.model.SYNTHETIC]
-        refuse_replacing(paths, self.sources)
-        if wanted := [path for path in paths if self.overwrite or not path.exists()]:
-            versions = self.model.synthetic_versions(volume, scan.row.modality)
-            for version, path in zip(versions, paths, strict=False):
-                if path in wanted:
-                    version.save(path, overwrite=self.overwrite)
+    def _write_beside(
+        self,
+        files: CaseFiles,
+        scan: Input,
+        channels: Sequence[Volume],
+        origin: str,
+        soft: Sequence[SoftMask],
+    ) -> None:
+        """Write the scan's copy, and the maps and synthetic scans if the mask is this model's."""
+        record, image = files.record, first_channel(channels)
+        write_copies(files, channels)
+        refused = self._ask_for_exports(record, image)
+        if record.prediction and record.prediction.origin in ("", origin):
+            maps = [map_file(record, name) for name in MAPS] * self.probabilities
+            if not all(map(files.has, maps)):
+                soft = soft or self.model.segment_softly(channels, modality=scan.row.modality)[1]
+                like = replace(image, classes=record.classes)
+                for name, write in zip(maps, (write_probabilities, write_uncertainty), strict=True):
+                    with files.writing(name) as path:
+                        write(path, soft, like)
+            drawn = [map_file(record, name) for name in self.model.SYNTHETIC] * self.synthetic
+            if not all(map(files.has, drawn)):
+                versions = self.model.synthetic_versions(channels[0], scan.row.modality)
+                for name, version in zip(drawn, versions, strict=False):
+                    with files.writing(name) as path:
+                        version.save(path, overwrite=True)
+        if refused:
+            raise OutputError(
+                f"{' and '.join(refused)} files refer to DICOM images, and this scan was not read "
+                "from any. Segment the original DICOM folder, or use --seg-nrrd."
+            )
 
-    def describe(
-        self, scan: Input, image: Volume, mask: Volume, origin: str, *, is_new: bool
-    ) -> Any:
-        """Return what `export` and `tabulate` need of a mask: here, its rows of `volumes.csv`."""
-        return volumes.volume_rows(scan.row, replace(mask, header=image.header), self.model.name)
+    def _ask_for_exports(self, record: Record, image: Volume) -> list[str]:
+        """Note the wanted formats in the record, and return those that the scan does not allow."""
+        refused = [e for e in self.endings if e in exports.OF_DICOM and not is_dicom(image)]
+        is_picture = image.header is PICTURE and image.array.shape[2] == 1
+        for ending in [*self.endings, *[exports.PNG] * is_picture]:
+            if ending not in refused:
+                choices = [*record.exports.get(ending, ()), self.phases or self.PHASES[0]]
+                record.exports[ending] = list(dict.fromkeys(choices))
+        return refused
 
-    def tabulate(self, descriptions: dict[str, Any], failures: Failures) -> None:
-        """Write what `describe` gave for each case."""
-        volumes.write_volumes(self.folder / volumes.FILE, descriptions)
-
-    def export(self, path: Path, image: Volume, mask: Volume, description: Any) -> None:
-        """Write the mask at `path` in the further formats."""
-        exports.write_exports(path, mask, image, self.endings, exports.all_frames(mask))
+    def _refresh(self, record: Record, channels: Sequence[Volume]) -> None:
+        """Measure the case while its scan is at hand, unless nothing has changed or is missing."""
+        files, report = self.results.files(record), self.report
+        report = report and not self.ANALYSIS.may_relate(record)
+        wanted = [*exports.wanted_exports(record), *[record.page_file] * report]
+        is_current = record.measured.state == state_of(self.results, record)
+        if is_current and all(map(files.has, wanted)):
+            self.results.save(record)
+        else:
+            refresh_case(self.results, record, report=report, scan=channels)
 
     def conclude(self, results: dict[str, Written], failures: Failures) -> Failures:
-        """Write the tables and pages, and return the failures that came after a mask."""
-        exports.write_colour_tables(self.folder, self.model.classes, overwrite=self.overwrite)
-        written = sum(result.is_new for result in results.values())
+        """Record the failures, rebuild the tables and the index, and return later failures."""
+        names = self.names | {case: result.name for case, result in results.items()}
+        paths = Counter(scan.row.image for scan in self.inputs)
+        succeeded, failed = [], []
+        for scan in self.inputs:
+            attempt = attempt_of(scan, self.folder, shares_path=paths[scan.row.image] > 1)
+            if scan.row.case in names:
+                succeeded.append(attempt)
+            elif scan.row.place or archives.exists(scan.row.image):  # and not a mistyped path
+                failed.append(attempt.model_copy(update={"cause": failures[scan.row.case]}))
+        if not (succeeded or failed):
+            return {}
+        with self.results.exclusive():
+            self.results.reload()
+            self.results.note_outcomes(succeeded, failed)
+        if written := sum(result.is_new for result in results.values()):
+            exports.write_colour_tables(self.folder, self.model.classes, self.earlier_classes)
         already = f"; {len(results) - written} were there already" * (written < len(results))
         logger.info("Wrote %d masks to %s%s.", written, self.folder, already)
-        if described := {case: r.description for case, r in results.items() if r.description}:
-            self.tabulate(described, failures)
-        if views := [result.view for result in results.values() if result.view]:
-            from medisent.apps.segmentation.report import write_uncertainty_report
-
-            write_uncertainty_report(self.folder, views, len(results))
-        return {case: why for result in results.values() for case, why in result.failure.items()}
-
-
-def _is_map(path: Path) -> bool:
-    return "map" in read_note(path)
-
-
-def _origin(segmenter: Segmenter, channels: Sequence[Volume]) -> str:
-    parts = segmenter.fingerprint, channels[0].affine.tolist(), list(map(voxel_digest, channels))
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
+        asked = {s.row.case: names[s.row.case] for s in self.inputs if s.row.case in names}
+        problems = conclude(self.results, list(asked.values()), report=self.report)
+        later = {case: why for result in results.values() for case, why in result.failure.items()}
+        return later | {case: problems[name] for case, name in asked.items() if name in problems}

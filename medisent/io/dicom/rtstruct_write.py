@@ -24,11 +24,16 @@ LEVEL = 0.52
 STUDY_CLASS = "1.2.840.10008.3.1.2.3.1"
 
 
-def write_rtstruct(mask: Volume, path: Path, *, description: str = "") -> None:
-    """Write the mask of a DICOM scan, or of one phase of it, with its names and colours."""
+def write_rtstruct(
+    mask: Volume, path: Path, *, description: str = "", algorithm: str = "MANUAL"
+) -> None:
+    """Write the mask of a DICOM scan, or of one phase of it, with its names and colours.
+
+    `algorithm` is `AUTOMATIC`, `SEMIAUTOMATIC` or `MANUAL`.
+    """
     frames, content = source_images(mask, path, "an RTSTRUCT"), io.BytesIO()
     with silenced():
-        structure_set = _structure_set(mask, frames, description)
+        structure_set = _structure_set(mask, frames, description, algorithm)
         structure_set.file_meta = FileMetaDataset()
         # With explicit VRs, a long contour would not fit into its field.
         structure_set.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian
@@ -36,7 +41,7 @@ def write_rtstruct(mask: Volume, path: Path, *, description: str = "") -> None:
     write_bytes(path, content.getbuffer())
 
 
-def _structure_set(mask: Volume, frames: list[Frame], description: str) -> Dataset:
+def _structure_set(mask: Volume, frames: list[Frame], description: str, algorithm: str) -> Dataset:
     study, now = study_fields(frames[0]), datetime.datetime.now()
     del study["LossyImageCompression"]
     series = [
@@ -52,6 +57,7 @@ def _structure_set(mask: Volume, frames: list[Frame], description: str) -> Datas
         RTReferencedSeriesSequence=series,
     )
     space, numbered = study["FrameOfReferenceUID"], list(enumerate(mask.classes, 1))
+    contours = {name: _contours(mask, value, frames) for name, value in mask.classes.items()}
     return item(
         **study,
         SpecificCharacterSet="ISO_IR 192",
@@ -78,7 +84,7 @@ def _structure_set(mask: Volume, frames: list[Frame], description: str) -> Datas
                 ROINumber=number,
                 ReferencedFrameOfReferenceUID=space,
                 ROIName=name[:64],
-                ROIGenerationAlgorithm="AUTOMATIC",
+                ROIGenerationAlgorithm=algorithm,
             )
             for number, name in numbered
         ],
@@ -86,7 +92,7 @@ def _structure_set(mask: Volume, frames: list[Frame], description: str) -> Datas
             item(
                 ReferencedROINumber=number,
                 ROIDisplayColor=list(rgb(number - 1)),
-                ContourSequence=_contours(mask, mask.classes[name], frames),
+                **{"ContourSequence": contours[name]} if contours[name] else {},  # never empty
             )
             for number, name in numbered
         ],

@@ -6,9 +6,11 @@ pointed at the real images.
 """
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
+from typing import Literal
 
 import highdicom
 import numpy as np
@@ -34,8 +36,6 @@ _TISSUE = Code("85756007", "SCT", "Tissue")
 CODES = {
     name: (category, Code(value, "SCT", meaning))
     for names, category, value, meaning in [
-        ("lv left_ventricle", _ANATOMY, "87878005", "Left ventricle"),
-        ("rv right_ventricle", _ANATOMY, "53085002", "Right ventricle"),
         ("myo myocardium", _ANATOMY, "49848007", "Left Ventricle Myocardium"),
         ("hippocampus", _ANATOMY, "5366008", "Hippocampus"),
         ("liver", _ANATOMY, "10200004", "Liver"),
@@ -46,10 +46,26 @@ CODES = {
     ]
     for name in names.split()
 }
+#: These hold only in a heart, since `lv` may as well be a lateral ventricle or a liver vein.
+HEART_CODES = {
+    name: (_ANATOMY, Code(value, "SCT", meaning))
+    for names, value, meaning in [
+        ("lv left_ventricle", "87878005", "Left ventricle"),
+        ("rv right_ventricle", "53085002", "Right ventricle"),
+    ]
+    for name in names.split()
+}
+Algorithm = Literal["AUTOMATIC", "SEMIAUTOMATIC", "MANUAL"]
 
 
 def write_seg(
-    mask: Volume, path: PathLike, *, description: str = "", overwrite: bool = False
+    mask: Volume,
+    path: PathLike,
+    *,
+    description: str = "",
+    algorithm: Algorithm | None = None,
+    is_heart: bool = False,
+    overwrite: bool = False,
 ) -> Path:
     """Write the mask of a DICOM scan as a binary DICOM-SEG that refers to the scan's images.
 
@@ -59,32 +75,54 @@ def write_seg(
         mask: From `segment` or `read_label`. A SEG holds one phase: of a cine, give `mask.at(t)`.
         path: The file to write.
         description: Added to the series description, such as the name of the phase.
+        algorithm: How the mask was made. By default `AUTOMATIC` for a model's mask,
+            `SEMIAUTOMATIC` if its voxels were changed since, and `MANUAL` for any other.
+        is_heart: Code `lv` and `rv` as a heart's ventricles, also if no class is the myocardium.
         overwrite: Whether an existing file may be replaced.
     """
     frames = source_images(mask, path := Path(path), "a DICOM-SEG")
     refuse_existing(path, overwrite=overwrite)
-    _write(mask, frames, range(len(frames)), path, description)
+    segments = _segments(mask, algorithm or _algorithm_of(mask), is_heart=is_heart)
+    _write(mask, frames, range(len(frames)), description, segments, path)
     return path
 
 
-def write_series_segs(mask: Volume, folder: Path, *, description: str) -> None:
-    """If a scan has several series, write a SEG for each: OHIF shows only the first of a file."""
-    frames = source_images(mask, folder, "a DICOM-SEG")
+def series_segs(
+    mask: Volume, *, description: str, algorithm: Algorithm, is_heart: bool
+) -> dict[str, Callable[[Path], None]]:
+    """Return what writes a SEG for each of a scan's several series, by the name for its file.
+
+    OHIF shows only the first series that a file refers to. A scan of one series needs none.
+    """
+    frames = source_images(mask, Path(), "a DICOM-SEG")
     slices: dict[str, list[int]] = {}
     for index, frame in enumerate(frames):
         slices.setdefault(frame.series, []).append(index)
-    for indices in slices.values() if len(slices) > 1 else ():
-        if not (path := folder / f"slice{indices[0] + 1:02d}.dcm").exists():
-            _write(mask, frames, indices, path, f"{description} slice {indices[0] + 1}")
+    segments = _segments(mask, algorithm, is_heart=is_heart)
+    return {
+        f"slice{indices[0] + 1:02d}.dcm": partial(
+            _write, mask, frames, indices, f"{description} slice {indices[0] + 1}", segments
+        )
+        for indices in (slices.values() if len(slices) > 1 else ())
+    }
+
+
+def _algorithm_of(mask: Volume) -> Algorithm:
+    return "AUTOMATIC" if mask.checks or mask.doubts else "MANUAL"
 
 
 def _write(
-    mask: Volume, frames: list[Frame], slices: Sequence[int], path: Path, description: str
+    mask: Volume,
+    frames: list[Frame],
+    slices: Sequence[int],
+    description: str,
+    segments: list[Dataset],
+    path: Path,
 ) -> None:
     content = io.BytesIO()
     with silenced():
         try:
-            _segmentation(mask, frames, slices, description).save_as(content)
+            _segmentation(mask, frames, slices, description, segments).save_as(content)
         except Exception as error:  # the message may quote the patient's fields
             raise OutputError(
                 f"{path}: highdicom cannot build a segmentation from the header of "
@@ -94,7 +132,11 @@ def _write(
 
 
 def _segmentation(
-    mask: Volume, frames: list[Frame], slices: Sequence[int], description: str
+    mask: Volume,
+    frames: list[Frame],
+    slices: Sequence[int],
+    description: str,
+    segments: list[Dataset],
 ) -> Dataset:
     frames = [frames[index] for index in slices]
     stand_ins = _stand_ins(mask, frames[0], slices)
@@ -105,7 +147,7 @@ def _segmentation(
         source_images=stand_ins,
         pixel_array=numbered.T[slices],
         segmentation_type="BINARY",
-        segment_descriptions=[_segment(n, name) for n, name in enumerate(mask.classes, 1)],
+        segment_descriptions=segments,
         series_instance_uid=highdicom.UID(),
         series_number=9000 + (mask.frame or 0),
         sop_instance_uid=highdicom.UID(),
@@ -124,19 +166,25 @@ def _segmentation(
     return seg
 
 
-def _segment(number: int, name: str) -> highdicom.seg.SegmentDescription:
-    category, kind = CODES.get(name.lower(), (_TISSUE, _TISSUE))
-    return highdicom.seg.SegmentDescription(
-        segment_number=number,
-        segment_label=name[:64],
-        segmented_property_category=category,
-        segmented_property_type=kind,
-        algorithm_type="AUTOMATIC",
-        display_color=highdicom.color.CIELabColor.from_rgb(*rgb(number - 1)),
-        algorithm_identification=highdicom.AlgorithmIdentificationSequence(
-            name="medisent", version=version("medisent"), family=codes.DCM.ArtificialIntelligence
-        ),
+def _segments(mask: Volume, algorithm: Algorithm, *, is_heart: bool) -> list[Dataset]:
+    is_heart = is_heart or any(name.lower() in ("myo", "myocardium") for name in mask.classes)
+    known, segments = CODES | HEART_CODES if is_heart else CODES, []
+    program = highdicom.AlgorithmIdentificationSequence(
+        name="medisent", version=version("medisent"), family=codes.DCM.ArtificialIntelligence
     )
+    for number, name in enumerate(mask.classes, 1):
+        category, kind = known.get(name.lower(), (_TISSUE, _TISSUE))
+        segment = highdicom.seg.SegmentDescription(
+            segment_number=number,
+            segment_label=name[:64],
+            segmented_property_category=category,
+            segmented_property_type=kind,
+            algorithm_type=algorithm,
+            display_color=highdicom.color.CIELabColor.from_rgb(*rgb(number - 1)),
+            algorithm_identification=None if algorithm == "MANUAL" else program,
+        )
+        segments.append(segment)
+    return segments
 
 
 def _stand_ins(mask: Volume, first: Frame, slices: Sequence[int]) -> list[Dataset]:

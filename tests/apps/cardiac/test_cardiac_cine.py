@@ -123,7 +123,7 @@ def test_dicom_in_and_mask_measures_and_report_out(mask, tmp_path):
     for name, value in medisent.measure(written)._asdict().items():
         assert float(row[name]) == pytest.approx(value, abs=1e-3)
     assert (row["flags"], int(row["flag_count"])) == (" | ".join(written.flags), len(mask.flags))
-    page = next((tmp_path / "out").glob("*.html")).read_text()
+    page = (tmp_path / "out/exam <i>.html").read_text()
     assert ("<canvas" in page, "<i>" in page) == (True, False)
     assert f"{medisent.measure(written).lv_ef_percent:.0f}%" in page
     assert len(list((tmp_path / "out").glob("*.E[DS].seg.dcm"))) == 2

@@ -9,6 +9,7 @@ from medisent.io.discovery import find_scans
 from tests.dicom_files import export, images
 from tests.exams import ACROSS, LONG, THIRD, other_scans, plane, renumbered, spoilt, write_exams
 from tests.helpers import assert_same_in_world, ramp, read_rows
+from tests.results.edits import erase
 
 pytestmark = pytest.mark.filterwarnings("ignore::medisent.MedisentWarning")
 AFFINE, CINE = plane(ACROSS, THIRD), ramp((6, 5, 8, 5))
@@ -84,14 +85,19 @@ def test_the_headers_count_shows_a_stack_that_lacks_its_end(tmp_path, per_slice)
 
 @pytest.mark.realdata
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_five_exports_of_the_real_cine_and_the_real_exam_give_a_row_each(shared, cli, tmp_path):
+def test_five_exports_of_the_real_cine_are_its_one_case_beside_the_real_exam(shared, cli, tmp_path):
     cine = shared / "data/sunnybrook-dicom"
     slices = [[pydicom.dcmread(f.path) for f in s] for s in read_volume(cine).header.frames]
     inputs = write_exams(tmp_path / "cohort", slices), cine, shared / "data/cine-exam"
-    assert cli("segment", *inputs, "-o", tmp_path / "out", "--no-report")[0] == 0
-    *exports, plain, real = read_rows(tmp_path / "out/measures.csv")
-    assert (len(exports), plain["flags"], real["flags"][:9]) == (5, "", "Wide gaps")
-    for row in exports:
-        assert row["flags"] == ""
-        for name in ("lv_edv_ml", "lv_ef_percent", "rv_edv_ml", "rv_ef_percent", "mass_g"):
-            assert float(row[name]) == pytest.approx(float(plain[name]), rel=0.01)
+    code, said = cli("segment", *inputs, "-o", tmp_path / "out", "--no-report")
+    assert (code, said.count("has the same voxels and geometry")) == (0, 5)
+    plain, real = read_rows(tmp_path / "out/measures.csv")
+    assert (plain["flags"], real["flags"][:9]) == ("", "Wide gaps")
+
+    (mask,) = (tmp_path / "out").glob(f"{plain['case']}.nii.gz")
+    array, frames = read_volume(mask).array, [int(plain[f"{p}_frame"]) for p in ("ed", "es")]
+    areas = (array[..., frames] == 3).sum((0, 1))
+    basal = max(np.flatnonzero(areas[:, 0])[[0, -1]], key=lambda index: areas[index, 0])
+    erase(mask, basal, frames)
+    cli("measure", mask, "--no-report")
+    assert round(float(read_rows(tmp_path / "out/measures.csv")[0]["lv_ef_percent"]), 1) == 18.5

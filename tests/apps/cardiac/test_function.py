@@ -9,9 +9,10 @@ import pytest
 import medisent
 from medisent import Volume
 from medisent.apps.cardiac.checks import shape_flags
-from medisent.apps.cardiac.heart import measure_heart, numbers_of
-from medisent.apps.cardiac.record import Record
+from medisent.apps.cardiac.heart import Details, measure_heart, numbers_of
 from medisent.apps.cardiac.wall import wall_of
+from medisent.results.record import Prediction
+from medisent.results.volumes import voxel_counts
 from tests.exams import ACROSS, THIRD, plane
 from tests.hearts import AFFINE, SLICES, as_mask, beating, cylinders
 from tests.helpers import reorder
@@ -21,8 +22,7 @@ ML_PER_MM2 = SLICES * 10 / 1000
 
 
 def numbers(array, image=None, **known):
-    mask = as_mask(array)
-    return numbers_of(measure_heart("a", mask, Record.of(mask).model_copy(update=known), image))
+    return numbers_of(measure_heart(as_mask(array), Details(**known), image=image))
 
 
 def test_indexed_measures_rates_wall_and_strain_match_the_closed_form():
@@ -131,3 +131,62 @@ def test_wide_gaps_and_a_structure_that_comes_and_goes_are_flagged():
     array[:, :, 1, 12] = CINE[:, :, 1, 12]
     (flag,) = shape_flags(as_mask(array))
     assert "of the right ventricle come and go between frames in slice 2" in flag
+
+
+def corrected(edited, *, knows_the_prediction=True, cine=CINE):
+    voxels = voxel_counts(as_mask(cine)) if knows_the_prediction else {}
+    prediction = Prediction(model="", origin="", digests=[], voxels=voxels)
+    frames = np.flatnonzero((edited != cine).any((0, 1, 2))).tolist()
+    return measure_heart(as_mask(edited), Details(), prediction, frames)
+
+
+@pytest.mark.parametrize("knows_the_prediction", [True, False])
+@pytest.mark.parametrize("frames", [[0, 12], [23, 13], [0], [0, 5, 12], list(range(24))])
+def test_edited_frames_at_ed_and_es_are_the_measured_ones(frames, knows_the_prediction):
+    edited = CINE.copy()
+    edited[:, :, 1:3, frames] = 0
+    heart = corrected(edited, knows_the_prediction=knows_the_prediction)
+    expected = (23, 13) if frames == [23, 13] else (0, 12)
+    for found, value in ((heart.phases, 3), (heart.rv_phases, 1)):
+        counts = (edited == value).sum((0, 1, 2))
+        assert counts[list(found)].tolist() == counts[list(expected)].tolist()
+
+
+def test_an_edit_in_mid_systole_moves_no_phase_and_is_flagged():
+    edited = CINE.copy()
+    edited[:, :, 1, 5] = 0
+    heart = corrected(edited)
+    assert numbers_of(heart)["lv_ef_percent"] == numbers(CINE)["lv_ef_percent"]
+    assert "Unmeasured correction: the edits in frame 5" in " ".join(heart.flags)
+
+
+def test_a_right_ventricle_that_was_edited_at_the_left_ones_es_is_measured_there():
+    late = np.where(np.roll(CINE, 4, 3) == 1, 1, CINE * (CINE > 1)).astype(np.uint8)
+    edited = late.copy()
+    edited[:, :, 0, 12] = edited[:, :, 1, 12] == 1
+    assert corrected(edited, cine=late).rv_phases[1] == 12
+
+
+def test_a_corrected_glitch_that_the_model_took_for_ed_is_flagged():
+    glitchy = CINE.copy()
+    glitchy[..., 8] = cylinders(28)
+    assert "Doubtful phase: ED is the corrected frame 8" in " ".join(
+        corrected(CINE, cine=glitchy).flags
+    )
+
+
+@pytest.mark.parametrize("flips", [(1, 1, 1), (1, -1, 1), (-1, 1, -1)])
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 0, 2)])
+@pytest.mark.parametrize("half_septum", [45, 75])
+def test_segments_start_at_the_anterior_insertion_in_a_file_that_claims_to_be_axial(
+    half_septum, order, flips
+):
+    """As in ACDC: the septum is on the picture's left, and the anterior wall at its top."""
+    column, row, _ = np.indices((120, 120, 6)) - 59.5
+    distance, clockwise = np.hypot(column, row), np.degrees(np.arctan2(-row, -column))
+    is_anterior = (clockwise > half_septum) & (clockwise < half_septum + 60)
+    label = 2 * (distance < 33 + 5 * is_anterior) + (distance < 25)
+    label[(label == 0) & (abs(clockwise) < half_septum) & (distance < 50)] = 1
+    stored = reorder(label.astype(np.uint8), np.diag([-1.0, -1, 10, 1]), order, flips)
+    first_level = wall_of(as_mask(*stored)).segments_mm[:6]
+    np.testing.assert_allclose(first_level, [12, 8, 8, 8, 8, 8], atol=0.8)

@@ -113,7 +113,7 @@ def test_a_run_learns_to_rank_and_flag_its_masks(calibrated):
 def test_the_flag_is_printed_and_stored_with_the_mask(calibrated, cli, tmp_path):
     scan = noisy(640)[0].save(tmp_path / "scan.nii.gz")
     code, printed = cli("segment", scan, "-o", tmp_path / "out", "--model", calibrated)
-    assert (code, "scan.nii.gz: Low expected Dice" in printed) == (0, True)
+    assert (code, "scan: Low expected Dice" in printed) == (0, True)
     assert medisent.read_volume(tmp_path / "out/scan.nii.gz").checks["expected_dice"] < 0.8
 
 

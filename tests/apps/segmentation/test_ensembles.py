@@ -1,7 +1,5 @@
 """Probabilities, uncertainty, volumes and ensembles."""
 
-import shutil
-
 import nibabel as nib
 import numpy as np
 import pandas as pd
@@ -67,7 +65,7 @@ def test_segment_writes_the_maps_also_beside_a_finished_mask(run, in_3d, cli, tm
     np.testing.assert_allclose(written.affine, SCAN.affine, atol=1e-4)
     uncertainty = read_volume(out / "a_uncertainty.nii.gz").array
     np.testing.assert_allclose(uncertainty, 1 - expected.max(-1), atol=1e-4)
-    assert "data:image/png" in (out / "uncertainty.html").read_text()
+    assert "Uncertainty (red)" in (out / "a.html").read_text()
     assert cli(*command[:-2], "--overwrite")[0] == 0
     assert not list(out.glob("a_*"))  # they were another model's
 
@@ -82,7 +80,7 @@ def test_a_users_file_is_not_replaced_by_a_map(in_3d, cli, tmp_path):
 
 def test_any_model_gives_volumes_and_keeps_earlier_rows_and_notes(in_3d, cli, tmp_path):
     first, out = save(tmp_path / "=a.nii", IMAGE, SCAN.affine), tmp_path / "out"
-    second = shutil.copy(first, tmp_path / "b.nii")
+    second = save(tmp_path / "b.nii", IMAGE + 1, SCAN.affine)
     cli("segment", first, "-o", out, "--model", in_3d)
     rows = read_rows(table := out / "volumes.csv")
     mask = read_volume(out / f"{rows[0]['case'].lstrip(chr(39))}.nii.gz").array
@@ -94,7 +92,7 @@ def test_any_model_gives_volumes_and_keeps_earlier_rows_and_notes(in_3d, cli, tm
     cli("segment", first, "-o", out, "--model", in_3d)
     later = read_rows(table)
     assert [row["note"] for row in later] == ["seen", "seen", "", ""]
-    assert [row["volume_ml"] for row in later] == [row["volume_ml"] for row in rows] * 2
+    assert [row["volume_ml"] for row in later[:2]] == [row["volume_ml"] for row in rows]
     table.write_text(f"My cohort\n{table.read_text().rstrip()},typed beside it\n")
     cli("segment", second, "-o", out, "--model", in_3d)
     assert (table.read_text()[:9], "typed beside it" in table.read_text()) == ("My cohort", True)
@@ -104,5 +102,5 @@ def test_evaluation_scores_and_draws_the_uncertainty(model, blobs, tmp_path):
     result = medisent.evaluate(blobs, model, output_dir=tmp_path)
     assert len(result.uncertainty) == 3
     assert result.uncertainty["error_auc"].min() > 0.7
-    assert result.views[0].uncertainty.shape == result.views[0].image.shape
+    assert all(viewer.data["uncertainty"] for viewer in result.views.values())
     assert "calibration error" in (tmp_path / "report.html").read_text()

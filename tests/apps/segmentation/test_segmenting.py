@@ -136,11 +136,12 @@ def test_a_rerun_skips_finished_masks_but_never_passes_off_a_stale_one(segment, 
     stamp = mask.stat().st_mtime_ns
     code, text = segment(tmp_path)
     assert (code, f"Wrote 0 masks to {mask.parent}; 1 were there already.\n" in text) == (0, True)
-    assert "not made from this scan by this model" in segment(scan, "--set", "model.flips=no")[1]
-    assert "not made from this scan" in segment(save(scan, blob(1)[0], AFFINE))[1]
+    assert "or with other settings" in segment(scan, "--set", "model.flips=no")[1]
     assert mask.stat().st_mtime_ns == stamp
     assert segment(scan, "--overwrite")[0] == 0
-    assert mask.stat().st_mtime_ns != stamp
+    assert (renewed := mask.stat().st_mtime_ns) != stamp
+    assert segment(save(scan, blob(1)[0], AFFINE), "--overwrite")[0] == 0  # another scan, same path
+    assert (len(names(mask.parent)), mask.stat().st_mtime_ns) == (2, renewed)
 
 
 def test_a_mask_never_replaces_its_own_scan(segment, tmp_path):
@@ -194,19 +195,19 @@ def test_a_dicom_cine_gives_segs_at_ed_and_es_and_names_no_patient(segment, cli,
 
 def test_each_study_of_a_folder_is_a_scan_and_several_series_need_a_choice(segment, cli, tmp_path):
     export(tmp_path / "in/one", images(IMAGE, AFFINE, PatientID="1"))
-    export(tmp_path / "in/two", images(IMAGE, AFFINE) + images(IMAGE + 1, AFFINE, series=4))
+    export(tmp_path / "in/two", images(IMAGE + 2, AFFINE) + images(IMAGE + 1, AFFINE, series=4))
     code, text = segment(tmp_path / "in")
     assert (code, names(tmp_path / "out"), "with --series" in text) == (1, ["one.nii.gz"], True)
     assert "series 4: MR" in cli("check", tmp_path / "in/two")[1]
     assert segment(tmp_path / "in/two", "--series", "4")[0] == 0
     assert segment(tmp_path / "in/two", "--series", "all")[0] == 0
-    assert names(tmp_path / "out")[1:] == ["two.nii.gz", "two_series1.nii.gz", "two_series4.nii.gz"]
+    assert names(tmp_path / "out")[1:] == ["two.nii.gz", "two_series1.nii.gz"]  # series 4 is `two`
 
 
 def test_studies_that_share_a_folder_are_named_after_their_files(segment, tmp_path):
     (tmp_path / "in").mkdir()
     for name in ("a", "b"):
-        whole = enhanced(images(IMAGE, AFFINE, PatientID=name))
+        whole = enhanced(images(IMAGE + ord(name), AFFINE, PatientID=name))
         whole.save_as(tmp_path / f"in/{name}.dcm", enforce_file_format=True)
     assert segment(tmp_path / "in")[0] == 0
     assert names(tmp_path / "out") == ["in_a.nii.gz", "in_b.nii.gz"]
@@ -218,9 +219,8 @@ def test_segs_are_never_guessed_or_left_stale(segment, tmp_path):
     assert (code, "ED and ES are unknown" in text, len(names(tmp_path / "out"))) == (0, True, 3)
     assert segment(folder, "--dicom-seg")[0] == 0
     (tmp_path / "out/still.nii.gz").unlink()
-    export(folder, images(np.stack([blob(3)[0]] * 2, -1), AFFINE))
-    assert "holds another mask" in segment(folder, "--dicom-seg")[1]
-    assert segment(folder, "--dicom-seg", "--overwrite")[0] == 0
+    assert segment(folder)[0] == 0
+    assert names(tmp_path / "out") == ["still.nii.gz"]
     code, text = segment(save(tmp_path / "a.nii", IMAGE, AFFINE), "--dicom-seg")
     assert (code, "not read from any" in text, "a.nii.gz" in names(tmp_path / "out")) == (
         1,

@@ -1,0 +1,1 @@
+"""The results folder: masks and their records, and the tables and pages that show them."""

@@ -1,0 +1,138 @@
+"""The files for viewers and editors that go beside a mask."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from medisent.io.atomic import write_text
+from medisent.io.colours import colour_tables
+from medisent.io.volume import Volume
+from medisent.results.files import CaseFiles
+from medisent.results.record import Record, frame_digests
+
+SEG, RTSTRUCT, SEG_NRRD, PNG = ENDINGS = "seg.dcm", "rtstruct.dcm", "seg.nrrd", "seg.png"
+#: The formats that refer to the scan's DICOM images.
+OF_DICOM = SEG, RTSTRUCT
+#: The folder of the DICOM-SEG files for single series.
+BY_SERIES = "seg-by-series"
+#: A DICOM structured report.
+REPORT = "sr.dcm"
+#: The choices of `--phases`.
+NAMED_PHASES, ALL_PHASES = "ed-es", "all"
+
+
+class Export(NamedTuple):
+    """One frame of a mask in one format. `phase` names the frame in the file's name."""
+
+    phase: str
+    frame: int
+    ending: str
+
+    def file(self, case: str, ending: str | None = None) -> str:
+        """Return `<case>.<phase>.<ending>`."""
+        return ".".join(filter(None, (case, self.phase, ending or self.ending)))
+
+
+def wanted_exports(record: Record) -> dict[str, Export]:
+    """Return the exports that a case is to have, by their files. Unknown phases mean all frames."""
+    count = record.grid.frames
+    every = {f"frame{frame:02d}" * (count > 1): frame for frame in range(count)}
+    frames = {ALL_PHASES: every, NAMED_PHASES: record.measured.phases or every}
+    exports = (
+        Export(phase, frame, ending)
+        for ending, choices in record.exports.items()
+        for choice in choices
+        for phase, frame in frames[choice].items()
+    )
+    return {export.file(record.name): export for export in exports}
+
+
+def renew_exports(
+    files: CaseFiles, mask: Volume, dicom_scan: Callable[[], Volume | None], *, is_heart: bool
+) -> list[str]:
+    """Remove the exports that are stale, and write those that are missing.
+
+    Args:
+        files: The case's.
+        mask: As it is now.
+        dicom_scan: Gives the scan as it was read from DICOM, if those files are still there.
+        is_heart: Whether `lv` and `rv` are the ventricles of a heart.
+
+    Returns:
+        The DICOM files that could not be written without the scan.
+    """
+    record, wanted, lacking = files.record, wanted_exports(files.record), []
+    digests = frame_digests(mask) if wanted else []
+    for name, file in list(record.files.items()):
+        if file.frame is not None and (
+            name not in wanted or (file.frame, file.shows) != (n := wanted[name].frame, digests[n])
+        ):
+            remove_export(files, name)
+    for name, export in wanted.items():
+        if files.has(name) or ((files.folder / name).exists() and export.ending == SEG_NRRD):
+            continue
+        shown = mask.at(export.frame)
+        if export.ending in OF_DICOM:
+            if (scan := dicom_scan()) is None:
+                lacking.append(name)
+                continue
+            shown = replace(shown, affine=scan.affine, header=scan.header)
+        assert record.prediction is not None
+        is_predicted = digests[export.frame] == record.prediction.digests[export.frame]
+        about: dict[str, Any] = {
+            "algorithm": "AUTOMATIC" if is_predicted else "SEMIAUTOMATIC",
+            "is_heart": is_heart,
+        }
+        with files.writing(name, frame=export.frame, shows=digests[export.frame]) as path:
+            _write(shown, path, export, about)
+        if export.ending == SEG:
+            from medisent.io.dicom.seg_write import series_segs
+
+            for part, write in series_segs(shown, description=export.phase, **about).items():
+                with files.writing(f"{export.file(record.name, BY_SERIES)}/{part}") as path:
+                    write(path)
+    return lacking
+
+
+def remove_export(files: CaseFiles, name: str) -> None:
+    """Remove an export, and with a DICOM-SEG those for its single series."""
+    folder = f"{name.removesuffix(SEG)}{BY_SERIES}/"
+    for listed in [name, *(other for other in files.record.files if other.startswith(folder))]:
+        files.remove(listed)
+
+
+def _write(mask: Volume, path: Path, export: Export, about: Mapping[str, Any]) -> None:
+    """Each writer's library is slow to import."""
+    if export.ending == SEG:
+        from medisent.io.dicom.seg_write import write_seg
+
+        write_seg(mask, path, description=export.phase, overwrite=True, **about)
+    elif export.ending == RTSTRUCT:
+        from medisent.io.dicom.rtstruct_write import write_rtstruct
+
+        write_rtstruct(mask, path, description=export.phase, algorithm=about["algorithm"])
+    elif export.ending == SEG_NRRD:
+        from medisent.io.slicer import write_seg_nrrd
+
+        write_seg_nrrd(mask, path)
+    else:
+        from medisent.io.pictures import write_mask
+
+        write_mask(path, mask)
+
+
+def write_colour_tables(
+    folder: Path, classes: Mapping[str, int], earlier: Iterable[Mapping[str, int]]
+) -> None:
+    """Write the editors' colour tables. One with a user's own colours stays.
+
+    Args:
+        folder: The results folder.
+        classes: Of the newest masks.
+        earlier: The classes that the tables may have been written for before.
+    """
+    ours = {text for of_case in earlier for text in colour_tables(of_case).values()}
+    for name, text in colour_tables(classes).items():
+        if not (path := folder / name).exists() or path.read_text("utf-8", "replace") in ours:
+            write_text(path, text)

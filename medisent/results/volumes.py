@@ -1,0 +1,50 @@
+"""The measured cells of `volumes.csv`: each class's size and intensity, in each frame."""
+
+import numpy as np
+from scipy import ndimage
+
+from medisent.data.loading import first_channel
+from medisent.io.volume import PICTURE, Volume, voxel_ml
+from medisent.metrics.lesions import pieces
+from medisent.results.case import Case
+from medisent.results.record import Cells
+
+
+def volume_rows(case: Case) -> list[Cells]:
+    """Return a row for each frame and class. A picture has no thickness, and so no volume.
+
+    Intensities are those of the first channel, and the deviation is the population's.
+    """
+    mask, rows = case.mask, list[Cells]()
+    scan = first_channel(case.channels) if case.channels else None
+    each_ml = None if mask.header is PICTURE else voxel_ml(mask)
+    for index in range(mask.frames):
+        frame = mask.at(index)
+        boxes = ndimage.find_objects(frame.array.T, max(mask.classes.values()))
+        for name, value in mask.classes.items():
+            box = boxes[value - 1] or (slice(1),) * 3
+            marked = frame.array.T[box] == value
+            voxels = int(np.count_nonzero(marked))
+            row: Cells = {"frame": frame.frame, "class": name, "voxels": voxels}
+            row["volume_ml"] = None if each_ml is None else _rounded(voxels * each_ml, 4)
+            row["pieces"] = pieces(marked)[1]
+            if scan is not None and voxels:
+                values = scan.at(index).array.T[box][marked].astype(np.float64)
+                row["mean_intensity"] = _rounded(values.mean(), 4)
+                row["sd_intensity"] = _rounded(values.std(), 4)
+            rows.append(row)
+    return rows
+
+
+def voxel_counts(mask: Volume) -> dict[str, list[int]]:
+    """Return how many voxels each class has in each frame of a cine. A 3D mask needs none."""
+    frames = [mask.at(frame).array for frame in range(mask.frames)] if mask.frames > 1 else []
+    return {
+        name: [int(np.count_nonzero(frame == value)) for frame in frames]
+        for name, value in mask.classes.items()
+    }
+
+
+def _rounded(value: float, decimals: int) -> float:
+    """Round to so many decimals; but a small value, such as a mouse's or an ADC, to six digits."""
+    return round(float(value), decimals) if abs(value) >= 1 else float(f"{value:.6g}")

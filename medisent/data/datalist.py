@@ -1,14 +1,18 @@
 """Decathlon-style JSON lists of images, read as manifest rows."""
 
 import json
+import os
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from medisent import limits
+from medisent.data.datalist_subjects import subjects_of
 from medisent.errors import ManifestError
 from medisent.io import formats
+from medisent.io.segments import Segment
 from medisent.io.tables import Table, decode, read_small_file
 
 #: The Decathlon's `test` images have no labels, but they are still never trained on.
@@ -46,7 +50,11 @@ def classes_cell(labels: dict[str, Any], path: Path) -> str:
             "Name each value with `medisent manifest ... --classes`, such as 'oedema=1 core=2'."
         )
     values = [(name, int(v[0] if isinstance(v, list) else v)) for name, v in pairs]
-    return " ".join(f"{plain_name(name)}={value}" for name, value in values if value)
+    # Names such as `node+` and `node-` have one plain name, and keep their signs as words.
+    keys = {name: Segment(name).key for name, _ in values}
+    uses = Counter(plain for plain, _ in {(plain_name(name), key) for name, key in keys.items()})
+    names = {n: key if uses[plain_name(n)] > 1 else plain_name(n) for n, key in keys.items()}
+    return " ".join(f"{names[name]}={value}" for name, value in values if value)
 
 
 def read_datalist(path: Path, classes: str | None = None) -> Table:
@@ -55,11 +63,15 @@ def read_datalist(path: Path, classes: str | None = None) -> Table:
     try:
         classes = classes or classes_cell(content.get("labels", {}), path)
         modalities = [plain_name(name) for name in content.get("modality", {}).values()]
-        for section, split in SECTIONS.items():
-            for item in content.get(section, ()):
-                entry = {"image": item} if isinstance(item, str) else item
-                common = {"label": entry.get("label") or "", "classes": classes, "split": split}
-                rows += [common | channel for channel in _channels(entry, modalities)]
+        entries = [
+            ({"image": item} if isinstance(item, str) else item, split)
+            for section, split in SECTIONS.items()
+            for item in content.get(section, ())
+        ]
+        subjects = _subjects(entry for entry, _ in entries)
+        for entry, split in entries:
+            common = {"label": entry.get("label") or "", "classes": classes, "split": split}
+            rows += [common | channel for channel in _channels(entry, modalities, subjects)]
     except ManifestError:
         raise
     except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -87,22 +99,30 @@ def datalist_rows(
     ):
         raise ManifestError(f"{id_} must be a list of entries like {{image: PATH, label: PATH}}.")
     numbered = " ".join(f"{name}={value}" for value, name in enumerate(classes, 1))
+    subjects = _subjects(entries)
     return [
         {"classes": numbered, "split": split}
         | entry
         | {key: cell for key, cell in channel.items() if cell}
         for entry in entries
-        for channel in _channels(entry, list(modalities))
+        for channel in _channels(entry, list(modalities), subjects)
     ]
 
 
-def _channels(entry: dict[str, Any], modalities: list[str]) -> list[dict[str, str]]:
+def _subjects(entries: Iterable[dict[str, Any]]) -> dict[str, str]:
+    return subjects_of(os.fspath(e["image"]) for e in entries if not isinstance(e["image"], list))
+
+
+def _channels(
+    entry: dict[str, Any], modalities: list[str], subjects: Mapping[str, str]
+) -> list[dict[str, str]]:
     separate = isinstance(entry["image"], list)
     images = entry["image"] if separate else [entry["image"]] * max(len(modalities), 1)
     names = modalities or ([f"channel_{n}" for n in range(len(images))] if separate else [""])
-    subject = str(entry.get("subject") or formats.stem(Path(images[0])))
-    if separate and "subject" not in entry:  # such files are often named alike in each folder
-        subject = str(Path(images[0]).parent / subject)
+    first = Path(images[0])
+    # The files of separate channels are often named alike in each folder.
+    by_path = first.parent / formats.stem(first) if separate else subjects[os.fspath(images[0])]
+    subject = str(entry.get("subject") or by_path)
     return [
         {
             "subject": subject,

@@ -62,7 +62,8 @@ def from_names(files: Files, *, whole: bool = False) -> dict[Path, tuple[ClassVa
 
 def match_names(files: Files, classes: ClassValues, given: Naming) -> dict[Path, Naming]:
     """Return the value of each segment of the labels that share these `classes`."""
-    labels = {path: _Label(path, segments, classes, given) for path, segments in files.items()}
+    unsigned = _unsigned_keys(files)
+    labels = {path: _Label(path, found, classes, given, unsigned) for path, found in files.items()}
     agreeing = [label for label in labels.values() if label.agrees]
     # Where the numbers can be trusted, they tell what the names mean that no class has.
     learnt: dict[str, dict[str, _Label]] = {}
@@ -77,21 +78,38 @@ def match_names(files: Files, classes: ClassValues, given: Naming) -> dict[Path,
     }
 
 
+def _unsigned_keys(files: Files) -> dict[str, str]:
+    """Return the keys that `classes` may write without their signs, since no other is alike."""
+    keys = {s.key: s.unsigned_key for segments in files.values() for s in segments}
+    uses = Counter(keys.values())
+    return {key: unsigned for key, unsigned in keys.items() if uses[unsigned] == 1}
+
+
 class _Label:
     """One file's segments, and the values that they have been matched with so far."""
 
     def __init__(
-        self, path: Path, segments: list[Segment], classes: ClassValues, given: Naming
+        self,
+        path: Path,
+        segments: list[Segment],
+        classes: ClassValues,
+        given: Naming,
+        unsigned: Mapping[str, str],
     ) -> None:
         self.path, self.classes, self.given = path, classes, given
         self.segments = [s._replace(number=s.number or _generic_number(s)) for s in segments]
         self.class_of = {value: name for name, values in classes.items() for value in values}
-        by_words = {_words(name): name for name in classes}
+        by_words = {_words(Segment(name).key): name for name in classes}
         self.values: dict[str, int] = {}
         for segment in self.segments:
+            bare = unsigned.get(segment.key, segment.key)
             if segment.key in given.values:
                 self.values[segment.key] = given.values[segment.key]
             elif name := by_words.get(_words(segment.key)):
+                self._assign(segment, name)
+            elif bare in given.values:
+                self.values[segment.key] = given.values[bare]
+            elif given.is_numbered and (name := by_words.get(_words(bare))):
                 self._assign(segment, name)
             elif segment.key == BACKGROUND:
                 self.values[segment.key] = 0
@@ -191,10 +209,12 @@ class _Label:
 
 
 def _words(key: str) -> tuple[str, ...]:
-    """Return what is equal for `left_lung`, `lung_l` and `lung-left`."""
-    words = [
-        part for word in re.findall(r"[^\W_]+", key) for part in SAME_AS.get(word, word).split()
-    ]
+    """Return what is equal for `left_lung`, `lung_l` and `lung-left`.
+
+    A sign stays with the word before it, so that `ER+ PR-` is not `ER- PR+`.
+    """
+    signed = re.findall(r"[^\W_]+(?:_(?:plus|minus)(?![^\W_]))*", key)
+    words = [part for word in signed for part in SAME_AS.get(word, word).split()]
     return (
         *sorted(word for word in words if word.isalpha()),
         *(w for w in words if not w.isalpha()),

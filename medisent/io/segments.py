@@ -17,6 +17,14 @@ from medisent.io.volume import Volume
 INSIDE, GRAZING = 0.75, 0.1
 #: A segment that loses more than this share to those inside it is another drawing of the same.
 REPLACED = 0.95
+#: The signs that may be all that tells two names apart, and their words. A hyphen is a minus
+#: unless it stands between two words, with a gap on both sides or on neither.
+SIGNS = {
+    r"\+/?-|±": "plus minus",
+    r"\N{MINUS SIGN}|-(?=-*(?:$|[)\]/,;]))|(?<![\s_-])-(?=[\s_])|(?<![^\s_(])-(?=[^\W_])": "minus",
+    r"\+": "plus", "<=?|≤": "under", ">=?|≥": "over", r"\*": "star", r"\?": "query",
+    r"['\N{PRIME}](?=['\N{PRIME}]*$)": "prime",
+}  # fmt: skip
 
 
 class Segment(NamedTuple):
@@ -32,8 +40,21 @@ class Segment(NamedTuple):
         Example:
             >>> Segment("Left  Lung (upper)").key, Segment("3").key
             ('left_lung_upper', 'segment_3')
+            >>> Segment("node+").key, Segment("node-").key, Segment("lymph-node").key
+            ('node_plus', 'node_minus', 'lymph_node')
         """
-        key = re.sub(r"[\W_]+", "_", name_key(self.name)).strip("_")
+        name = name_key(self.name)
+        for sign, word in SIGNS.items():
+            name = re.sub(sign, f" {word} ", name)
+        return self._joined(name)
+
+    @property
+    def unsigned_key(self) -> str:
+        """The `key` without words for signs: `node` for both `node+` and `node-`."""
+        return self._joined(name_key(self.name))
+
+    def _joined(self, name: str) -> str:
+        key = re.sub(r"[\W_]+", "_", name).strip("_")
         return key if re.search(r"[^\W\d_]", key) else f"segment_{key or self.number}"
 
 

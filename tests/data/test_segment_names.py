@@ -141,3 +141,31 @@ def test_scattered_lesions_and_a_structure_in_two_parts_are_not_sparse():
     parts = box((2, 9), (2, 9), (0, 3)) | box((2, 9), (2, 9), (6, 9))
     for label in (scattered, parts):
         assert not np.concatenate(skipped_slices(label.astype(np.int16))).any()
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "keys"),
+    [
+        ("node+", "node-", "node_plus node_minus"),
+        ("node (+)", "node", "node_plus node"),
+        ("CD4+ cells", "CD4- cells", "cd4_plus_cells cd4_minus_cells"),
+        ("ER+/PR-", "ER-/PR+", "er_plus_pr_minus er_minus_pr_plus"),
+        ("PTV+5mm", "PTV-5mm", "ptv_plus_5mm ptv_5mm"),
+        ("node <5", "node >5", "node_under_5 node_over_5"),
+    ],
+)
+@pytest.mark.parametrize("classes", ["", "{0} {1}", "{0}=1 {1}=2"])
+def test_names_that_differ_in_a_sign_stay_apart(tmp_path, first, second, keys, classes):
+    labels = [
+        files.seg_nrrd(tmp_path / "a.seg.nrrd", {first: LV, second: RV}),
+        files.seg_nrrd(tmp_path / "b.seg.nrrd", {second: RV}),
+    ]
+    path = manifest(tmp_path, labels, classes.format(*keys.split()))
+    np.testing.assert_array_equal(labels_of(path, keys.split()), [LV + 2 * RV, 2 * RV])
+
+
+def test_classes_may_leave_out_a_sign_only_if_no_other_name_is_alike(tmp_path):
+    labels = [files.seg_nrrd(tmp_path / f"{n}.seg.nrrd", {f"node{n}": LV}) for n in "+-"]
+    np.testing.assert_array_equal(labels_of(manifest(tmp_path, labels[:1], "node"), ["node"]), [LV])
+    with pytest.raises(MedisentError, match="do not say what 'node_plus' is"):
+        labels_of(manifest(tmp_path, labels, "node"), ["node"])

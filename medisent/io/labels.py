@@ -1,5 +1,6 @@
 """The one way in for labels: maps of values, and files that name their segments."""
 
+import logging
 import warnings
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping
@@ -13,10 +14,12 @@ import numpy as np
 from medisent.errors import ImageError, MedisentWarning
 from medisent.io import archives, formats
 from medisent.io.geometry import onto_grid
-from medisent.io.nifti import read_note
+from medisent.io.label_table import read_classes
 from medisent.io.read import finite, read_as_stored
 from medisent.io.segments import Segment, Stroke, paint
 from medisent.io.volume import PICTURE, PathLike, Volume
+
+logger = logging.getLogger(__name__)
 
 #: How far from a whole number a label's value may lie.
 ROUNDING_NOISE = 0.01
@@ -44,9 +47,10 @@ def read_label(path: PathLike, *, like: Volume, values: Mapping[str, int] | None
     path = Path(path).expanduser()
     if not (segments := _stored_apart(path)):
         label = _read_map(path, like)
-        segments = [Segment(*entry) for entry in label.classes.items()]
-        return _renumbered(label, segments, _values(segments, values)) if values else label
+        return _renumbered(label, values, path) if values else label
     numbers = _values(segments, values)
+    if values:
+        _warn_of_background(segments, values)
     wanted = {index for index, number in enumerate(numbers) if number}
     names = {number: segment.name for segment, number in zip(segments, numbers, strict=True)}
     label = paint(_strokes(path, like, wanted), numbers, names, like, path)
@@ -58,7 +62,7 @@ def segments_of(path: Path) -> list[Segment]:
     if segments := _stored_apart(path):
         return segments
     if archives.is_folder(path) or formats.sniff(path) != "picture":
-        return [Segment(*entry) for entry in read_note(path).get("classes", {}).items()]
+        return [Segment(*entry) for entry in read_classes(path).items()]
     from medisent.io.pictures import read_mask
 
     return [Segment(name) for name in read_mask(path).classes]
@@ -69,7 +73,8 @@ def _stored_apart(path: Path) -> list[Segment]:
     if not archives.exists(path):
         return []
     if archives.is_folder(path):
-        return [Segment(s.name) for file in _mask_files(path) for s in _in_mask_file(file)]
+        masks, _ = _masks_and_previews(path)
+        return [Segment(s.name) for file in masks for s in _in_mask_file(file)]
     return reader.segments(path) if (reader := _reader(path)) else []
 
 
@@ -78,12 +83,28 @@ def _reader(path: Path) -> ModuleType | None:
     return import_module(f"medisent.io.{name}") if name else None
 
 
-def _mask_files(folder: Path) -> list[Path]:
-    return [
+def _masks_and_previews(folder: Path) -> tuple[list[Path], list[Path]]:
+    """Return a label folder's masks, and the pictures that only show them."""
+    kinds = {file: formats.sniff(file) for file in formats.list_files(folder)}
+    files = [
         file
-        for file in formats.list_files(folder)
-        if formats.VOLUME_SUFFIX.search(file.name) or formats.sniff(file) not in (None, "dicom")
+        for file, kind in kinds.items()
+        if formats.VOLUME_SUFFIX.search(file.name) or kind not in (None, "dicom")
     ]
+    volumes = [file for file in files if kinds[file] != "picture"]
+    previews = [f for f in files if kinds[f] == "picture" and _is_preview(f, volumes)]
+    return [file for file in files if file not in previews], previews
+
+
+def _is_preview(picture: Path, volumes: list[Path]) -> bool:
+    """Beside masks in other formats, a picture is a mask only if it has their size."""
+    from medisent.io.pictures import picture_shape
+
+    if picture.name.lower().startswith("preview"):
+        return True
+    if not volumes or _stored_apart(volumes[0]):
+        return bool(volumes)
+    return picture_shape(picture) != read_as_stored(volumes[0])[0].array.shape[:3]
 
 
 def _in_mask_file(file: Path) -> list[Segment]:
@@ -96,8 +117,10 @@ def _in_mask_file(file: Path) -> list[Segment]:
 
 def _strokes(path: Path, like: Volume, wanted: Container[int]) -> Iterator[Stroke]:
     if archives.is_folder(path):
-        first = 0
-        for file in _mask_files(path):
+        first, (masks, previews) = 0, _masks_and_previews(path)
+        for preview in previews:
+            logger.info("%s: passed over, as a preview of the masks beside it.", preview)
+        for file in masks:
             count = len(_in_mask_file(file))
             if indices := [index for index in range(count) if first + index in wanted]:
                 for stroke in _strokes(file, like, indices):
@@ -120,11 +143,19 @@ def _strokes(path: Path, like: Volume, wanted: Container[int]) -> Iterator[Strok
 def _values(segments: list[Segment], values: Mapping[str, int] | None) -> list[int]:
     if not values:
         return [segment.number or place for place, segment in enumerate(segments, 1)]
-    by_key = {Segment(name).key: value for name, value in values.items()}
-    if others := sorted({segment.name for segment in segments if segment.key not in by_key}):
-        message = f"Segments that have no class count as background: {', '.join(others)}."
-        warnings.warn(message, MedisentWarning, stacklevel=1)
+    by_key = _by_key(values)
     return [by_key.get(segment.key, 0) for segment in segments]
+
+
+def _by_key(values: Mapping[str, int]) -> dict[str, int]:
+    return {Segment(name).key: value for name, value in values.items()}
+
+
+def _warn_of_background(segments: list[Segment], values: Mapping[str, int]) -> None:
+    by_key = _by_key(values)
+    if names := sorted({segment.name for segment in segments if segment.key not in by_key}):
+        message = f"Segments that have no class count as background: {', '.join(names)}."
+        warnings.warn(message, MedisentWarning, stacklevel=1)
 
 
 def _classes(segments: list[Segment], numbers: list[int]) -> dict[str, int]:
@@ -133,11 +164,21 @@ def _classes(segments: list[Segment], numbers: list[int]) -> dict[str, int]:
     return {name if uses[name] == 1 else f"{name} {number}": number for name, number in named}
 
 
-def _renumbered(label: Volume, segments: list[Segment], numbers: list[int]) -> Volume:
-    array = label.array.astype(np.uint32)
-    for segment, number in zip(segments, numbers, strict=True):
-        array[label.array == segment.number] = number
-    array = array.astype(np.min_scalar_type(int(array.max())))
+def _renumbered(label: Volume, values: Mapping[str, int], path: Path) -> Volume:
+    """Give a map's named values those of `values`. A value without a name stays as it is."""
+    segments, foreground = [Segment(*entry) for entry in label.classes.items()], label.array > 0
+    numbers, drawn = _values(segments, values), np.unique(label.array[foreground]).tolist()
+    _warn_of_background([segment for segment in segments if segment.number in drawn], values)
+    new = dict(zip(label.classes.values(), numbers, strict=True))
+    if clashes := [value for value in drawn if value not in new and value in numbers]:
+        raise ImageError(
+            f"{path}: holds the value {clashes[0]}, which its header does not name, and which "
+            f"would be taken for {segments[numbers.index(clashes[0])].name!r}. Another program has "
+            "changed the label. Save it without the header's names, and give `classes` by value."
+        )
+    targets = [new.get(value, value) for value in drawn]
+    array = np.zeros_like(label.array, np.min_scalar_type(max(targets, default=0)))
+    array[foreground] = np.array(targets)[np.searchsorted(drawn, label.array[foreground])]
     return replace(label, array=array, classes=_classes(segments, numbers))
 
 

@@ -4,11 +4,12 @@ import gzip
 import io
 import json
 import math
+import struct
 import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, NamedTuple, cast
 
@@ -28,6 +29,7 @@ from medisent.io.geometry import LPS_TO_RAS, is_sheared, is_usable, spacing_of
 MM_PER_UNIT = {1: 1000.0, 3: 0.001}  # metres and microns; anything else counts as mm
 MS_PER_UNIT = {8: 1000.0, 16: 1.0, 24: 0.001}
 GZIP_BITS = 31
+MAX_EXTENSION_BYTES = 1 << 24
 NOTE_PREFIX = b'{"medisent":'
 SYNTHETIC = b"SYNTHETIC: made by medisent, not an acquired scan"
 DAMAGE = (
@@ -166,16 +168,29 @@ def header_affine(header: Nifti1Header, source: object) -> np.ndarray:
     return np.diag([*[MM_PER_UNIT.get(int(header["xyzt_units"]) & 7, 1.0)] * 3, 1.0]) @ affine
 
 
+def read_extensions(path: Path) -> list[bytes]:
+    """Return the content of each extension of a NIfTI header; none for any other file."""
+    contents = []
+    with suppress(*DAMAGE, ValueError), _open(path) as stream:
+        header = _read_header(stream)
+        if header["magic"].item().startswith(b"n") and stream.read(4).strip(b"\0"):
+            is_pair = header["magic"].item().startswith(b"ni")
+            room = MAX_EXTENSION_BYTES if is_pair else header.get_data_offset() - stream.tell()
+            block = io.BytesIO(stream.read(min(max(room, 0), MAX_EXTENSION_BYTES)))
+            while len(start := block.read(8)) == 8:  # each starts with its size and its code
+                size, _ = struct.unpack(f"{header.endianness}2i", start)
+                if size < 8:
+                    break
+                contents.append(block.read(size - 8))
+    return contents
+
+
 def read_note(path: Path) -> dict[str, Any]:
     """Return what `write_nifti` noted in a file's header; nothing for any other file."""
-    try:
-        with _open(path) as stream:
-            _read_header(stream)
-            extension = stream.read(1 << 16)[12:]  # after the flag, the size and the code
-        if extension.startswith(NOTE_PREFIX):
-            return dict(json.JSONDecoder().raw_decode(extension.decode("latin-1"))[0]["medisent"])
-    except (*DAMAGE, ValueError, TypeError):
-        pass
+    for content in read_extensions(path)[:1]:
+        if content.startswith(NOTE_PREFIX):
+            with suppress(ValueError, TypeError):
+                return dict(json.JSONDecoder().raw_decode(content.decode("latin-1"))[0]["medisent"])
     return {}
 
 

@@ -30,6 +30,12 @@ def read_picture(path: Path) -> Volume:
     return Volume(array[..., 0] if is_grey(array) else array, _affine(path), header=PICTURE)
 
 
+def picture_shape(path: Path) -> tuple[int, int, int]:
+    """Return a picture's columns, rows and pages, from its header."""
+    with _opened(path) as picture:
+        return (*picture.size, getattr(picture, "n_frames", 1))
+
+
 def is_grey(array: np.ndarray) -> bool:
     """Return whether `(x, y, z, RGB)` has three equal channels."""
     return array.ndim == 4 and bool((array == array[..., :1]).all())

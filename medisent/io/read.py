@@ -8,6 +8,7 @@ import numpy as np
 
 from medisent.errors import ImageError, MedisentWarning
 from medisent.io import archives, formats
+from medisent.io.label_table import read_classes
 from medisent.io.nifti import SYNTHETIC, read_nifti, read_note
 from medisent.io.series import Series
 from medisent.io.volume import PICTURE, PathLike, Volume
@@ -117,7 +118,7 @@ def _read_nifti(path: Path, *, is_pair: bool) -> tuple[Volume, bool]:
     volume = Volume(
         nifti.array,
         nifti.affine,
-        classes=note.get("classes", {}),
+        classes=read_classes(header),
         flags=tuple(note.get("flags", ())),
         checks=note.get("checks", {}),
         frame_ms=nifti.frame_ms,

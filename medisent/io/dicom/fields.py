@@ -18,6 +18,8 @@ GROUPS = (
     "PixelValueTransformationSequence", "CardiacSynchronizationSequence", "FrameContentSequence",
     "MREchoSequence", "MRImageFrameTypeSequence", "CTImageFrameTypeSequence",
     "MRDiffusionSequence", "MRModifierSequence", "MRTimingAndRelatedParametersSequence",
+    "PETFrameTypeSequence", "RespiratorySynchronizationSequence",
+    "CTReconstructionSequence", "MultienergyCTCharacteristicsSequence",
 )  # fmt: skip
 
 
@@ -65,13 +67,17 @@ class Fields:
             return element.value.decode("latin-1").strip(" \0")
         return "\\".join(map(str, element.value)) if element.VM > 1 else str(element.value)
 
-    def numbers(self, keyword: str | int) -> tuple[float, ...]:
-        """Return a numeric value's numbers; none if it is absent or malformed."""
+    def numbers(self, keyword: str | int, *, private_vr: str = "") -> tuple[float, ...]:
+        """Return a numeric value's numbers; none if it is absent or malformed.
+
+        `private_vr` is a private tag's value representation, for files that do not state it.
+        """
         if (element := self._element(keyword)) is None:
             return ()
         try:
-            known = not element.tag.is_private
-            vr = element.VR or (pydicom.datadict.dictionary_VR(element.tag) if known else "")
+            if (vr := element.VR) in (None, "UN"):
+                is_private = element.tag.is_private
+                vr = private_vr if is_private else pydicom.datadict.dictionary_VR(element.tag)
             code = {"US": "H", "SS": "h", "US or SS": "H", "UL": "L", "FD": "d", "FL": "f"}.get(vr)
             if code and isinstance(element, RawDataElement):
                 order = "<" if element.is_little_endian else ">"
@@ -106,7 +112,9 @@ def frame_fields(dataset: Dataset) -> list[Fields]:
         return [Fields(dataset)]
 
     def items(groups: Sequence[Dataset]) -> list[Dataset]:
-        return [item for group in groups for name in GROUPS for item in group.get(name) or ()]
+        found = [item for group in groups for name in GROUPS for item in group.get(name) or ()]
+        nested = (item.get("DiffusionGradientDirectionSequence") or () for item in found)
+        return [*found, *(item for sequence in nested for item in sequence)]
 
     shared = items(dataset.get("SharedFunctionalGroupsSequence") or ())
     return [

@@ -11,7 +11,9 @@ from pydicom.dataelem import RawDataElement
 from medisent import limits
 from medisent.errors import ImageError
 from medisent.io import archives
+from medisent.io.dicom import diffusion, marks, timing
 from medisent.io.dicom.fields import Fields, Plane, frame_fields
+from medisent.io.dicom.nuclear import UnplacedError, nuclear_frames
 from medisent.io.dicom.privacy import scrub
 
 
@@ -21,6 +23,7 @@ def _classes(*numbers: object) -> tuple[str, ...]:
 
 #: CT, MR, nuclear medicine and PET, with their enhanced forms: files that must hold pixels.
 SCAN_CLASSES = _classes(2, 4, 20, 128, 130)
+NUCLEAR_CLASS = _classes(20)
 #: Radiographs, ultrasound, angiograms and fundus photographs, which have no place in the patient.
 FLAT_CLASSES = _classes(1, "3.1", "6.1", 12, "77.1.5.1", "77.1.5.2")
 #: Spectroscopy, segmentations and other derived objects, and radiotherapy.
@@ -30,8 +33,10 @@ CLOCKS = (
     "TriggerTime", "NominalCardiacTriggerDelayTime", "TemporalPositionIndex",
     "TemporalPositionIdentifier",
 )  # fmt: skip
-#: Where Siemens, GE and Philips keep the b-value in older files.
-B_VALUE_TAGS = {"SIEMENS": 0x0019100C, "GE": 0x00431039, "PHILIPS": 0x20011003}
+#: Each says how many images a slice has: of a cine, a dynamic MR, a dynamic or a gated PET.
+PHASE_COUNTS = (
+    "CardiacNumberOfImages", "NumberOfTemporalPositions", "NumberOfTimeSlices", "NumberOfTimeSlots",
+)  # fmt: skip
 LOW_FLIP_DEGREES = 25
 #: The code of centimetres in a region of an ultrasound image.
 CENTIMETRES = 3
@@ -76,6 +81,14 @@ class Frame(NamedTuple):
         number: Its place in its file, from 0.
         series: Equal for the images of one series, also where each has a UID of its own.
         patient: Equal for the images of one patient, and `study` likewise.
+        image_type: The words for what it shows, such as `water`. With `settings`, they tell apart
+            the scans of a series that covers its slices more than once.
+        part: The name of its scan in such a series, and `part_rank` that scan's place, from 0.
+        take: Counts the blocks of one stack, where a block repeats a slice of another.
+        direction: The diffusion gradient's, and `is_diffusion` whether its series has any.
+        clocks: The values of `CLOCKS`, and `gates` those of `timing.GATES`.
+        acquisition: Its acquisition's number, and `acquired_s` its time.
+        indices: Its place along each dimension of an enhanced file, or in a PET series.
         phase_count: How many images of its slice there should be, if the header says.
         image_count: How many images of its acquisition there should be, likewise.
         padding: The lowest and highest stored value that stand for no tissue.
@@ -100,12 +113,23 @@ class Frame(NamedTuple):
     is_derived: bool = False
     contrast: str = ""
     echo_ms: float = 0.0
+    image_type: tuple[str, ...] = ()
+    settings: tuple[str, ...] = ()
+    part: str = ""
+    part_rank: int = 0
+    take: int = 0
     b_value: float = 0.0
+    direction: tuple[float, ...] = ()
+    is_diffusion: bool = False
     localiser: bool = False
     size: tuple[int, int] = (0, 0)
     plane: Plane | None = None
     thickness_mm: float = 0.0
     clocks: tuple[float | None, ...] = ()
+    gates: tuple[float | None, ...] = ()
+    acquisition: float | None = None
+    acquired_s: float | None = None
+    indices: tuple[float, ...] = ()
     phase_count: int = 0
     image_count: int = 0
     beat_ms: float = 0.0
@@ -157,6 +181,9 @@ def _frames(dataset: Dataset, path: Path) -> list[Frame]:
     syntax, bits = meta.text("TransferSyntaxUID") or PLAIN[0], int(top.number("BitsAllocated", 0))
     photometric = top.text("PhotometricInterpretation") or "MONOCHROME2"
     fields, storage, fault = frame_fields(dataset), None, ""
+    # Some exports split a SPECT into single slices, each with a position of its own.
+    is_nuclear = f"{sop_class}.".startswith(NUCLEAR_CLASS)
+    is_nuclear = is_nuclear and not (len(fields) == count and fields[0].plane())
     if not photometric.startswith("MONOCHROME") or top.number("SamplesPerPixel", 1) != 1:
         if not is_scan:
             return []
@@ -164,7 +191,7 @@ def _frames(dataset: Dataset, path: Path) -> list[Frame]:
             fault = "is a colour picture, not a scan. Export the original grey-scale images"
     elif "MOSAIC" in top.text("ImageType"):
         fault = "is a mosaic of several slices. Convert it to NIfTI first, with dcm2niix"
-    elif len(fields) != count and not is_flat:
+    elif len(fields) != count and not (is_flat or is_nuclear):
         fault = "gives no position for each of its frames. Export it as classic or enhanced DICOM"
     elif syntax in PLAIN and bits in (8, 16, 32) and isinstance(pixels, RawDataElement):
         kind = "i" if top.number("PixelRepresentation") else "u"
@@ -195,15 +222,15 @@ def _frames(dataset: Dataset, path: Path) -> list[Frame]:
         image_count=int(top.number("ImagesInAcquisition", 0)),
         beat_ms=_beat_ms(fields[0]),
         size=size,
-        phase_count=int(
-            top.number("CardiacNumberOfImages") or top.number("NumberOfTemporalPositions", 0)
-        ),
+        phase_count=int(next(filter(None, map(top.number, PHASE_COUNTS)), 0)),
         padding=(*top.numbers("PixelPaddingValue"), *top.numbers("PixelPaddingRangeLimit")),
         inverted=photometric == "MONOCHROME1",
         storage=storage,
     )
     if is_flat:
         return _flat_frames(common, dataset, count)
+    if is_nuclear:
+        return _nuclear_frames(common, dataset, count)
     return [_frame(common, number, of_frame) for number, of_frame in enumerate(fields)]
 
 
@@ -223,11 +250,14 @@ def _frame(common: Frame, number: int, fields: Fields) -> Frame:
     contrast = [COMPONENTS[part] for part in parts if part in COMPONENTS][:1]
     if (echo := fields.number("EchoNumbers", 1)) > 1:
         contrast.append(f"echo {echo:g}")
-    if b_value := _b_value(fields):
+    if b_value := diffusion.b_value(fields):
         contrast.append(f"b {b_value:g}")
     return common._replace(
         number=number,
+        image_type=marks.image_type(fields),
+        settings=marks.settings(fields),
         b_value=b_value,
+        direction=diffusion.direction(fields),
         contrast=", ".join(contrast),
         echo_ms=fields.number("EffectiveEchoTime") or fields.number("EchoTime", 0.0),
         localiser="LOCALIZER" in kinds,
@@ -237,6 +267,10 @@ def _frame(common: Frame, number: int, fields: Fields) -> Frame:
             fields.number("SliceThickness") or fields.number("SpacingBetweenSlices", 0.0)
         ),
         clocks=tuple(fields.number(clock) for clock in CLOCKS),
+        gates=tuple(fields.number(gate) for gate in timing.GATES),
+        acquisition=fields.number("FrameAcquisitionNumber", fields.number("AcquisitionNumber")),
+        acquired_s=timing.acquired_s(fields),
+        indices=fields.numbers("DimensionIndexValues") or fields.numbers("ImageIndex"),
         rescale=(fields.number("RescaleSlope") or 1.0, fields.number("RescaleIntercept", 0.0)),
     )
 
@@ -258,13 +292,24 @@ def _beat_ms(fields: Fields) -> float:
     return float(interval or 60_000 / (fields.number("HeartRate") or math.inf))
 
 
-def _b_value(fields: Fields) -> float:
-    if (standard := fields.number("DiffusionBValue")) is not None:
-        return float(standard)
-    maker = fields.text("Manufacturer").upper()
-    tags = [tag for name, tag in B_VALUE_TAGS.items() if maker.startswith(name)]
-    is_echo_planar = tags and "EP" in fields.text("ScanningSequence")
-    return float(fields.number(tags[0], 0)) % 1e9 if is_echo_planar else 0.0  # GE adds 1e9
+def _nuclear_frames(common: Frame, dataset: Dataset, count: int) -> list[Frame]:
+    """A SPECT's frames are slices. A planar scintigram is flat, with a scan for each detector."""
+    try:
+        placed = nuclear_frames(dataset, count)
+    except UnplacedError as error:
+        return [common._replace(fault=common.fault or str(error))]
+    common = common._replace(multiframe=count > 1)
+    is_planar = placed[0].plane is None
+    first = _flat_frames(common, dataset, 1)[0] if is_planar else _frame(common, 0, Fields(dataset))
+    return [
+        first._replace(
+            number=number,
+            plane=frame.plane or first.plane,
+            contrast=frame.scan,
+            clocks=(None, None, frame.time, None),
+        )
+        for number, frame in enumerate(placed)
+    ]
 
 
 def _flat_frames(common: Frame, dataset: Dataset, count: int) -> list[Frame]:

@@ -1,19 +1,31 @@
 """Putting the images at each position of a scan in time order, with as many at every position."""
 
 from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from medisent.errors import ImageError
-from medisent.io.dicom.frames import CLOCKS, Frame
+from medisent.io.dicom.frames import Frame
+from medisent.io.dicom.positions import Slices
+from medisent.io.dicom.timing import across_midnight
 
-#: The frames at each position.
-Slices = list[list[Frame]]
 #: With no other sign of a time series, it takes so many images at every position.
 FEWEST_UNTIMED = 5
 #: A slice with a smaller share of another's phases has lost images.
 FEWEST_SHARE = 0.7
+#: Rounding noise allowed in the components of a diffusion gradient's direction.
+SAME_DIRECTION = 0.01
+
+
+class Order(NamedTuple):
+    """A number for each image of one slice, to sort them by, and what was assumed for that."""
+
+    times: list[float]
+    remark: str = ""
 
 
 def without_retakes(slices: Slices, source: Path, *, allowed: bool) -> tuple[Slices, list[str]]:
@@ -39,9 +51,9 @@ def without_retakes(slices: Slices, source: Path, *, allowed: bool) -> tuple[Sli
 
 
 def _series_at(frames: list[Frame]) -> Slices:
-    series: dict[str, list[Frame]] = {}
-    for frame in sorted(frames, key=lambda f: (f.series_number, f.instance_number or 0)):
-        series.setdefault(frame.series, []).append(frame)
+    series: dict[tuple[str, int], list[Frame]] = {}
+    for frame in sorted(frames, key=lambda f: (f.series_number, f.take, f.instance_number or 0)):
+        series.setdefault((frame.series, frame.take), []).append(frame)
     return list(series.values())
 
 
@@ -50,7 +62,7 @@ def _repeats(frames: list[Frame], usual: int) -> Slices:
     takes = [frames[start : start + usual] for start in range(0, len(frames), usual)]
     if usual == 1 or len(frames) % usual or len(takes) == 1:
         return [frames]
-    times = [_clock(take) for take in takes]
+    times = [phase_times(take) for take in takes]
     if any(of_take is None for of_take in times):
         return [frames]
     starts, ends = ([end(of_take or [0]) for of_take in times] for end in (min, max))
@@ -63,21 +75,17 @@ def in_time_order(slices: Slices, source: Path) -> tuple[Slices, list[str]]:
     if set(counts) == {1}:
         return slices, []
     usual = max(counts, key=lambda count: (counts[count], count))
-    ordered, times, remarks = [], [], []
+    ordered, times, remark = [], [], ""
     for index, frames in enumerate(slices):  # trigger times differ between slices
-        if not (clock := _clock(frames)) and (clock := _instance_numbers(frames)):
-            remarks = ["its images have no times, so they are in the order of their numbers."]
-        if len(frames) > 1 and (usual == 1 or not clock):
-            raise ImageError(
-                f"{_place(slices, index, source)} has more than one image at the same position, "
-                "and they are not the phases of a cine: no time tells them apart. Export the "
-                "series again with its trigger times, or put each scan in a folder of its own."
-            )
-        order = np.argsort(clock or [0])
-        ordered.append([frames[place] for place in order])
-        times.append(np.array(clock or [0])[order])
+        order = _order(frames, slices[0]) if len(frames) > 1 else Order([0])
+        if order is None or (len(frames) > 1 and usual == 1):
+            raise _not_told_apart(slices, index, source)
+        ordered.append([frames[place] for place in np.argsort(order.times, kind="stable")])
+        times.append(np.sort(order.times))
+        remark = order.remark or remark
+    remarks = [remark] * bool(remark)
     if len(counts) == 1:
-        return ordered, remarks
+        return _with_directions_aligned(ordered, source), remarks
     _refuse_lost_images(ordered, times, usual, source)
     fewest, most = min(counts), max(counts)
     remark = f"its slices have {fewest} to {most} phases, and {fewest} of each were taken."
@@ -88,29 +96,116 @@ def _place(slices: Slices, index: int, source: Path) -> str:
     return f"{source}: slice {index + 1} of {len(slices)} ({slices[index][0].path})"
 
 
-def _clock(frames: list[Frame]) -> list[float] | None:
-    for index in range(len(CLOCKS)):
-        times = [time for frame in frames if (time := frame.clocks[index]) is not None]
-        if len(set(times)) == len(frames):
+def _not_told_apart(slices: Slices, index: int, source: Path) -> ImageError:
+    first, *others = (frame.path for frame in slices[index])
+    if first == others[0]:
+        remedy = "Export the scans in this file as separate series, or convert it with dcm2niix."
+    elif min(map(len, slices)) == 1:
+        remedy = (
+            f"The next one is {others[0]}. Keep one image of each position in the folder, and "
+            "move the others out of it."
+        )
+    else:
+        remedy = (
+            "Move the files of each scan into a folder of their own, and give one of the folders. "
+            "If an anonymiser removed their times, export them again with those kept."
+        )
+    return ImageError(
+        f"{_place(slices, index, source)} has more than one image at the same position. They are "
+        f"not the phases of a cine, and no header field sorts them into scans. {remedy}"
+    )
+
+
+def is_time_series(slices: Slices) -> bool:
+    """Return whether the images at each position are frames of one scan, and not several scans."""
+    first = slices[0][0]
+    is_declared = first.phase_count > 1 or first.is_diffusion
+    is_gated = any(_distinct(zip(*(f.gates for f in frames), strict=True)) for frames in slices)
+    is_long = np.median(list(map(len, slices))) >= FEWEST_UNTIMED
+    return bool(is_declared or is_gated or is_long) and all(
+        _order(frames, slices[0]) for frames in slices if len(frames) > 1
+    )
+
+
+def phase_times(frames: list[Frame]) -> list[float] | None:
+    """Return the trigger times or temporal positions of one slice's images, if they all differ."""
+    return _distinct(zip(*(frame.clocks for frame in frames), strict=True))
+
+
+def _distinct(clocks: Iterable[Sequence[float | None]]) -> list[float] | None:
+    """Return the times of the first clock that gives each of several images another."""
+    for clock in clocks:
+        times = [time for time in clock if time is not None]
+        if len(set(times)) == len(clock) > 1:
             return times
     return None
 
 
-def _instance_numbers(frames: list[Frame]) -> list[float] | None:
-    """Anonymisers may remove the times. Numbers stand in for them if they run in even steps."""
-    numbers = [float((frame.instance_number or 0) + frame.number) for frame in frames]
-    steps = set(np.diff(sorted(numbers)))
+def _order(frames: list[Frame], first_slice: list[Frame]) -> Order | None:
+    """Return the order of one slice's images, by the most trusted field that tells them apart."""
+    if times := phase_times(frames) or _distinct(zip(*(f.gates for f in frames), strict=True)):
+        return Order(times)
+    acquired = _distinct([[frame.acquired_s for frame in frames]])
+    times = across_midnight(acquired) if acquired else _distinct([[f.acquisition for f in frames]])
+    if times:
+        repeats = len({frame.trigger_ms for frame in frames}) > 1
+        return Order(times, "its trigger times repeat, so it is in order of acquisition." * repeats)
+    untimed = "its images have no times, so they are in the order of their numbers."
+    indices = sorted({frame.indices for frame in frames})
     first = frames[0]
-    is_series = first.phase_count > 1 or first.b_value or len(frames) >= FEWEST_UNTIMED
-    return numbers if is_series and len(steps) == 1 and 0 not in steps else None
+    if len(indices) == len(frames):
+        is_expected = first.modality == "PT" or first.is_diffusion  # PET's index is that of time
+        return Order(
+            [indices.index(frame.indices) for frame in frames], untimed * (not is_expected)
+        )
+    numbers = _numbers(frames)
+    if first.is_diffusion and any(any(frame.direction) for frame in frames):
+        return Order(numbers)
+    # Anonymisers may remove the times. Numbers stand in for them if they run in even steps, or
+    # in diffusion, where the b-values take turns, in the same steps at every position.
+    steps, first_steps = np.diff(sorted(numbers)), np.diff(sorted(_numbers(first_slice)))
+    is_regular = len(set(steps)) == 1 or (first.is_diffusion and np.array_equal(steps, first_steps))
+    is_series = first.phase_count > 1 or first.is_diffusion or len(frames) >= FEWEST_UNTIMED
+    return Order(numbers, untimed) if is_series and is_regular and steps.all() else None
+
+
+def _numbers(frames: list[Frame]) -> list[float]:
+    return [float((frame.instance_number or 0) + frame.number) for frame in frames]
+
+
+def _with_directions_aligned(slices: Slices, source: Path) -> Slices:
+    """Give every slice of a diffusion scan the first slice's order of gradient directions."""
+    if not slices[0][0].b_value:
+        return slices
+    aligned = []
+    for index, frames in enumerate(slices):
+        left, matched = list(frames), []
+        for wanted in slices[0]:
+            if not (found := next((f for f in left if _same_direction(f, wanted)), None)):
+                raise ImageError(
+                    f"{_place(slices, index, source)} lacks a diffusion direction that slice 1 "
+                    "has, so images are missing. Export the series again."
+                )
+            left.remove(found)
+            matched.append(found)
+        aligned.append(matched)
+    return aligned
+
+
+def _same_direction(a: Frame, b: Frame) -> bool:
+    pairs = zip_longest(a.direction, b.direction, fillvalue=0.0)
+    return all(abs(ours - theirs) <= SAME_DIRECTION for ours, theirs in pairs)
 
 
 def _refuse_lost_images(slices: Slices, times: list[np.ndarray], usual: int, source: Path) -> None:
-    most = max(map(len, slices))
+    """Only gating gives the slices of one scan different numbers of images."""
+    most, first = max(map(len, slices)), slices[0][0]
+    may_be_gated = first.trigger_ms is not None or first.phase_count > 1 or most >= FEWEST_UNTIMED
+    may_be_gated &= not (first.is_diffusion or first.modality == "PT")
     for index, (frames, time) in enumerate(zip(slices, times, strict=True)):
         steps, declared = np.diff(time), frames[0].phase_count
         is_whole = len(frames) == declared if declared else len(frames) >= FEWEST_SHARE * most
-        if is_whole and len(frames) > 1:
+        if may_be_gated and is_whole and len(frames) > 1:
             is_timed = frames[0].trigger_ms is not None
             starts_late = is_timed and time[0] - min(t[0] for t in times) > 0.9 * steps.min()
             if steps.max() < 1.5 * steps.min() and not starts_late:
@@ -119,7 +214,7 @@ def _refuse_lost_images(slices: Slices, times: list[np.ndarray], usual: int, sou
             raise ImageError(
                 f"{_place(slices, index, source)} has {len(frames)} phases, but others have "
                 f"{usual if usual != len(frames) else most}: the counts are unequal because "
-                "images are missing. Export the cine again."
+                "images are missing. Export the series again."
             )
 
 

@@ -14,16 +14,14 @@ import numpy as np
 from medisent.errors import ImageError
 from medisent.io.dicom.fields import plane_affine
 from medisent.io.dicom.frames import Frame
+from medisent.io.dicom.positions import by_position, is_even
+from medisent.io.dicom.repeats import split_repeats
 from medisent.io.series import Series
 
-#: Images nearer to each other than this, along the normal, lie at one position.
-SAME_POSITION_MM = 0.05
 #: Rounding noise allowed in direction cosines, and in pixel sizes in mm.
 SAME_COSINE = 2e-3
 #: Scanners adjust the echo time a little from one slice of a cine to the next.
 SAME_ECHO_MS = 0.35
-#: A slice may lie this far from its place in an even stack: a share of the step, or else mm.
-STEP_TOLERANCE, STEP_TOLERANCE_MM = 0.02, 0.11
 LONGEST_BEAT_MS = 2500
 LISTED = 40
 
@@ -47,14 +45,7 @@ class Scan:
     @cached_property
     def slices(self) -> list[list[Frame]]:
         """The frames that have a position, by position along the slice normal."""
-        placed = [(frame, frame.plane) for frame in self.frames if frame.plane]
-        if not placed:
-            return []
-        normal = plane_affine(placed[0][1], 1.0)[:3, 2]
-        heights = np.array([plane.position for _, plane in placed]) @ normal
-        order = np.argsort(heights, kind="stable")
-        starts = np.flatnonzero(np.diff(heights[order]) > SAME_POSITION_MM) + 1
-        return [[placed[index][0] for index in part] for part in np.split(order, starts)]
+        return by_position(self.frames)
 
     @property
     def normal(self) -> np.ndarray:
@@ -70,7 +61,7 @@ class Scan:
     @cached_property
     def phases(self) -> int:
         """The largest number of images that one series has at one position."""
-        counts = (Counter(frame.series for frame in frames) for frames in self.slices)
+        counts = (Counter((f.series, f.take) for f in frames) for frames in self.slices)
         return max((max(count.values()) for count in counts), default=0)
 
     @property
@@ -85,7 +76,8 @@ class Scan:
 
     def __str__(self) -> str:
         first = self.frames[0]
-        parts = [first.modality, first.description and repr(first.description), first.contrast]
+        parts = [first.modality, first.description and repr(first.description)]
+        parts += [first.contrast, first.part]
         parts += [f"echo time {first.echo_ms:.3g} ms"] * bool(first.echo_ms)
         parts += ["with unusable files"] * any(frame.fault for frame in self.frames)
         if first.is_flat:
@@ -95,17 +87,12 @@ class Scan:
             view = ("sagittal", "coronal", "axial")[int(facing.argmax())]
             shape = " x ".join(map(str, (*first.size, len(self.slices))))
             parts += [f"{view if facing.max() > 0.95 else 'oblique'} orientation", shape]
-            parts += [f"{self.phases} phases"] * (self.phases > 1)
+            parts += [f"{self.phases} {'frames' if first.is_diffusion else 'phases'}"] * (
+                self.phases > 1
+            )
         if len(numbers := sorted({frame.series_number for frame in self.frames})) > 1:
             parts.append(f"from series {','.join(map(str, numbers))}")
         return f"series {self.key}: {', '.join(filter(None, parts))}"
-
-
-def is_even(heights: np.ndarray) -> bool:
-    """Return whether slices at these heights, in order, lie at equal steps."""
-    step = abs(heights[-1] - heights[0]) / max(len(heights) - 1, 1)
-    off = np.abs(heights - np.linspace(heights[0], heights[-1], len(heights))).max()
-    return bool(off <= max(STEP_TOLERANCE * step, min(STEP_TOLERANCE_MM, step / 5)))
 
 
 def group_scans(frames: Sequence[Frame]) -> list[Scan]:
@@ -126,9 +113,11 @@ def group_scans(frames: Sequence[Frame]) -> list[Scan]:
     scans.sort(
         key=lambda s: (
             _number(s),
+            s.frames[0].part_rank > 0,  # last, so that the keys in stored manifests stay right
             s.frames[0].b_value,
             s.frames[0].contrast,
             s.frames[0].echo_ms,
+            s.frames[0].part_rank,
             min(f.path for f in s.frames),
         )
     )
@@ -155,7 +144,8 @@ def _group(
 
 def alike(a: Frame, b: Frame) -> bool:
     """Return whether two images could be slices of one stack."""
-    if a.plane is None or b.plane is None or (a.size, a.contrast) != (b.size, b.contrast):
+    is_other = (a.size, a.contrast, a.part) != (b.size, b.contrast, b.part)
+    if a.plane is None or b.plane is None or is_other:
         return False
     ours, theirs = a.plane.orientation + a.plane.spacing, b.plane.orientation + b.plane.spacing
     parallel = all(abs(x - y) <= SAME_COSINE for x, y in zip(ours, theirs, strict=True))
@@ -163,7 +153,9 @@ def alike(a: Frame, b: Frame) -> bool:
 
 
 def _split_series(series: list[Frame]) -> list[Scan]:
-    """One series may hold several echoes or orientations. A faulty image spoils all of them."""
+    """One series may hold several echoes, orientations or passes. A faulty image spoils all."""
+    if any(frame.b_value or any(frame.direction) for frame in series):
+        series = [frame._replace(is_diffusion=True) for frame in series]
     unplaced = [frame for frame in series if frame.plane is None]
     parts: list[list[Frame]] = []
     for frame in filter(lambda f: f.plane, series):
@@ -173,7 +165,8 @@ def _split_series(series: list[Frame]) -> list[Scan]:
                 break
         else:
             parts.append([frame])
-    return [Scan(part + unplaced) for part in parts or [[]]]
+    scans = [scan for part in parts for scan in split_repeats(part)]
+    return [Scan(scan + unplaced) for scan in scans or [[]]]
 
 
 def _merge(pieces: list[Scan]) -> list[Scan]:
@@ -209,7 +202,7 @@ def _with_blocks_joined(scans: list[Scan]) -> list[Scan]:
         )
         if (
             first.phases > 1
-            and ours.contrast == theirs.contrast
+            and (ours.contrast, ours.part) == (theirs.contrast, theirs.part)
             and abs(ours.echo_ms - theirs.echo_ms) <= SAME_ECHO_MS
             and np.linalg.norm(np.cross(first.normal, second.normal)) <= SAME_COSINE
             and len(both.slices) > max(len(first.slices), len(second.slices), 2)
@@ -262,7 +255,7 @@ def _with_lost(scan: Scan, lost: dict[Hashable, list[Frame]]) -> Scan:
 
 
 def select_scans(frames: Sequence[Frame], series: Series) -> list[Scan]:
-    """Return the scans that `series` names: a key, series numbers (`3,5-9`) or a description."""
+    """Return the scans that `series` names: a key, series numbers (`3,5-9`) or words."""
     if callable(series):
         return series(group_scans(frames))
     scans, wanted = group_scans(frames), str("" if series is None else series).strip().lower()
@@ -278,8 +271,15 @@ def select_scans(frames: Sequence[Frame], series: Series) -> list[Scan]:
             ]
         )
     elif wanted != "all":
-        scans = [scan for scan in scans if wanted in scan.frames[0].description.lower()]
+        described = [scan for scan in scans if wanted in scan.frames[0].description.lower()]
+        named = [scan for scan in described or scans if wanted in _kinds(scan.frames[0])]
+        scans = named or described
     return [replace(scan, is_chosen=bool(wanted)) for scan in scans]
+
+
+def _kinds(frame: Frame) -> list[str]:
+    """Return what a listing says of a scan beside its description, such as `water` or `pass 2`."""
+    return [kind for kind in f"{frame.contrast}, {frame.part}".lower().split(", ") if kind]
 
 
 def choice_needed(source: Path, scans: Sequence[Scan], series: object = None) -> ImageError:
@@ -288,7 +288,7 @@ def choice_needed(source: Path, scans: Sequence[Scan], series: object = None) ->
     if series is not None and not callable(series):
         cause = f"series {series!r} does not match exactly one of its scans"
     lines = [f"\n  {scan}" for scan in scans[:LISTED]] + ["\n  ..."] * (len(scans) > LISTED)
-    largest = max(scans, key=lambda scan: len(scan.frames)).key
+    largest = max(scans, key=lambda s: (not any(f.fault for f in s.frames), len(s.frames))).key
     return ImageError(
         f"{source}: {cause}. Choose one, such as the largest, with --series {largest}, the "
         f"manifest's `series` column, or read_volume(..., series={largest!r}):{''.join(lines)}"

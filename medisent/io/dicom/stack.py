@@ -10,9 +10,10 @@ from medisent import limits
 from medisent.errors import ImageError
 from medisent.io.dicom.fields import Plane, plane_affine
 from medisent.io.dicom.frames import Frame
-from medisent.io.dicom.phases import Slices, in_time_order, without_retakes
+from medisent.io.dicom.phases import in_time_order, without_retakes
 from medisent.io.dicom.pixels import stored_pixels
-from medisent.io.dicom.scans import Scan, alike, is_even
+from medisent.io.dicom.positions import Slices, is_even
+from medisent.io.dicom.scans import Scan, alike
 from medisent.io.geometry import LPS_TO_RAS
 
 #: How far a slice may lie beside its place in a stack, in mm, if that is over a quarter pixel.
@@ -91,7 +92,8 @@ def _without_copies(frames: list[Frame]) -> list[Frame]:
     kept: list[Frame] = []
     seen: dict[tuple[object, ...], Frame] = {}
     for frame in frames:
-        twin = seen.setdefault((frame.sop_uid, frame.number, frame.clocks), frame)
+        moment = frame.clocks, frame.gates, frame.acquired_s, frame.indices, frame.direction
+        twin = seen.setdefault((frame.sop_uid, frame.number, moment), frame)
         pixels = {} if twin is frame else dict(stored_pixels([twin, frame]))
         if not pixels or not np.array_equal(pixels[0], pixels[1]):
             kept.append(frame)

@@ -17,7 +17,8 @@ from medisent.io import archives
 Format = Literal["nifti", "pair", "nrrd", "mha", "picture", "dicom", "seg", "rtstruct"]
 
 GZIP_MAGIC = b"\x1f\x8b"
-PICTURE_MAGIC = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"II+\0", b"GIF87a", b"GIF89a")
+TIFF_MAGIC = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+PICTURE_MAGIC = (b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a", *TIFF_MAGIC)
 #: The SOP classes of segmentations and of structure sets, which stand near the start of a file.
 DICOM_LABELS: dict[Format, bytes] = {"seg": rb"66\.[47]", "rtstruct": rb"481\.3"}
 VOLUME_SUFFIX = re.compile(r"\.(nii\.gz|nii|nrrd|nhdr|mha|mhd|hdr|hdr\.gz)$", re.IGNORECASE)

@@ -13,7 +13,7 @@ import numpy as np
 
 from medisent.errors import ImageError, MedisentWarning
 from medisent.io import archives, formats
-from medisent.io.geometry import onto_grid
+from medisent.io.geometry import LPS_TO_RAS, onto_grid
 from medisent.io.label_table import read_classes
 from medisent.io.read import finite, read_as_stored
 from medisent.io.segments import Segment, Stroke, paint
@@ -104,7 +104,7 @@ def _is_preview(picture: Path, volumes: list[Path]) -> bool:
         return True
     if not volumes or _stored_apart(volumes[0]):
         return bool(volumes)
-    return picture_shape(picture) != read_as_stored(volumes[0])[0].array.shape[:3]
+    return picture_shape(picture) != read_as_stored(volumes[0]).channels[0].array.shape[:3]
 
 
 def _in_mask_file(file: Path) -> list[Segment]:
@@ -186,13 +186,13 @@ def _read_map(path: Path, like: Volume) -> Volume:
     if archives.exists(path) and not archives.is_folder(path) and formats.sniff(path) == "picture":
         from medisent.io.pictures import read_mask
 
-        label, has_channels = read_mask(path), False
+        label, others = _with_pages_like(read_mask(path), like), []
     else:
-        label, has_channels = read_as_stored(path)
-    if has_channels or label.frames not in (1, like.frames):
-        cause = "channels" if has_channels else f"frames, but its image has {like.frames}"
+        label, *others = read_as_stored(path).channels
+    if others or label.frames not in (1, like.frames):
+        frames = f"{label.frames} frames, but its image has {like.frames}"
         raise ImageError(
-            f"{path}: the label has {label.frames} {cause}. "
+            f"{path}: the label has {f'{len(others) + 1} channels' if others else frames}. "
             "Check that they belong together, and save one label value for each voxel."
         )
     array, affine = finite(label, path).array, label.affine
@@ -206,8 +206,19 @@ def _read_map(path: Path, like: Volume) -> Volume:
     )
 
 
+def _with_pages_like(mask: Volume, like: Volume) -> Volume:
+    """A TIFF mask's pages are frames or slices as its image's are, whatever its header says."""
+    pages, wanted = mask.array.shape[2:], like.array.shape[2:]
+    if {pages, wanted} == {(max(pages),), (1, max(pages))}:
+        return replace(mask, array=mask.array.reshape(*mask.array.shape[:2], *wanted))
+    return mask
+
+
 def _is_placed_by_pixels(label: Volume, like: Volume) -> bool:
     """A picture has no geometry. Its rows and columns are those of a picture or a DICOM image."""
+    # medisent's masks of a TIFF have 1 mm voxels if they were made without its voxel size.
+    if like.header is PICTURE and np.array_equal(label.affine, LPS_TO_RAS):
+        return True
     is_dicom_image = hasattr(like.header, "frames") and like.array.shape[2] == 1
     return label.header is PICTURE and (like.header is PICTURE or is_dicom_image)
 

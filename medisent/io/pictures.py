@@ -1,10 +1,10 @@
-"""PNG, JPEG, TIFF, BMP and GIF files, as scans and as masks. A pixel counts as 1 mm."""
+"""PNG, JPEG, TIFF, BMP and GIF files, as scans and as masks."""
 
 import io
-import json
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +15,10 @@ from medisent.errors import ImageError, MedisentWarning
 from medisent.io import archives
 from medisent.io.atomic import write_bytes
 from medisent.io.colours import rgb
+from medisent.io.formats import TIFF_MAGIC
 from medisent.io.geometry import LPS_TO_RAS
+from medisent.io.tiff import TiffStack, read_tiff
+from medisent.io.tiff_spacing import Calibration, sidecar_spacing
 from medisent.io.volume import PICTURE, Volume
 
 #: Of red, green and blue in a colour's brightness (ITU-R BT.601).
@@ -23,11 +26,18 @@ LUMA = np.array([0.299, 0.587, 0.114], np.float32)
 GREY_MODES = ("L", "I", "F", "I;16", "I;16L", "I;16B")
 
 
-def read_picture(path: Path) -> Volume:
-    """Return `(column, row, page)`, with a fourth axis of red, green and blue if it has colour."""
-    with _opened(path) as picture:
-        array = _pages(picture, picture.mode if picture.mode in GREY_MODES else "RGB")
-    return Volume(array[..., 0] if is_grey(array) else array, _affine(path), header=PICTURE)
+def read_picture(path: Path) -> tuple[list[Volume], bool]:
+    """Return each channel as `(column, row, slice[, frame])`, and whether they are colours."""
+    if (stack := _read_stack(path)) is None:
+        with _opened(path) as picture:
+            array = _pages(picture, picture.mode if picture.mode in GREY_MODES else "RGB")
+        stack = TiffStack(array.reshape(*array.shape[:3], 1, -1), array.ndim == 4, _spacing(path))
+    if remark := stack.calibration.remark:
+        warnings.warn(f"{path}: {remark}", MedisentWarning, stacklevel=2)
+    is_grey = stack.is_colour and _is_grey(stack.array)
+    channels = np.moveaxis(stack.array, 4, 0)[: 1 if is_grey else None]
+    volumes = [_volume(channel, stack.calibration) for channel in channels]
+    return volumes, stack.is_colour and not is_grey
 
 
 def picture_shape(path: Path) -> tuple[int, int, int]:
@@ -36,9 +46,9 @@ def picture_shape(path: Path) -> tuple[int, int, int]:
         return (*picture.size, getattr(picture, "n_frames", 1))
 
 
-def is_grey(array: np.ndarray) -> bool:
-    """Return whether `(x, y, z, RGB)` has three equal channels."""
-    return array.ndim == 4 and bool((array == array[..., :1]).all())
+def _is_grey(colours: np.ndarray) -> bool:
+    """Return whether red, green and blue, along the last axis, are equal."""
+    return bool((colours == colours[..., :1]).all())
 
 
 def read_mask(path: Path) -> Volume:
@@ -46,6 +56,10 @@ def read_mask(path: Path) -> Volume:
 
     In the last case, `classes` names each colour but black, as in `colour_ff0000`.
     """
+    if (stack := _read_stack(path)) and not stack.is_colour:
+        return _volume(
+            _sharpened(_one_channel(stack, path), path, is_lossy=False), stack.calibration
+        )
     with _opened(path) as picture:
         array: np.ndarray | None
         is_lossy = picture.format in ("JPEG", "MPO")
@@ -58,7 +72,7 @@ def read_mask(path: Path) -> Volume:
             array = _values_of(colours, rgba[..., 3], indices)
     if array is not None:
         array = _sharpened(array, path, is_lossy=is_lossy)
-        return Volume(array, _affine(path), header=PICTURE)
+        return _volume(array, _spacing(path))
     assert colours is not None
     array = colours.astype(np.uint32) @ np.array([1 << 16, 1 << 8, 1], np.uint32)
     values = np.unique(array[array > 0]).tolist()
@@ -68,7 +82,18 @@ def read_mask(path: Path) -> Volume:
             "the mask from its source as PNG, with one flat colour for each class."
         )
     classes = {f"colour_{value:06x}": value for value in values}
-    return Volume(array, _affine(path), classes=classes, header=PICTURE)
+    return replace(_volume(array, _spacing(path)), classes=classes)
+
+
+def _one_channel(mask: TiffStack, path: Path) -> np.ndarray:
+    """Writers call the pages of a stack channels by default, so a mask's channels are slices."""
+    columns, rows, slices, frames, channels = mask.array.shape
+    if channels > 1 and slices * frames > 1:
+        raise ImageError(
+            f"{path}: the label has {channels} channels. Save one label value for each voxel, "
+            "or a folder with a file for each structure."
+        )
+    return mask.array.reshape(columns, rows, slices * channels, frames)
 
 
 def _values_of(
@@ -77,7 +102,7 @@ def _values_of(
     """Return a mask's values, or None if only its colours tell its classes apart."""
     if not colours.any() and opacity.min() < opacity.max():  # black on a transparent sheet
         return opacity
-    if is_grey(colours):
+    if _is_grey(colours):
         return colours[..., 0]
     # A program that shrinks files reorders a palette, and then index 0 is no longer black.
     is_in_order = indices is not None and np.array_equal(indices > 0, colours.any(-1))
@@ -140,13 +165,22 @@ def _pages(picture: Image.Image, mode: str) -> np.ndarray:
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
-def _affine(path: Path) -> np.ndarray:
-    """nnU-Net keeps the spacing of `a_0000.tif` or `a.tif` in `a.json`, slices first."""
-    spacing, sidecar = [1.0, 1.0, 1.0], path.with_name(f"{path.stem.removesuffix('_0000')}.json")
-    if path.suffix.lower().startswith(".tif") and sidecar.is_file():
-        try:
-            spacing = json.loads(sidecar.read_bytes()).get("spacing", spacing)
-            return LPS_TO_RAS @ np.diag([*map(float, reversed(spacing)), 1.0])
-        except (ValueError, TypeError, AttributeError) as error:
-            raise ImageError(f'{sidecar}: write it like {{"spacing": [3, 1, 1]}}.') from error
-    return LPS_TO_RAS.copy()
+def _is_tiff(path: Path) -> bool:
+    with archives.open_file(path) as stream:
+        return stream.read(4) in TIFF_MAGIC
+
+
+def _read_stack(path: Path) -> TiffStack | None:
+    return read_tiff(path) if _is_tiff(path) else None
+
+
+def _spacing(path: Path) -> Calibration:
+    spacing = sidecar_spacing(path) if _is_tiff(path) else None
+    return Calibration(spacing) if spacing else Calibration()
+
+
+def _volume(array: np.ndarray, calibration: Calibration) -> Volume:
+    array = array[..., 0] if array.shape[3:] == (1,) else array
+    affine = LPS_TO_RAS @ np.diag([*calibration.spacing_mm, 1.0])
+    frame_ms = calibration.frame_ms if array.ndim == 4 else None
+    return Volume(array, affine, frame_ms=frame_ms, header=PICTURE)

@@ -3,6 +3,7 @@
 import warnings
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,27 +17,37 @@ from medisent.io.volume import PICTURE, PathLike, Volume
 COLOUR_NAMES = {"red": "1", "green": "2", "blue": "3"}
 
 
+class Stored(NamedTuple):
+    """All that a file holds: one volume, or one for each channel.
+
+    Attributes:
+        is_colour: Whether the channels are a picture's red, green and blue.
+    """
+
+    channels: list[Volume]
+    is_colour: bool = False
+
+
 def read_volume(path: PathLike, *, series: Series = None) -> Volume:
     """Read a NIfTI, Analyze, NRRD, MHA or picture file, or DICOM: a file, folder or zip.
 
     Args:
         path: The file or folder. The format is told from the content.
         series: Which of several DICOM scans to read, as `medisent check FOLDER` lists them. Of a
-            vector image or a colour picture, which channel, counted from 1.
+            vector image, a TIFF hyperstack or a colour picture, which channel, counted from 1.
 
     Raises:
         ImageError: The input is damaged or ambiguous. It is a `ValueError`.
     """
-    volume, has_channels = read_as_stored(Path(path).expanduser(), series)
-    return finite(_chosen_channel(volume, series, path) if has_channels else volume, path)
+    return finite(_chosen(read_as_stored(Path(path).expanduser(), series), series, path), path)
 
 
 def read_channels(path: PathLike, series: Series = None) -> list[Volume]:
-    """As `read_volume`, but a vector image gives all of its channels."""
-    volume, has_channels = read_as_stored(Path(path).expanduser(), series)
-    if has_channels and (series is None or callable(series)) and volume.header is not PICTURE:
-        return [finite(_chosen_channel(volume, n + 1, path), path) for n in range(volume.frames)]
-    return [finite(_chosen_channel(volume, series, path) if has_channels else volume, path)]
+    """As `read_volume`, but a vector image or a hyperstack gives all of its channels."""
+    stored = read_as_stored(Path(path).expanduser(), series)
+    if (series is None or callable(series)) and not stored.is_colour:
+        return [finite(channel, path) for channel in stored.channels]
+    return [finite(_chosen(stored, series, path), path)]
 
 
 def finite(volume: Volume, source: object) -> Volume:
@@ -52,8 +63,8 @@ def finite(volume: Volume, source: object) -> Volume:
     return replace(volume, array=np.where(good, volume.array, 0))
 
 
-def read_as_stored(path: Path, series: Series = None) -> tuple[Volume, bool]:
-    """Return a file's voxels, and whether their fourth axis is one of channels."""
+def read_as_stored(path: Path, series: Series = None) -> Stored:
+    """Return a file's voxels. `series` chooses among DICOM scans, and not yet among channels."""
     if not archives.exists(path := formats.as_meant(path)):
         raise ImageError(f"{path}: no such file or folder. Check the path.")
     if archives.is_folder(path):
@@ -63,16 +74,16 @@ def read_as_stored(path: Path, series: Series = None) -> tuple[Volume, bool]:
     if kind == "dicom":
         from medisent.io.dicom.read import read_dicom
 
-        return read_dicom(path, [path], series), False
+        return Stored([read_dicom(path, [path], series)])
     if kind in ("nrrd", "mha"):
         from medisent.io.itk import read_itk
 
         array, affine, has_channels = read_itk(path, kind)
-        return Volume(array, affine), has_channels
+        return _split(Volume(array, affine), has_channels=has_channels)
     if kind == "picture":
         from medisent.io.pictures import read_picture
 
-        return (picture := read_picture(path)), picture.frames > 1
+        return Stored(*read_picture(path))
     if kind in ("nifti", "pair") or formats.PAIR_SUFFIX.search(path.name):
         return _read_nifti(path, is_pair=kind != "nifti")
     raise ImageError(f"{path}: {why_unreadable(path)}")
@@ -93,7 +104,7 @@ def why_unreadable(path: Path) -> str:
     )
 
 
-def _read_folder(folder: Path, series: Series) -> tuple[Volume, bool]:
+def _read_folder(folder: Path, series: Series) -> Stored:
     from medisent.io.dicom.read import read_dicom
 
     files = formats.list_files(folder)
@@ -101,10 +112,10 @@ def _read_folder(folder: Path, series: Series) -> tuple[Volume, bool]:
     holds_one = archives.is_zip(folder) and len(volumes) == 1
     if holds_one and not any(formats.sniff(file) == "dicom" for file in files):
         return read_as_stored(volumes[0])
-    return read_dicom(folder, files, series), False
+    return Stored([read_dicom(folder, files, series)])
 
 
-def _read_nifti(path: Path, *, is_pair: bool) -> tuple[Volume, bool]:
+def _read_nifti(path: Path, *, is_pair: bool) -> Stored:
     header, voxels = path, None
     if is_pair:
         found, voxels = formats.other_half(path, "hdr"), formats.other_half(path, "img")
@@ -125,12 +136,25 @@ def _read_nifti(path: Path, *, is_pair: bool) -> tuple[Volume, bool]:
         synthetic=nifti.header["descrip"].item() == SYNTHETIC,
         header=nifti.header,
     )
-    return volume, nifti.has_channels
+    return _split(volume, has_channels=nifti.has_channels)
 
 
-def _chosen_channel(volume: Volume, series: Series, path: PathLike) -> Volume:
-    count, choice = volume.frames, str(series).strip().lower()
-    if volume.header is PICTURE and (series is None or callable(series) or choice == "all"):
+def _split(volume: Volume, *, has_channels: bool) -> Stored:
+    if not has_channels:
+        return Stored([volume])
+    return Stored([replace(volume, array=array) for array in np.moveaxis(volume.array, 3, 0)])
+
+
+def _chosen(stored: Stored, series: Series, path: PathLike) -> Volume:
+    """Return the channel that `series` names, or all channels as frames or slices."""
+    first, count, choice = stored.channels[0], len(stored.channels), str(series).strip().lower()
+    is_flat_picture = first.header is PICTURE and first.array.shape[2] == 1
+    if choice == "slices" and is_flat_picture and 1 in (count, first.frames):
+        pages = np.stack([channel.array for channel in stored.channels], -1)
+        return replace(first, array=pages.reshape(*pages.shape[:2], -1), frame_ms=None)
+    if count == 1:
+        return first
+    if stored.is_colour and (series is None or callable(series) or choice == "all"):
         from medisent.io.pictures import LUMA
 
         warnings.warn(
@@ -139,14 +163,15 @@ def _chosen_channel(volume: Volume, series: Series, path: PathLike) -> Volume:
             MedisentWarning,
             stacklevel=1,
         )
-        return replace(volume, array=volume.array @ LUMA)
-    if choice == "frames":
-        return volume
+        return replace(first, array=np.stack([c.array for c in stored.channels], -1) @ LUMA)
+    if choice == "frames" and first.frames == 1:
+        return replace(first, array=np.stack([channel.array for channel in stored.channels], -1))
     choice = COLOUR_NAMES.get(choice, choice)
     if not (choice.isdecimal() and 1 <= int(choice) <= count):
+        others = " If they are frames in time, give `frames` as the series." * (first.frames == 1)
+        others += " If they are slices, give `slices`." * (is_flat_picture and first.frames == 1)
         raise ImageError(
-            f"{path}: holds {count} channels, as a vector in each voxel. Give each channel a "
-            f"manifest row with its `modality`, and its number from 1 to {count} as `series`. If "
-            "they are frames in time, give `frames` as the series."
+            f"{path}: holds {count} channels. Choose one with --series, from 1 to {count}, or give "
+            f"each channel a manifest row with its `modality`, and its number as `series`.{others}"
         )
-    return replace(volume, array=volume.array[..., int(choice) - 1])
+    return stored.channels[int(choice) - 1]

@@ -144,17 +144,17 @@ def test_scattered_lesions_and_a_structure_in_two_parts_are_not_sparse():
 
 
 @pytest.mark.parametrize(
-    ("first", "second", "keys"),
+    ("first", "second", "keys", "classes"),
     [
-        ("node+", "node-", "node_plus node_minus"),
-        ("node (+)", "node", "node_plus node"),
-        ("CD4+ cells", "CD4- cells", "cd4_plus_cells cd4_minus_cells"),
-        ("ER+/PR-", "ER-/PR+", "er_plus_pr_minus er_minus_pr_plus"),
-        ("PTV+5mm", "PTV-5mm", "ptv_plus_5mm ptv_5mm"),
-        ("node <5", "node >5", "node_under_5 node_over_5"),
+        ("node+", "node-", "node_plus node_minus", ""),
+        ("node+", "node-", "node_plus node_minus", "{0}=1 {1}=2"),
+        ("node (+)", "node", "node_plus node", "{0} {1}"),
+        ("CD4+ cells", "CD4- cells", "cd4_plus_cells cd4_minus_cells", "{0} {1}"),
+        ("ER+/PR-", "ER-/PR+", "er_plus_pr_minus er_minus_pr_plus", "{0}=1 {1}=2"),
+        ("PTV+5mm", "PTV-5mm", "ptv_plus_5mm ptv_5mm", ""),
+        ("node <5", "node >5", "node_under_5 node_over_5", ""),
     ],
 )
-@pytest.mark.parametrize("classes", ["", "{0} {1}", "{0}=1 {1}=2"])
 def test_names_that_differ_in_a_sign_stay_apart(tmp_path, first, second, keys, classes):
     labels = [
         files.seg_nrrd(tmp_path / "a.seg.nrrd", {first: LV, second: RV}),

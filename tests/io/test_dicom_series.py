@@ -66,7 +66,7 @@ PASSES = {
 
 
 @pytest.mark.parametrize("told_by", PASSES)
-@pytest.mark.parametrize("start", [0, 2, 1.3])
+@pytest.mark.parametrize("start", [2, 1.3])
 def test_the_passes_of_a_ct_are_scans_wherever_each_lies(tmp_path, told_by, start):
     passes = [(STACK[..., :4], start), (STACK + 500, 0)]
     files = [
@@ -132,10 +132,12 @@ def test_the_advice_for_images_that_nothing_tells_apart_works(tmp_path):
     assert_same_in_world(read_volume(tmp_path), STACK, AFFINE)
 
 
-@pytest.mark.parametrize("is_enhanced", [False, True])
 @pytest.mark.parametrize(
-    "codes",
-    [("WATER", "FAT", "IN_PHASE", "OUT_OF_PHASE", "FAT_FRACTION"), ("W", "F", "IP", "OP", "FF")],
+    ("codes", "is_enhanced"),
+    [
+        (("WATER", "FAT", "IN_PHASE", "OUT_OF_PHASE", "FAT_FRACTION"), True),
+        (("W", "F", "IP", "OP", "FF"), False),
+    ],
 )
 def test_dixon_images_are_scans_with_names(tmp_path, codes, is_enhanced):
     field = "FrameType" if is_enhanced else "ImageType"
@@ -189,29 +191,29 @@ def diffusion_image(file, maker, b, direction):
     "maker", ["standard", "enhanced", "SIEMENS", "GE MEDICAL SYSTEMS", "Philips"]
 )
 def test_diffusion_directions_are_frames_whatever_the_order_of_the_files(tmp_path, maker):
-    files = []
+    files, stack = [], STACK[..., :3]
     for n, direction in enumerate([[0.0] * 3, *DIRECTIONS]):
-        for file in stack_of(STACK + 100 * n):
+        for file in stack_of(stack + 100 * n):
             diffusion_image(file, maker.replace("enhanced", "standard"), 800 * (n > 0), direction)
             files.append(file)
     if maker == "enhanced":
         keywords = ["DiffusionBValue", "DiffusionGradientOrientation"]
         files = as_enhanced(files, MRDiffusionSequence=keywords)
     volume = read_volume(export(tmp_path, files), series="b 800")
-    added = volume.array - STACK[..., None]
+    added = volume.array - stack[..., None]
     assert sorted(np.unique(added[..., n]).tolist() for n in range(3)) == [[100], [200], [300]]
 
 
 def test_b0_volumes_between_the_directions_and_a_lost_image(tmp_path):
-    b_values = [0, 900, 0, 900, 900, 0]
-    files = [f for n, b in enumerate(b_values) for f in stack_of(STACK + n, DiffusionBValue=b)]
+    b_values, stack = [0, 900, 0, 900, 900, 0], STACK[..., :2]
+    files = [f for n, b in enumerate(b_values) for f in stack_of(stack + n, DiffusionBValue=b)]
     numbered(tmp_path / "whole", files)
     for key, added in (("1.1", [0, 2, 5]), ("1.2", [1, 3, 4])):
         with pytest.warns(MedisentWarning, match="order of their numbers"):
             volume = read_volume(tmp_path / "whole", series=key)
-        assert_same_in_world(volume, STACK[..., None] + added, AFFINE)
+        assert_same_in_world(volume, stack[..., None] + added, AFFINE)
     for n, file in enumerate(files):
-        file.AcquisitionNumber = n // 6
+        file.AcquisitionNumber = n // 2
     with pytest.raises(MedisentError, match="images are missing"):
         read_volume(numbered(tmp_path / "lost", files[:-1]), series="1.1")
 

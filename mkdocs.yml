@@ -22,6 +22,7 @@ nav:
   - Home: index.md
   - Tutorials:
       - tutorials/first-model.md
+      - tutorials/correct.md
       - tutorials/study.md
       - tutorials/own-loop.md
       - tutorials/own-network.md
@@ -66,6 +67,7 @@ nav:
       - reference/api.md
       - reference/manifest.md
       - reference/files.md
+      - reference/results-folder.md
       - reference/run-folder.md
       - reference/settings.md
       - reference/metrics.md

@@ -66,6 +66,7 @@ def few_hearts(monkeypatch):
     ("name", "written"),
     [
         ("first-model", ["run/report.html", "masks/D01_ED.nii.gz", "scores/report.html"]),
+        ("correct", ["results/index.html", "corrected.csv", "after/report.html"]),
         ("study", ["study/report.html", "study/tables/overview.tex"]),
         ("own-network", ["scores/report.html", "explained/report.html", "exported/model.ts"]),
     ],

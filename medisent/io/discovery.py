@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from medisent.errors import ImageError
 from medisent.io import archives, formats
+from medisent.io.label_table import read_classes
 from medisent.io.names import is_generic, telling_name
 from medisent.io.nifti import read_note
 from medisent.io.read import read_volume
@@ -119,9 +120,17 @@ def labels_among(files: Sequence[Path], folder: Path) -> set[Path]:
             or LABEL_NAME.fullmatch(name)
             or any(part.lower() in LABEL_FOLDERS for part in file.relative_to(folder).parts[:-1])
             or {"classes", "copy", "map"} & set(read_note(file))
+            or _has_label_table(file)
         )
 
     return set(filter(is_label, files))
+
+
+def _has_label_table(file: Path) -> bool:
+    try:
+        return bool(read_classes(file))
+    except ImageError:  # a damaged table is a table too
+        return True
 
 
 def _say_passed_over(folder: Path, files: Sequence[Path], what: str) -> None:

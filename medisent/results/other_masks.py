@@ -38,9 +38,8 @@ def read_other_mask(path: Path, given: Mapping[str, Sequence[int]]) -> Volume:
             f"{path}: a DICOM-SEG or RTSTRUCT has no voxel grid without its scan. Convert it with "
             "medisent.read_label(path, like=scan).save('mask.nii.gz'), and measure that file."
         )
-    stored, has_layers = read_as_stored(path)
-    like = replace(stored, array=stored.array[..., 0]) if has_layers else stored
-    mask = replace(read_label(path, like=like), frame_ms=stored.frame_ms)
+    grid = read_as_stored(path).channels[0]
+    mask = replace(read_label(path, like=grid), frame_ms=grid.frame_ms)
     values = label_values(mask.array)
     classes = {name: tuple(of_class) for name, of_class in given.items()}
     classes = classes or {Segment(name).key: (value,) for name, value in mask.classes.items()}

@@ -202,7 +202,8 @@ def _refuse_lost_images(slices: Slices, times: list[np.ndarray], usual: int, sou
     most, first = max(map(len, slices)), slices[0][0]
     may_be_gated = first.trigger_ms is not None or first.phase_count > 1 or most >= FEWEST_UNTIMED
     may_be_gated &= not (first.is_diffusion or first.modality == "PT")
-    for index, (frames, time) in enumerate(zip(slices, times, strict=True)):
+    for index in sorted(range(len(slices)), key=lambda n: len(slices[n])):  # the fewest first
+        frames, time = slices[index], times[index]
         steps, declared = np.diff(time), frames[0].phase_count
         is_whole = len(frames) == declared if declared else len(frames) >= FEWEST_SHARE * most
         if may_be_gated and is_whole and len(frames) > 1:
@@ -214,7 +215,7 @@ def _refuse_lost_images(slices: Slices, times: list[np.ndarray], usual: int, sou
             raise ImageError(
                 f"{_place(slices, index, source)} has {len(frames)} phases, but others have "
                 f"{usual if usual != len(frames) else most}: the counts are unequal because "
-                "images are missing. Export the series again."
+                f"images are missing. Export series {frames[0].series_number} again."
             )
 
 

@@ -101,3 +101,10 @@ def test_five_exports_of_the_real_cine_are_its_one_case_beside_the_real_exam(sha
     erase(mask, basal, frames)
     cli("measure", mask, "--no-report")
     assert round(float(read_rows(tmp_path / "out/measures.csv")[0]["lv_ef_percent"]), 1) == 18.5
+
+
+def test_the_message_for_a_missing_image_names_its_series(tmp_path):
+    files = images(CINE, AFFINE, per_slice=True, CardiacNumberOfImages=25)  # every fifth is kept
+    lost = files.pop(17)
+    with pytest.raises(MedisentError, match=f"Export series {lost.SeriesNumber} again"):
+        read_volume(export(tmp_path, files))

@@ -1,12 +1,15 @@
 """DICOM as scanners and anonymisers really leave it."""
 
 import re
+from dataclasses import replace
 
+import highdicom
 import numpy as np
+import pydicom
 import pytest
 from pydicom import Dataset, encaps, uid
 
-from medisent import MedisentError, MedisentWarning, read_volume
+from medisent import MedisentError, MedisentWarning, read_label, read_volume, write_seg
 from medisent.io.discovery import find_scans
 from tests.dicom_files import export, images
 from tests.helpers import assert_same_in_world, oblique, ramp
@@ -153,3 +156,14 @@ def test_a_missing_decoder_is_named(tmp_path, syntax, package):
     file.PixelData = encaps.encapsulate([file.PixelData])
     with pytest.raises(MedisentError, match=f"pip install pylibjpeg pylibjpeg-{package}"):
         read_volume(export(tmp_path, [file]))
+
+
+def test_the_seg_of_a_radiograph_has_its_pixels_and_refers_to_it(tmp_path):
+    xray = flat(uid.DigitalXRayImageStorageForPresentation, ImagerPixelSpacing=[0.2, 0.3])
+    scan = read_volume(export(tmp_path / "xray", [xray]))
+    label = (scan.array > np.percentile(scan.array, 70)).astype(np.uint8)
+    path = write_seg(replace(scan, array=label, classes={"lesion": 1}), tmp_path / "seg.dcm")
+    found = highdicom.seg.segread(path).get_pixels_by_source_instance([xray.SOPInstanceUID])
+    np.testing.assert_array_equal(found[0, ..., 0], label[..., 0].T)
+    np.testing.assert_array_equal(read_label(path, like=scan).array, label)
+    assert "FrameOfReferenceUID" not in pydicom.dcmread(path)

@@ -178,13 +178,18 @@ class MaskWriter(Writer):
                         version.save(path, overwrite=True)
         if refused:
             raise OutputError(
-                f"{' and '.join(refused)} files refer to DICOM images, and this scan was not read "
-                "from any. Segment the original DICOM folder, or use --seg-nrrd."
+                "An RTSTRUCT's contours lie in the patient, and this image has no place there. Use "
+                "--dicom-seg instead."
+                if is_dicom(image)
+                else f"{' and '.join(refused)} files refer to DICOM images, and this scan was not "
+                "read from any. Segment the original DICOM folder, or use --seg-nrrd."
             )
 
     def _ask_for_exports(self, record: Record, image: Volume) -> list[str]:
         """Note the wanted formats in the record, and return those that the scan does not allow."""
         refused = [e for e in self.endings if e in exports.OF_DICOM and not is_dicom(image)]
+        if exports.RTSTRUCT in self.endings and not refused and image.header.frames[0][0].is_flat:
+            refused = [exports.RTSTRUCT]
         is_picture = image.header is PICTURE and image.array.shape[2] == 1
         for ending in [*self.endings, *[exports.PNG] * is_picture]:
             if ending not in refused:

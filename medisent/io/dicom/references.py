@@ -26,10 +26,10 @@ COPIED = {
 def source_images(mask: Volume, path: Path, what: str) -> list[Frame]:
     """Return the image of each of a mask's slices, or say why `what` cannot be written."""
     source = mask.header
-    if not isinstance(source, Stack) or source.frames[0][0].is_flat:
+    if not isinstance(source, Stack):
         raise OutputError(
-            f"{path}: {what} refers to DICOM images with a place in the patient, and this scan "
-            "was not read from any. Segment the original DICOM folder, or use --seg-nrrd."
+            f"{path}: {what} refers to DICOM images, and this scan was not read from any. "
+            "Segment the original DICOM folder, or use --seg-nrrd."
         )
     if mask.frames > 1 or (mask.frame is None and len(source.frames[0]) > 1):
         raise OutputError(f"{path}: {what} holds one phase of a cine. Give mask.at(frame).")

@@ -11,6 +11,7 @@ from pydicom.dataset import FileMetaDataset
 from scipy import ndimage, spatial
 from skimage.measure import find_contours
 
+from medisent.errors import OutputError
 from medisent.io.atomic import write_bytes
 from medisent.io.colours import rgb
 from medisent.io.dicom.frames import Frame
@@ -32,6 +33,11 @@ def write_rtstruct(
     `algorithm` is `AUTOMATIC`, `SEMIAUTOMATIC` or `MANUAL`.
     """
     frames, content = source_images(mask, path, "an RTSTRUCT"), io.BytesIO()
+    if frames[0].is_flat:
+        raise OutputError(
+            f"{path}: an RTSTRUCT's contours lie in the patient, and this image has no place "
+            "there. Write a DICOM-SEG instead (--dicom-seg)."
+        )
     with silenced():
         structure_set = _structure_set(mask, frames, description, algorithm)
         structure_set.file_meta = FileMetaDataset()

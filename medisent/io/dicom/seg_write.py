@@ -204,9 +204,15 @@ def _stand_ins(mask: Volume, first: Frame, slices: Sequence[int]) -> list[Datase
         "Modality": first.modality,
         "Columns": mask.array.shape[0],
         "Rows": mask.array.shape[1],
-        "ImageOrientationPatient": decimals(*along, *down),
         "PixelSpacing": decimals(*spacing[::-1]),
         "SliceThickness": decimals(first.thickness_mm or depth)[0],
+    }
+    if first.is_flat:  # a radiograph has no frame of reference, so its SEG goes by pixels
+        del common["FrameOfReferenceUID"]
+        common["SOPClassUID"] = uid.DigitalXRayImageStorageForPresentation
+        return [item(**common, SOPInstanceUID=highdicom.UID(), PatientOrientation="")]
+    common |= {
+        "ImageOrientationPatient": decimals(*along, *down),
         "SpacingBetweenSlices": decimals(depth)[0],
     }
     return [

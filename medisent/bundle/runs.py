@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from medisent.bundle.catalogue import Layer, bundle_names, find_bundle
 from medisent.bundle.settings import Settings, as_stored, check_settings
 from medisent.data.plan import Plan
+from medisent.data.profile import Profile
 from medisent.engine.record import Record
 from medisent.engine.weights import save_tensors
 from medisent.errors import RunError
@@ -61,6 +62,17 @@ def read_fitted(path: Path, kind: Callable[..., Fitted], weights_digest: str) ->
 def read_provenance(folder: Path) -> dict[str, Any]:
     """Return what is known of a run's training, which is nothing if its file is gone."""
     return read_run_file(path) if (path := folder / "provenance.json").exists() else {}
+
+
+def read_profile(folder: Path) -> Profile | None:
+    """Return the profile of a run's training data, if the run has one."""
+    content = read_provenance(folder).get("profile")
+    try:
+        return None if content is None else Profile.model_validate(content)
+    except ValueError as error:
+        raise RunError(
+            f"{folder / 'provenance.json'}: damaged. Copy the run's folder again."
+        ) from error
 
 
 def unfinished(provenance: Mapping[str, Any]) -> str:
@@ -115,6 +127,7 @@ def describe(settings: Settings, plan: Plan, record: Record, **facts: Any) -> di
         "data_sha256": plan.digest,
         "subjects": {name: len({row.person for row in rows}) for name, rows in parts.items()},
         "domains": sorted({row.domain for row in plan.training} - {""}),
+        "profile": Profile.of(plan.training, plan.facts, settings.data).model_dump(mode="json"),
         "finished": record.progress >= 1,
         "steps": record.step,
         "minutes": round(record.seconds / 60, 2),

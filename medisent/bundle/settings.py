@@ -129,6 +129,8 @@ def check_settings(bundle: Bundle, *layers: Mapping[str, Any]) -> Settings:
             raise SettingsError(f"{bundle.name} has no loss term {term!r}. {suggest(term, terms)}")
     if training.compile and not model.COMPILES:
         raise SettingsError(f"{bundle.name} cannot be compiled. Leave training.compile off.")
+    if data.suv and model.OUTPUT != "mask":
+        raise SettingsError(f"{bundle.name} keeps a PET's own units. Leave data.suv unset.")
     if data.loose_channels != model.FUSES:
         raise SettingsError("data.loose_channels is on for dafnet, and off for the rest. Leave it.")
     for name in ("spacing_mm", "patch_size"):

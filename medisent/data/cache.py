@@ -71,6 +71,7 @@ def _cache(row: Row, plan: Plan, folder: Path, reader: RowReader) -> Case:
     scan = facts.image_digest, facts.label_digest, facts.shape, facts.spacing_mm
     key = repr((CACHE_VERSION, scan, preparation, data.channel_windows, annotated, row.classes))
     key += json.dumps(data.transforms) if data.transforms else ""
+    key += repr([units.to_suv for units in facts.units if units is not None]) * data.suv
     key += "sparse" * bool(facts.skipped)
     stem = folder / hashlib.sha256(key.encode()).hexdigest()[:32]
     index = stem.with_suffix(".json")  # written last

@@ -8,6 +8,7 @@ import numpy as np
 from medisent.data.classes import class_names, numbered_classes
 from medisent.data.loading import RowReader
 from medisent.data.manifest import Manifests, Row, inspect_manifest, missing_files
+from medisent.data.odd_units import odd_units
 from medisent.data.survey import Facts, identical_images, leak_message, survey_row
 from medisent.errors import MedisentError
 from medisent.io.volume import PathLike
@@ -29,7 +30,7 @@ def check_manifest(manifests: Manifests, dataset_dir: PathLike | None = None) ->
 
     def survey(row: Row) -> Facts | list[str]:
         try:
-            return missing_files([row]) or survey_row(row, reader)
+            return missing_files([row]) or survey_row(row, reader, suv=True)
         except MedisentError as error:
             return [str(error)]
 
@@ -49,6 +50,8 @@ def check_manifest(manifests: Manifests, dataset_dir: PathLike | None = None) ->
                 f"{row.place}: {row.label} is drawn on every few slices only. The {facts.skipped} "
                 "slices that it skips count as unlabelled, in training and in scoring."
             )
+        notes += [f"{row.place}: {u.fault}" for u in facts.units if u is not None and u.fault]
+    problems += odd_units(list(good), {row.case: facts for row, facts in good.items()}).values()
     for row, other in identical_images(list(good), list(good.values())):
         if (row.split or "train") != (other.split or "train"):
             problems.append(leak_message(row, other))

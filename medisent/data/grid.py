@@ -12,7 +12,7 @@ from medisent import limits
 from medisent.data.custom_transforms import prepared
 from medisent.data.orientation import Orientation
 from medisent.data.settings import ANY_CT, DataSettings
-from medisent.data.units import in_hounsfield_units, sample
+from medisent.data.units import in_hounsfield_units, sample, suv_scale
 from medisent.errors import ImageError
 from medisent.io.resample import check_overlap, resample
 from medisent.io.volume import Volume
@@ -45,7 +45,7 @@ class NetworkGrid(NamedTuple):
     def image(self, channels: Sequence[Volume], data: DataSettings) -> Tensor:
         """Return the normalised, resampled channels of a 3D scan, `(C, x, y, z)`."""
         arrays = (
-            normalise(self.orientation.apply(volume.array), data.of_channel(index))
+            normalise(self.orientation.apply(volume.array), for_scan(volume, data, index))
             for index, volume in enumerate(channels)
         )
         resized = [resize(torch.from_numpy(array), self.shape) for array in arrays]
@@ -147,6 +147,15 @@ def resize(array: Tensor, shape: Sequence[int]) -> Tensor:
     if array.shape[2] != shape[2]:
         array = functional.interpolate(array[None], shape[1:], mode="bilinear", antialias=True)[0]
     return array
+
+
+def for_scan(volume: Volume, data: DataSettings, channel: int = 0) -> DataSettings:
+    """Return the settings that normalise a channel, with a window in SUV in the PET's own units."""
+    data = data.of_channel(channel)
+    if not (data.suv and data.normalisation == "window"):
+        return data
+    factor, (low, high) = suv_scale(volume), data.window
+    return data.model_copy(update={"window": (low / factor, high / factor)})
 
 
 def normalise(array: np.ndarray, data: DataSettings) -> np.ndarray:

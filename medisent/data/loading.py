@@ -33,7 +33,7 @@ def at_row(row: Row) -> Iterator[None]:
 
 
 def align_channels(volumes: Sequence[Volume], sources: Sequence[object]) -> list[Volume]:
-    """Return the channels of one scan on the grid of the first."""
+    """Return the channels of one scan on the grid of the first. Each keeps its own header."""
     first, aligned = volumes[0], [volumes[0]]
     for volume, source in zip(volumes[1:], sources[1:], strict=True):
         if volume.frames != first.frames:
@@ -44,7 +44,7 @@ def align_channels(volumes: Sequence[Volume], sources: Sequence[object]) -> list
         array = onto_grid(
             volume.array, volume.affine, first.array.shape, first.affine, source=source
         )
-        aligned.append(replace(first, array=array))
+        aligned.append(replace(first, array=array, modality=volume.modality, header=volume.header))
     return aligned
 
 
@@ -83,7 +83,10 @@ def fill_slots(given: Mapping[str, Volume], names: Sequence[str]) -> list[Volume
         stacked = np.stack(frames, -1).reshape(first.array.shape)
         return np.nan_to_num(stacked, nan=float(volume.array.min()))
 
-    return [replace(first, array=placed(name)) for name in names]
+    return [
+        replace(first, array=placed(name), modality=name, header=found.get(name, first).header)
+        for name in names
+    ]
 
 
 class RowReader(threading.local):
@@ -111,7 +114,7 @@ class RowReader(threading.local):
         rows, volumes = [row, *row.extra], []
         for channel in reversed(rows):  # the first is read last, to be at hand for its label
             with at_row(channel):
-                whole = self.whole(channel)
+                whole = replace(self.whole(channel), modality=channel.modality)
                 volumes.append(whole if channel.frame is None else whole.at(channel.frame))
         with at_row(row):
             if row.slots:

@@ -12,11 +12,12 @@ from medisent.data.attributes import cell, spelling
 from medisent.data.choices import Choices
 from medisent.data.choices.anatomy import choose_anatomy
 from medisent.data.choices.geometry import choose_geometry
-from medisent.data.choices.intensity import choose_intensities
+from medisent.data.choices.intensity import choose_intensities, choose_suv
 from medisent.data.choices.symmetry import choose_symmetry
 from medisent.data.classes import class_names, numbered_classes
 from medisent.data.loading import RowReader
 from medisent.data.manifest import Row, missing_files, refuse
+from medisent.data.odd_units import odd_units
 from medisent.data.selection import limit_labels, split_rows, stack_channels
 from medisent.data.settings import DataSettings
 from medisent.data.sparse import sparse_notice
@@ -66,7 +67,7 @@ def make_plan(
             "The manifest has no labelled row to train on. Fill in the `label` column, for rows "
             "whose split is `train` or empty."
         )
-    rows, facts = _surveyed(rows, data)
+    rows, facts = _surveyed(rows, data, suv=supervised and (data.suv or data.is_open("suv")))
     surveyed = list(facts.values())
     if not supervised:
         data, choices = _choose(surveyed, data.model_copy(update={"classes": None}), spatial_dims)
@@ -93,13 +94,18 @@ def make_plan(
         [replace(row, classes=row.classes or numbered) for row in part]
         for part in (training, validation)
     )
+    everyone = training, validation
+    training, validation = _in_common_units(training, validation, facts, data)
     labelled = [row for row in training if row.label]
     classes = _classes(labelled, facts, data.classes)
     known = {row.case: _with_known_labels(row, facts[row.case], classes) for row in training}
-    data = data.model_copy(update={"classes": classes})
+    data, opens_suv = data.model_copy(update={"classes": classes}), data.is_open("suv")
     data, choices = _choose(list(known.values()), data, spatial_dims, stem_stride)
     choices |= choose_anatomy(labelled, [known[row.case] for row in labelled], cardiac=cardiac)
-    digest = _digest([training, validation], facts, data)
+    choices |= (suv := choose_suv(list(known.values()), data))
+    data = data.model_copy(update={"suv": suv["data.suv"].value}) if suv and opens_suv else data
+    _refuse_unconverted(training + validation, facts, data)
+    digest = _digest(everyone, facts, data)
     validation = [row for row in validation if row.case not in leaked]
     return Plan(training, validation, facts, data, choices, digest)
 
@@ -119,13 +125,47 @@ def plan_without_masks(
     return Plan(training, validation, facts, data, choices, digest)
 
 
-def _surveyed(rows: Sequence[Row], data: DataSettings) -> tuple[list[Row], dict[str, Facts]]:
+def _surveyed(
+    rows: Sequence[Row], data: DataSettings, *, suv: bool = False
+) -> tuple[list[Row], dict[str, Facts]]:
     stacked, incomplete = stack_channels(rows, data.channels, loose=data.loose_channels)
     for _, message in incomplete:
         warnings.warn(f"{message} It is left out.", MedisentWarning, stacklevel=3)
     reader = RowReader()
-    surveyed = map_in_threads(lambda row: survey_row(row, reader), stacked, "Checking scans")
+    surveyed = map_in_threads(
+        lambda row: survey_row(row, reader, suv=suv), stacked, "Checking scans"
+    )
     return stacked, {row.case: found for row, found in zip(stacked, surveyed, strict=True)}
+
+
+def _in_common_units(
+    training: list[Row], validation: list[Row], facts: dict[str, Facts], data: DataSettings
+) -> tuple[list[Row], list[Row]]:
+    """Leave out the scans in other units than the rest, if the rest get a fixed window."""
+    if not (odd := odd_units(training + validation, facts)):
+        return training, validation
+    if not any(row.label and row not in odd for row in training):
+        refuse(list(odd.values()))
+    rest = [facts[row.case] for row in training if row not in odd]
+    scaled = data.settled("data", choose_intensities(rest, data))
+    if scaled.normalisation != "window" and not scaled.channel_windows:
+        return training, validation
+    for message in odd.values():
+        warnings.warn(f"{message} Until then it is left out.", MedisentWarning, stacklevel=3)
+    return [row for row in training if row not in odd], [r for r in validation if r not in odd]
+
+
+def _refuse_unconverted(rows: Sequence[Row], facts: dict[str, Facts], data: DataSettings) -> None:
+    """Refuse a PET whose window is in SUV, but whose headers do not give its SUV."""
+    refuse(
+        [
+            f"{row.place}: {units.fault} To train on the values as they are, set data.suv=false."
+            for row in rows
+            for index, units in enumerate(facts[row.case].units)
+            if units is not None and units.fault
+            if data.suv and data.of_channel(index).normalisation == "window"
+        ]
+    )
 
 
 def _digest(

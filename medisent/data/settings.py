@@ -15,7 +15,7 @@ ANY_CT, SOFT_TISSUE = "ct", (-160.0, 240.0)
 class DataSettings(Section):
     """What is trained on, and how scans are prepared and augmented."""
 
-    PLANNED = ("normalisation", "window", "channel_windows", "warp", "gamma", "noise")
+    PLANNED = ("normalisation", "window", "channel_windows", "suv", "warp", "gamma", "noise")
 
     classes: Annotated[list[Text], Listed] | None = Field(
         None, description="Classes to learn, in order. Default: all that the manifest names"
@@ -60,6 +60,11 @@ class DataSettings(Section):
         {},
         description="Windows of single `channels`, in place of `normalisation`. With none, `ct` "
         "is for any scan in Hounsfield units",
+    )
+    suv: bool = Field(
+        False,
+        description="Convert PET from DICOM to SUV before its window. Default: for a segmenter, "
+        "unless its training scans are files in other units",
     )
     foreground: Share = Field(0.8, description="Share of patches placed on a labelled structure")
     ends: Share = Field(

@@ -45,24 +45,22 @@ class Facts(NamedTuple):
     skipped: int = 0
 
 
-def survey_row(row: Row, reader: RowReader) -> Facts:
-    """Read and check the files of one row."""
+def survey_row(row: Row, reader: RowReader, *, suv: bool = False) -> Facts:
+    """Read and check the files of one row. With `suv`, a PET from DICOM is described in SUV."""
     channels = reader.channels(row)
     image, orientation = first_channel(channels), Orientation.of(channels[0])
     if image.array.min() == image.array.max():
         raise ImageError(f"{row.place}: {row.image} is blank. Export it again, or remove the row.")
-    voxels = np.sort(sample(image.array))
-    modalities = row.slots or [channel.modality for channel in (row, *row.extra)]
+    units = tuple(None if is_absent(volume) else units_of(volume, suv=suv) for volume in channels)
+    scales = [1.0 if found is None else found.to_suv for found in units]
+    voxels = np.sort(sample(image.array)) * scales[channels.index(image)]
     facts = Facts(
         orientation.shape,
         orientation.spacing_mm,
         image.frames,
         " ".join(map(voxel_digest, channels)),
         span=(float(voxels[len(voxels) // 200]), float(voxels[-1 - len(voxels) // 200])),
-        units=tuple(
-            None if is_absent(volume) else units_of(volume, modality)
-            for volume, modality in zip(channels, modalities, strict=True)
-        ),
+        units=units,
     )
     if row.label is None:
         return facts
@@ -76,6 +74,7 @@ def survey_row(row: Row, reader: RowReader) -> Facts:
     classes = row.classes or numbered_classes(values)
     indices, skipped = known_indices(label.array, classes, names := class_names(classes))
     arrays = [orientation.apply((image if is_absent(v) else v).at(0).array) for v in channels]
+    arrays = [a if scale == 1 else a * scale for a, scale in zip(arrays, scales, strict=True)]
     foreground = indices > 0
     return facts._replace(
         label_digest=voxel_digest(label),

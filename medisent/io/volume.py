@@ -43,10 +43,11 @@ class Volume:
         classes: For a mask, each class's name and value.
         flags: For a predicted mask, what to check, in plain words.
         checks: The numbers behind some flags: `expected_dice`, `style_distance`, `restyled_dice`
-            and `removed_ml`.
+            and `removed_ml`. `uncalibrated` is 1 if the expected Dice has no calibration.
         doubts: For a mask fresh from a model, one for each frame. `save` does not keep them.
         frame: The frame of a 4D scan, from 0, that this 3D volume belongs to, if that is known.
         frame_ms: The time from one frame to the next, if that is known.
+        modality: What the manifest or the user calls the scan, such as `ct` or `flair`.
         synthetic: Whether a network drew it, or the scan that it comes from. `save` marks it so.
         header: Internal: what writers need from the source (a NIfTI header or a DICOM scan).
     """
@@ -59,6 +60,7 @@ class Volume:
     doubts: tuple[Doubt, ...] = field(default=(), kw_only=True, repr=False)
     frame: int | None = field(default=None, kw_only=True)
     frame_ms: float | None = field(default=None, kw_only=True)
+    modality: str = field(default="", kw_only=True)
     synthetic: bool = field(default=False, kw_only=True)
     header: Any = field(default=None, kw_only=True, repr=False)
 

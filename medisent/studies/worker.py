@@ -53,12 +53,15 @@ def _work(folder: Path) -> None:
     fold, masks, weights = (folder / job[key] for key in ("fold", "masks", "weights"))
     trust = job.get("trust", False)
     if job["trains"]:
-        options: dict[str, Any] = {"device": job["device"], "resume": True, "trust": trust}
-        train_run(job["bundle"], fold / "train.csv", folder, None, job["values"], **options)
+        how: dict[str, Any] = {"device": job["device"], "resume": True, "trust": trust}
+        train_run(job["bundle"], fold / "train.csv", folder, None, job["values"], **how)
     if not (provenance := runs.read_provenance(weights)).get("finished"):
         raise RunError("The run whose weights this uses has not finished. Repeat the command.")
     changes = {} if job["trains"] else {"model": job["values"]["model"]}
     model = load(weights, job["device"], overrides=changes, trust=trust)
+    if isinstance(model, Segmenter):  # a study may test on another modality on purpose
+        options = model.options.model_copy(update={"any_scan": True})
+        model.settings = model.settings._replace(model=options)
     rows = read_manifest(fold / "test.csv")
     if isinstance(model, Segmenter):
         result = _score_masks(model, rows, masks, job)

@@ -41,7 +41,7 @@ class Input(NamedTuple):
     def read(self, reader: RowReader) -> list[Volume]:
         """Return the scan's channels."""
         if self.found and (self.found.scan or self.found.problem):
-            return [self.found.read()]
+            return [replace(self.found.read(), modality=self.row.modality)]
         return reader.channels(self.row)
 
 

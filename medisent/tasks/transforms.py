@@ -24,7 +24,7 @@ from medisent.io.labels import read_label
 from medisent.io.objects import channels_of_object
 from medisent.io.read import finite, read_channels
 from medisent.io.series import Series
-from medisent.io.volume import PathLike, Volume
+from medisent.io.volume import PathLike, Volume, voxel_ml
 from medisent.settings import Listed
 
 Scan = PathLike | Volume
@@ -137,13 +137,15 @@ class ToMaskd:
             mask = largest_of_each(raw, across) if self.each_class else largest_component(raw)
         spacing_mm = item["source"].spacing_mm
         mask = without_far_pieces(mask, self.organs, spacing_mm)
-        found, kept = np.count_nonzero(raw), np.count_nonzero(mask)
-        removed = {
-            "removed": (found - kept) / (found or 1),
-            "removed_ml": (found - kept) * math.prod(spacing_mm) / 1000,
-        }
         volume = replace(item["source"], array=mask)
-        return {**item, "pred": volume, "mask": volume, **removed}
+        return {**item, "pred": volume, "mask": volume, **removal(raw, volume)}
+
+
+def removal(raw: np.ndarray, mask: Volume) -> dict[str, float]:
+    """Return how much of a raw mask's foreground is gone: `removed` as a share, `removed_ml`."""
+    found = raw > 0
+    gone = np.count_nonzero(mask.array[found] == 0)
+    return {"removed": gone / (np.count_nonzero(found) or 1), "removed_ml": gone * voxel_ml(mask)}
 
 
 class ToPairGridd:

@@ -91,12 +91,13 @@ def test_ct_is_known_by_its_voxels_and_its_window_fits_the_labels(tmp_path, padd
 
 def test_ct_is_known_by_its_header_or_manifest_and_signed_mr_is_not_taken_for_it(tmp_path):
     noise = np.random.default_rng(0).normal(0, 700, SHAPE).astype(np.int16)
-    kinds = [units_of(Volume(noise, AFFINE), name).kind for name in ("", "CT venous", "pet", "t2")]
+    names = "", "CT venous", "pet", "t2"
+    kinds = [units_of(Volume(noise, AFFINE, modality=name)).kind for name in names]
     assert kinds == ["", "CT", "PET", "MR"]
     files = images(np.abs(noise), oblique())
     for file in files:
         file.Modality = "CT"
-    assert units_of(medisent.read_volume(export(tmp_path, files)), "") == ("CT", "their headers")
+    assert units_of(medisent.read_volume(export(tmp_path, files)))[:2] == ("CT", "their headers")
 
 
 def test_a_pet_channel_keeps_its_units_beside_mr(tmp_path):
@@ -164,7 +165,7 @@ def test_only_organs_lose_far_pieces_and_the_mask_says_so(tmp_path):
     mask = model.segment(Volume(as_mr(kept, UNSEEN), AFFINE))
     np.testing.assert_array_equal(mask.array, kept)
     assert mask.checks["removed_ml"] == pytest.approx(stray.sum() * 0.072)
-    assert mask.flags[0].startswith("Removed 2.59 mL")
+    assert mask.flags[0].startswith("Removed pieces: post-processing took 2.59 mL")
     stored = json.loads((tmp_path / "run/configs/inference.json").read_text())
     assert ToMaskd(organs=stored["model"]["organs"], classes=stored["data"]["classes"]).organs == [
         1,

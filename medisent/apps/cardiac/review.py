@@ -57,6 +57,7 @@ class CardiacReview(Review):
         """Return the mask with its flags and checks."""
         checks = mask.checks | self._checks(model, channels, mask)
         flags = (
+            *mask.flags,
             *exam_flags(mask),
             *shape_flags(mask),
             *removal_flags(removed),

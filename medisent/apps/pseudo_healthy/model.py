@@ -16,7 +16,7 @@ from medisent.apps.pseudo_healthy.settings import PseudoHealthySettings
 from medisent.apps.pseudo_healthy.symmetry import Reflection, find_reflection
 from medisent.apps.segmentation.model import Segmenter
 from medisent.data.classes import label_values
-from medisent.data.grid import NetworkGrid, intensity_scale, resize
+from medisent.data.grid import NetworkGrid, for_scan, intensity_scale, resize
 from medisent.errors import ImageError
 from medisent.fields import smooth
 from medisent.io.volume import Volume, synthetic_like
@@ -135,7 +135,7 @@ class PseudoHealthyModel(Segmenter):
             )
             change = (painted - image[0]) * (self._gate(indices > 0) if confined else 1)
             original = item["source"].array.astype(np.float32)
-            unit = intensity_scale(original, self.settings.data)[1]
+            unit = intensity_scale(original, for_scan(volume, self.settings.data))[1]
             frames.append(original + unit * grid.values(change))
         return synthetic_like(volume, np.stack(frames, -1))
 
@@ -145,6 +145,7 @@ class PseudoHealthyModel(Segmenter):
         return result.image, result.lesion, result.difference
 
     def _frames(self, volume: Volume, title: str) -> Iterator[dict[str, Any]]:
+        self.check_scan([volume])
         return (self.prepare([volume.at(frame)]) for frame in track(range(volume.frames), title))
 
     def _gate(self, mask: np.ndarray) -> Tensor:
@@ -165,7 +166,7 @@ class PseudoHealthyModel(Segmenter):
         hidden = lesion if options.deformed else None
         reflection = find_reflection(image[0].numpy(), hidden) if seeds.any() else None
         original = item["source"].array.astype(np.float32)
-        zero, unit = intensity_scale(original, self.settings.data)
+        zero, unit = intensity_scale(original, for_scan(item["source"], self.settings.data))
 
         def healed(scan: np.ndarray, normalised: Tensor, hole: np.ndarray) -> np.ndarray:
             made = self._filled(normalised, gate := self._gate(hole), reflection)

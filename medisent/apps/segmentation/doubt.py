@@ -77,7 +77,7 @@ class Calibration(BaseModel):
         usual = self.usual_dice
         if not expected_dice < (LOW_DICE if usual is None else 1 - TIMES_USUAL * (1 - usual)):
             return []
-        beside = "" if usual is None else f", where {usual:.2f} is usual"
+        beside = ", with no calibration" if usual is None else f", where {usual:.2f} is usual"
         return [
             f"Low expected Dice: the model puts its own mask at {expected_dice:.2f}{beside}. "
             "Check the contours, and that the scan is of the kind that it was trained on."

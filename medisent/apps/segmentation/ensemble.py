@@ -70,6 +70,14 @@ class Ensemble(Segmenter):
         changed.members, changed.fingerprint = members, _digest(m.fingerprint for m in members)
         return changed
 
+    def check_scan(self, channels: Sequence[Volume]) -> list[str]:
+        """Refuse a scan that any member refuses, and flag what is unfamiliar to all members."""
+        return _common_flags([member.check_scan(channels) for member in self.members])
+
+    def size_flags(self, mask: Volume) -> list[str]:
+        """Flag what is unusual for the training labels of all members."""
+        return _common_flags([member.size_flags(mask) for member in self.members])
+
     def outputs(
         self, volumes: Sequence[Volume], frames: Iterable[int]
     ) -> Iterator[tuple[dict[str, Any], Tensor]]:
@@ -107,6 +115,12 @@ def _check_alike(first: Segmenter, other: Segmenter, *, may_lack_classes: bool) 
                 f"The runs of an ensemble need the same {name}, but {first.name} has {ours} and "
                 f"{other.name} has {theirs}. Segment with each apart."
             )
+
+
+def _common_flags(members: Sequence[list[str]]) -> list[str]:
+    """Return the first member's flags of those kinds that every member has."""
+    kinds = [{flag.partition(":")[0] for flag in flags} for flags in members]
+    return [flag for flag in members[0] if flag.partition(":")[0] in set.intersection(*kinds)]
 
 
 def _common_cleanup(members: Sequence[Segmenter]) -> dict[str, Any]:

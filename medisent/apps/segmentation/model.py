@@ -1,6 +1,7 @@
 """A trained run, ready to segment scans."""
 
 import itertools
+import logging
 import os
 import pkgutil
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,23 +14,33 @@ import torch
 from torch import Tensor
 
 from medisent.apps.segmentation.doubt import EXPECTED, mean_dice, signs_of
-from medisent.apps.segmentation.review import REMOVED, Review
+from medisent.apps.segmentation.review import REMOVED, UNCALIBRATED, Review
 from medisent.apps.segmentation.settings import SegmentationSettings
 from medisent.apps.segmentation.soft import SoftMask, stacked
+from medisent.bundle import runs
 from medisent.bundle.settings import Settings
-from medisent.data.loading import first_channel
+from medisent.data.loading import first_channel, is_absent
+from medisent.data.orientation import Orientation
+from medisent.data.profile import Profile
+from medisent.data.units import units_of
 from medisent.errors import ImageError, SettingsError
 from medisent.io.objects import as_frames
 from medisent.io.series import Series
-from medisent.io.volume import Doubt, Volume
+from medisent.io.volume import Doubt, Volume, voxel_ml
 from medisent.networks.inference import Inferer, LogitsInferer, placed
 from medisent.progress import track
 from medisent.tasks.model import Model, Transform
-from medisent.tasks.transforms import Scan, ToMaskd
+from medisent.tasks.transforms import Scan, ToMaskd, removal
+
+logger = logging.getLogger(__name__)
 
 
 class Segmenter(Model):
-    """A model whose network gives class logits."""
+    """A model whose network gives class logits.
+
+    Attributes:
+        profile: What it was trained on. A run that has stored none has what its settings tell.
+    """
 
     DOES = "segment"
     EVALUATION = "medisent.apps.segmentation.evaluation:evaluate"
@@ -44,6 +55,9 @@ class Segmenter(Model):
         if not isinstance(self.inferer, Inferer):
             self.inferer = self._giving_probabilities(self.inferer)
         self.review: Review = self.options.review()(folder, self.weights_sha256)
+        implied = Profile.implied(settings.data, is_cine=self.options.cardiac)
+        self.profile = runs.read_profile(folder) or implied
+        self._said: set[str] = set()
 
     def _giving_probabilities(self, inferer: Any) -> Inferer:
         """Wrap one of MONAI's inferers, which give logits and know nothing of slices."""
@@ -95,7 +109,11 @@ class Segmenter(Model):
                 with several `channels`, a list in their order.
             series: Which scan of a DICOM folder, as for `read_volume`. A cardiac model finds
                 the short-axis cine by itself.
-            modality: The scan's, for a model with an encoder for each. By default the target.
+            modality: The scan's, such as `ct`, if no DICOM header says. A model with an encoder
+                for each modality takes its target by default.
+
+        Raises:
+            ImageError: The scan is of another kind, or in other units, than the training scans.
         """
         return self._segment(scan, series, modality, soft=None)
 
@@ -127,6 +145,8 @@ class Segmenter(Model):
         volumes = model.channels_of(scan, series)
         if not self.channels and not isinstance(scan, list | tuple | str | os.PathLike):
             volumes = [as_frames(volumes)]  # MONAI and TorchIO hold a cine's frames as channels
+        if modality and len(volumes) == 1:
+            volumes = [replace(volumes[0], modality=str(modality))]
         source = first_channel(volumes)
         if len(volumes) != len(self.channels or [0]):
             raise ImageError(
@@ -135,6 +155,7 @@ class Segmenter(Model):
             )
         if source.array.min() == source.array.max():
             raise ImageError("The scan is blank: all of its voxels are equal. Export it again.")
+        flags = self.check_scan(volumes)
         array = np.empty((*source.array.shape[:3], source.frames), np.uint8, order="F")
         removed, removed_ml, doubts = [], 0.0, []
         for frame, (item, probabilities) in enumerate(model._segmented(volumes)):
@@ -150,14 +171,47 @@ class Segmenter(Model):
         mask = replace(source, array=array, classes=dict(self.classes), flags=(), checks=checks)
         if not self.options.flags:
             return mask
-        mask = replace(mask, checks=checks | {EXPECTED: mean_dice(doubts)}, doubts=tuple(doubts))
+        checks |= {EXPECTED: mean_dice(doubts)} | self._calibration_check()
+        mask = replace(mask, flags=tuple(flags), checks=checks, doubts=tuple(doubts))
         return self.review.flagged(model, volumes, mask, removed)
+
+    def check_scan(self, channels: Sequence[Volume]) -> list[str]:
+        """Hold a scan against the profile: refuse a contradiction, and flag any other distance."""
+        data, spacing_mm = self.settings.data, Orientation.of(channels[0]).spacing_mm
+        units = [None if is_absent(each) else units_of(each, suv=data.suv) for each in channels]
+        for index, found in enumerate(units):
+            if found and found.fault and data.of_channel(index).normalisation == "window":
+                raise ImageError(found.fault)
+        if not (causes := self.profile.contradictions(units, data)):
+            return self.profile.scan_flags(units, spacing_mm, data)
+        if not self.options.any_scan:
+            raise ImageError(
+                f"{' '.join(causes)} To segment it all the same, --set model.any_scan=true."
+            )
+        return [f"Unsuitable scan: {cause[0].lower()}{cause[1:]}" for cause in causes]
+
+    def size_flags(self, mask: Volume) -> list[str]:
+        """Flag a mask whose classes are missing, or of other sizes than in the training labels."""
+        return self.profile.mask_flags(class_volumes_ml(mask))
+
+    def _calibration_check(self) -> dict[str, float]:
+        if self.review.calibration.usual_dice is not None:
+            return {}
+        if UNCALIBRATED not in self._said:
+            self._said.add(UNCALIBRATED)
+            logger.info(
+                "The expected Dice of %s has no calibration: trust its order of the scans, and not "
+                "its values. Calibrating takes three validation scans, and a longer run.",
+                self.name,
+            )
+        return {UNCALIBRATED: 1.0}
 
     def _doubt(self, item: dict[str, Any], probabilities: Tensor) -> Doubt:
         mask = item["grid"].orientation.apply(item["mask"].array)
         signs = signs_of(probabilities.numpy(), mask, self.classes)
         organs = self.classes if self.options.each_class else self.options.organs
-        return self.review.calibration.doubt(signs, item["grid"], list(organs))
+        expected = [*organs, *self.profile.usual_classes()]
+        return self.review.calibration.doubt(signs, item["grid"], expected)
 
     def synthetic_versions(self, volume: Volume, modality: str) -> Sequence[Volume]:
         """Return what else the bundle makes of a scan, in the order of `SYNTHETIC`."""
@@ -187,6 +241,9 @@ class Segmenter(Model):
         frames = track(range(volumes[0].frames), "Segmenting frames")
         for item, probabilities in self.outputs(volumes, frames):
             finished = self.finish(item, probabilities.clone() if edited else probabilities)
+            if edited:  # any of its steps may have removed something
+                raw = item["grid"].mask(probabilities)
+                finished |= removal(raw, finished["mask"])
             yield finished, probabilities
 
     def outputs(
@@ -201,3 +258,13 @@ class Segmenter(Model):
             with self._running("inferer"), torch.autocast(self.device.type, torch.bfloat16, half):
                 probabilities = next(outputs).cpu()
             yield item, probabilities
+
+
+def class_volumes_ml(mask: Volume) -> dict[str, float]:
+    """Return each class's volume, in the frame of the mask where it is largest."""
+    frames = [mask.at(frame).array for frame in range(mask.frames)]
+    found = [frame[frame > 0] for frame in frames]
+    return {
+        name: max(np.count_nonzero(values == value) for values in found) * voxel_ml(mask)
+        for name, value in mask.classes.items()
+    }

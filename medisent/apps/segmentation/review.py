@@ -16,13 +16,15 @@ from medisent.io.volume import Volume
 
 #: Among a mask's checks: the most that the clean-up took out of any frame.
 REMOVED = "removed_ml"
+#: Among a mask's checks, with the value 1, if its expected Dice has no calibration.
+UNCALIBRATED = "uncalibrated"
 
 
 def removal_notice(removed_ml: float) -> str:
     """Say what the clean-up did."""
     return (
-        f"Removed {removed_ml:.3g} mL that lay apart from the rest. To keep every piece, set "
-        "model.largest_component=false and model.organs=[]."
+        f"Removed pieces: post-processing took {removed_ml:.3g} mL out of the mask. To keep every "
+        "piece, set model.largest_component=false and model.organs=[]."
     )
 
 
@@ -57,6 +59,7 @@ class Review:
     def flagged(
         self, model: Any, channels: Sequence[Volume], mask: Volume, removed: Sequence[float]
     ) -> Volume:
-        """Return a scan's mask with its flags. `removed` is the share of each frame's that was."""
+        """Add the mask's own flags to the scan's. `removed` is each frame's share that was."""
         flags = [removal_notice(mask.checks[REMOVED])] if REMOVED in mask.checks else []
-        return replace(mask, flags=(*flags, *self.calibration.flags(mask.checks[EXPECTED])))
+        flags += [*model.size_flags(mask), *self.calibration.flags(mask.checks[EXPECTED])]
+        return replace(mask, flags=(*mask.flags, *flags))

@@ -37,7 +37,7 @@ class SegmentationSettings(ModelSettings):
     NEEDS_DOMAINS: ClassVar[bool] = False
     AT_INFERENCE: ClassVar[tuple[str, ...]] = (
         "window", "overlap", "flips", "largest_component", "each_class", "fast", "margin", "flags",
-        "precision", "organs", "cardiac",
+        "precision", "organs", "cardiac", "any_scan",
     )  # fmt: skip
     PLANNED: ClassVar[tuple[str, ...]] = (
         "spatial_dims", "stem_stride", "widths", "organs", "cardiac", "each_class",
@@ -101,6 +101,11 @@ class SegmentationSettings(ModelSettings):
     )
     margin: Count = Field(16, description="How near, in the network's voxels")
     flags: bool = Field(True, description="Check each mask, and say in its flags what looks wrong")
+    any_scan: bool = Field(
+        False,
+        description="At inference: flag a scan of another kind or in other units than the "
+        "training scans, in place of refusing it",
+    )
     precision: Literal["float32", "bfloat16"] = Field(
         "float32", description="Of inference. `bfloat16` is for GPUs, and moves a few edge voxels"
     )

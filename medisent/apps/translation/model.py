@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import ClassVar, Self
 
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from medisent.apps.segmentation.model import Segmenter
 from medisent.data.cutting import cut_mirrored
-from medisent.data.grid import NetworkGrid, intensity_scale
+from medisent.data.grid import NetworkGrid, for_scan, intensity_scale
 from medisent.data.settings import ANY_CT
 from medisent.data.units import WORDS
 from medisent.errors import SettingsError
@@ -94,7 +95,7 @@ class TranslationModel(Model):
         else:
             like = load_scan(reference).at(0)
             style = self.translator.style(self._typical(like, sides[1]), sides[1]).mean(0, True)
-            zero, unit = intensity_scale(like.array, data)
+            zero, unit = intensity_scale(like.array, for_scan(like, data))
         norm, dims = munit.HeldNorm(), self.settings.model.spatial_dims
         self.translator(self._typical(volume.at(0), sides[0]), style, *sides, norm=norm)
 
@@ -107,7 +108,8 @@ class TranslationModel(Model):
             made = blend_widely(image, render, dims)[0, 0].cpu()
             made = made if data.normalisation == "zscore" else made.clamp(0, 1)
             frames.append(grid.values(made * unit + zero))
-        return synthetic_like(volume, np.stack(frames, -1))
+        made_scan = synthetic_like(volume, np.stack(frames, -1))
+        return replace(made_scan, modality=self.modalities[sides[1]])
 
     def _drawn_style(self, seed: int, side: int) -> Tensor:
         if not 0 <= seed < 2**32:

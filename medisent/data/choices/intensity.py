@@ -10,7 +10,7 @@ from medisent.data.choices import Choice, Choices
 from medisent.data.settings import ANY_CT, SOFT_TISSUE, DataSettings
 from medisent.data.structures import Structure
 from medisent.data.survey import Facts, structures_by_class
-from medisent.data.units import AIR_HU
+from medisent.data.units import AIR_HU, BY_HEADERS, HIGHEST_SUV
 
 MR_ARTEFACTS = {"bias_field": 0.02, "ghosting": 0.005, "motion": 0.005, "spike": 0.002}
 #: For each setting of the augmentation: its value for scans with units, and for those without.
@@ -60,6 +60,23 @@ def choose_intensities(facts: Sequence[Facts], data: DataSettings) -> Choices:
             else Choice(strong, "contrast without units differs between scanners")
         )
     return choices
+
+
+def choose_suv(facts: Sequence[Facts], data: DataSettings) -> Choices:
+    """Decide whether the window of a PET is in SUV. `data` has its normalisation settled."""
+    scans = [
+        units
+        for scan in facts
+        for index, units in enumerate(scan.units)
+        if units and units.kind == "PET" and data.of_channel(index).normalisation == "window"
+    ]
+    if not scans:
+        return {}
+    if any(units.known_by == BY_HEADERS for units in scans):
+        return {"data.suv": Choice(True, "SUV does not depend on the dose or the body's weight")}
+    if np.median([units.level for units in scans]) < HIGHEST_SUV:
+        return {"data.suv": Choice(True, "the training scans have the values of SUV")}
+    return {"data.suv": Choice(False, "the training scans are in other units than SUV")}
 
 
 def _ct_among_others(facts: Sequence[Facts]) -> Choice | None:

@@ -13,7 +13,7 @@ from torch.nn.functional import one_hot
 from medisent.apps.segmentation.model import Segmenter
 from medisent.apps.segmentation.sdnet import grafting
 from medisent.data.classes import check_values, label_values, parse_classes, to_indices
-from medisent.data.grid import NetworkGrid, intensity_scale
+from medisent.data.grid import NetworkGrid, for_scan, intensity_scale
 from medisent.errors import ImageError, RunError, SettingsError, suggest
 from medisent.io.volume import Volume, synthetic_like
 from medisent.networks.inference import blend_widely
@@ -175,7 +175,7 @@ def _put_together(
 ) -> Mixed:
     """Beyond the reach of the change, the recipient keeps its own voxels."""
     volume, count = host.volume, len(model.classes)
-    zero, unit = intensity_scale(volume.array, model.settings.data)
+    zero, unit = intensity_scale(volume.array, for_scan(volume, model.settings.data))
     made, share = (host.grid.values(torch.from_numpy(part)) for part in (image, reach))
     made = (zero + unit * made).clip(volume.array.min(), volume.array.max())
     array = np.where(share > 1e-3, volume.array + share * (made - volume.array), volume.array)

@@ -1,0 +1,55 @@
+"""Finding the scans whose units differ from those of the other scans of their modality."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from medisent.data.manifest import Row
+from medisent.data.profile import OTHER_UNITS
+from medisent.data.survey import Facts
+from medisent.data.units import HU, SHIFTED, TISSUE, Units
+
+#: Scans of unknown kind are taken to be CT if this share of their modality's scans is.
+MOST = 0.8
+
+Scans = Sequence[tuple[Row, Row, Units]]
+
+
+def odd_units(rows: Sequence[Row], facts: Mapping[str, Facts]) -> dict[Row, str]:
+    """Return a message for each row with a CT or a PET in other units than the rest."""
+    by_modality: dict[str, list[tuple[Row, Row, Units]]] = defaultdict(list)
+    for row in rows:
+        present = [units for units in facts[row.case].units if units is not None]
+        for channel, units in zip((row, *row.extra), present, strict=True):
+            by_modality[channel.modality].append((row, channel, units))
+    found = {}
+    for scans in by_modality.values():
+        for odd, usual in (_among_ct(scans), _among_pet(scans)):
+            for row, channel, units in odd:
+                found[row] = (
+                    f"{channel.place}: {channel.image} has {units.described}, but the other "
+                    f"scans are in {usual}. Convert it to their units, or remove the row."
+                )
+    return found
+
+
+def _among_ct(scans: Scans) -> tuple[Scans, str]:
+    scans = [scan for scan in scans if scan[2].kind in ("CT", "")]
+    units = [scan[2].unit for scan in scans]
+    in_hu, shifted = units.count(HU), units.count(SHIFTED)
+    if not in_hu:
+        return [], ""
+    usual, alike = (HU, (HU, TISSUE)) if in_hu >= shifted else (SHIFTED, (SHIFTED,))
+    are_all_ct = in_hu + shifted >= MOST * len(scans)
+    odd = [s for s in scans if s[2].unit not in alike and (are_all_ct or s[2] or s[2].unit)]
+    return odd, usual
+
+
+def _among_pet(scans: Scans) -> tuple[Scans, str]:
+    scans = [s for s in scans if s[2].kind == "PET" and s[2].level > 0 and not s[2].fault]
+    if not scans:
+        return [], ""
+    middle = sorted((scan[2] for scan in scans), key=lambda u: u.level)[(len(scans) - 1) // 2]
+    odd = [s for s in scans if abs(np.log(s[2].level / middle.level)) > np.log(OTHER_UNITS)]
+    return odd, middle.unit or f"units that give {middle.described}"

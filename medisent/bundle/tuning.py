@@ -20,6 +20,7 @@ TRAINING = {"minutes": 5, "learning_rate": 0.001, "muon_rate": 0.005}
 OF_THE_MANIFEST = {
     "model": (
         "anatomy_channels",
+        "cardiac",
         "domains",
         "translator",
         "population",
@@ -33,7 +34,7 @@ OF_THE_MANIFEST = {
 #: Values that suit only some anatomy, so the new manifest has to imply them again.
 IMPLIED = {
     "mirror": True, "flips": True, "largest_component": True, "rotation_degrees": 180,
-    "cardiac": False, "each_class": True,
+    "each_class": True,
 }  # fmt: skip
 
 

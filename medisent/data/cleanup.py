@@ -1,6 +1,6 @@
 """Removing stray parts from a mask."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 from scipy import ndimage
@@ -9,6 +9,8 @@ from scipy import ndimage
 BRIDGED_SHARE = 0.1
 #: Pieces of an organ that are nearer than this belong together.
 GAP_MM = 15.0
+#: A far piece may be a finding, and stays, if any of its voxels has this probability.
+CONFIDENT = 0.9
 
 
 def bounding_box(marked: np.ndarray) -> tuple[slice, ...]:
@@ -64,12 +66,26 @@ def near_largest(marked: np.ndarray, spacing_mm: Sequence[float]) -> np.ndarray:
 
 
 def without_far_pieces(
-    mask: np.ndarray, values: Collection[int], spacing_mm: Sequence[float]
+    mask: np.ndarray,
+    values: Collection[int],
+    spacing_mm: Sequence[float],
+    probability: Callable[[int], np.ndarray],
 ) -> np.ndarray:
-    """Remove the pieces of these classes that lie far from their main part."""
+    """Remove the pieces of these classes that lie far from their main part, and are uncertain.
+
+    Args:
+        mask: Class indices.
+        values: The classes to clean.
+        spacing_mm: Of the mask's voxels.
+        probability: Gives a class's probability on the mask's grid, for its voxels at least.
+    """
     cleaned = mask.copy(order="K") if values else mask
     for value in values:
-        if (marked := mask == value).any():
-            box = bounding_box(marked)
-            cleaned[box][marked[box] & ~near_largest(marked[box], spacing_mm)] = 0
+        if not (marked := mask == value).any():
+            continue
+        box = bounding_box(marked)
+        if (far := marked[box] & ~near_largest(marked[box], spacing_mm)).any():
+            confident = far & (probability(value)[box] >= CONFIDENT)
+            kept = ndimage.binary_propagation(confident, np.ones((3, 3, 3)), far)
+            cleaned[box][far & ~kept] = 0
     return cleaned

@@ -30,6 +30,7 @@ class Facts(NamedTuple):
         units: Of each channel; None for one that is missing.
         structures: The classes that the label holds.
         skipped: How many slices of the label were left undrawn.
+        is_prepared: Whether its DICOM headers show an inversion pulse, as in LGE and in no cine.
     """
 
     shape: tuple[int, ...]
@@ -43,6 +44,7 @@ class Facts(NamedTuple):
     units: tuple[Units | None, ...] = ()
     structures: Mapping[str, Structure] = {}
     skipped: int = 0
+    is_prepared: bool = False
 
 
 def survey_row(row: Row, reader: RowReader, *, suv: bool = False) -> Facts:
@@ -54,6 +56,7 @@ def survey_row(row: Row, reader: RowReader, *, suv: bool = False) -> Facts:
     units = tuple(None if is_absent(volume) else units_of(volume, suv=suv) for volume in channels)
     scales = [1.0 if found is None else found.to_suv for found in units]
     voxels = np.sort(sample(image.array)) * scales[channels.index(image)]
+    frames = getattr(image.header, "frames", None)
     facts = Facts(
         orientation.shape,
         orientation.spacing_mm,
@@ -61,6 +64,7 @@ def survey_row(row: Row, reader: RowReader, *, suv: bool = False) -> Facts:
         " ".join(map(voxel_digest, channels)),
         span=(float(voxels[len(voxels) // 200]), float(voxels[-1 - len(voxels) // 200])),
         units=units,
+        is_prepared=bool(frames and frames[0][0].sequence.is_prepared),
     )
     if row.label is None:
         return facts

@@ -121,12 +121,13 @@ def _cleanup_gains(model: Segmenter, inputs: list[Input]) -> list[Gains]:
     for scan in inputs:
         if scan.row.modality != model.settings.data.target:
             channels = scan.read(reader)
-            mask = raw.segment(channels, modality=scan.row.modality)
+            mask, (soft,) = raw.segment_softly(channels, modality=scan.row.modality)
             pair = compare(scan.row, channels, reader.label(scan.row), mask, values)
             orientation = Orientation.of(pair.image)
-            masks = orientation.apply(pair.prediction), orientation.apply(pair.reference)
+            arrays = pair.prediction, 1 - soft.uncertainty(), pair.reference
+            found, confidence, label = map(orientation.apply, arrays)
             classes = {name: value for value, name in enumerate(pair.names, 1)}
-            given = *masks, classes, orientation.spacing_mm
+            given = found, confidence, label, classes, orientation.spacing_mm
             gains.append(cleanup_gains(*given, each_class=model.options.each_class))
     return gains
 

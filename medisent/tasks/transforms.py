@@ -135,8 +135,12 @@ class ToMaskd:
         if self.largest_component:
             across = item["grid"].orientation.order[2]
             mask = largest_of_each(raw, across) if self.each_class else largest_component(raw)
-        spacing_mm = item["source"].spacing_mm
-        mask = without_far_pieces(mask, self.organs, spacing_mm)
+        mask = without_far_pieces(
+            mask,
+            self.organs,
+            item["source"].spacing_mm,
+            lambda index: item["grid"].values(scores[index].float()),
+        )
         volume = replace(item["source"], array=mask)
         return {**item, "pred": volume, "mask": volume, **removal(raw, volume)}
 

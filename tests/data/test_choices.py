@@ -1,5 +1,6 @@
 """What is planned from the voxels and labels, on bodies whose truth is known."""
 
+import itertools
 import json
 from functools import partial
 
@@ -29,8 +30,8 @@ SHORT = {"model.widths": [8, 16, 16], "training.steps": 200, "training.learning_
 UNSEEN = np.random.default_rng(99)
 
 
-def planned(manifest, **given):
-    bundle = find_bundle("unet")
+def planned(manifest, bundle="unet", **given):
+    bundle = find_bundle(bundle)
     layer = nest({key.replace("__", "."): value for key, value in given.items()})
     request = Request.of(bundle, check_settings(bundle).values(), [layer])
     return request.prepare(read_manifest(manifest)).settings
@@ -150,7 +151,7 @@ def test_a_structure_that_no_patch_would_hold_gets_a_coarser_grid(tmp_path):
     assert data.spacing_mm[0] * data.patch_size[0] == pytest.approx(320, rel=0.02)
 
 
-def test_only_organs_lose_far_pieces_and_the_mask_says_so(tmp_path):
+def test_only_organs_lose_far_and_uncertain_pieces_and_the_mask_says_so(tmp_path):
     def draw(random):
         anywhere = disc(random.uniform(8, 40), random.choice([6, 33]), random.uniform(1.5, 3))
         return np.where(anywhere, 3, kidneys(random))
@@ -159,8 +160,10 @@ def test_only_organs_lose_far_pieces_and_the_mask_says_so(tmp_path):
     model = medisent.load(medisent.train("unet", manifest, tmp_path / "run", overrides=TINY))
     assert model.options.organs == ["rein_droit", "rein_gauche"]
     kept = disc(34, 20) + disc(34, 28, 1.5) + 3 * (disc(8, 8, 2) | disc(40, 5, 2))
+    kept += disc(20, 20, 3)  # far too, but the network is confident of it
     drawn = torch.from_numpy(kept + (stray := disc(8, 33, 2)))
-    logits = 20.0 * torch.nn.functional.one_hot(drawn, 4).movedim(3, 0)[None]
+    sureness = torch.from_numpy(np.where(stray, 2.0, 20.0)).float()
+    logits = sureness * torch.nn.functional.one_hot(drawn, 4).movedim(3, 0)[None]
     model.inferer = LogitsInferer(lambda *_: logits, by_slice=False)
     mask = model.segment(Volume(as_mr(kept, UNSEEN), AFFINE))
     np.testing.assert_array_equal(mask.array, kept)
@@ -188,6 +191,49 @@ def test_a_heart_keeps_one_piece_of_each_ventricle_but_every_scar(blobs, tmp_pat
     rows = [row | {"classes": "scar=1 lv=2", "modality": "cine"} for row in read_rows(blobs)]
     model = planned(write_rows(tmp_path / "scars.csv", rows)).model
     assert (model.largest_component, model.each_class) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("cells", "is_cine"),
+    [
+        ({"modality": "lge"}, False),
+        ({"modality": "t1_map", "phase": "ED"}, False),
+        ({"classes": "myo=1 lv=2 infarct=3"}, False),
+        ({"classes": "myo=1 lv=2 infarct=3", "phase": "ED"}, True),
+    ],
+)
+def test_only_a_cine_gets_cardiac_measures_and_is_cut_to_one_piece(blobs, tmp_path, cells, is_cine):
+    rows = [row | cells for row in read_rows(blobs)]
+    if "classes" in cells:
+        label = medisent.read_volume(rows[0]["label"])
+        scarred = np.where(
+            (label.array == 1) & (np.indices(label.array.shape)[0] > 20), 3, label.array
+        )
+        rows[0]["label"] = save(tmp_path / "scar.nii", scarred, label.affine)
+    manifest = write_rows(tmp_path / "m.csv", rows)
+    tuned = planned(manifest, training__start_from="cardiac_cine", bundle="sdnet").model
+    for model in (planned(manifest).model, tuned):
+        assert (model.cardiac, model.largest_component) == (is_cine, is_cine)
+
+
+def test_a_dicom_scan_with_an_inversion_pulse_is_no_cine(blobs, tmp_path):
+    row = read_rows(blobs)[0]
+    scan = medisent.read_volume(row["image"])
+    row["image"] = export(tmp_path / "lge", images(scan.array, scan.affine, InversionTime=300))
+    assert not planned(write_rows(tmp_path / "m.csv", [row])).model.cardiac
+
+
+@pytest.mark.parametrize(
+    ("classes", "radius", "free"),
+    [("a=1 b=2", 4.5, False), ("a=1 b=2", 9, True), ("femur_l=1 femur_r=2", 9, False)],
+)
+def test_classes_that_may_be_two_sides_are_not_mirrored_with_one_in_each_scan(
+    tmp_path, classes, radius, free
+):
+    sides = itertools.cycle([disc(23.5, 20).astype(int), 2 * disc(23.5, 20, radius)])
+    assert (
+        planned(write_bodies(tmp_path, lambda _: next(sides), classes=classes)).data.mirror == free
+    )
 
 
 def test_labels_that_a_run_may_not_use_do_not_shape_its_plan(tmp_path):

@@ -17,8 +17,6 @@ logger = logging.getLogger(__name__)
 LARGEST = "largest_component"
 #: A smaller change of the mean Dice is a matter of a few voxels, and no evidence.
 NOISE = 0.001
-#: From this gain on, a step that the plan thought unsafe is pointed out.
-WORTH_SAYING = 0.01
 
 #: By the name of each step, how much it adds to the Dice.
 Gains = dict[str, float]
@@ -26,13 +24,17 @@ Gains = dict[str, float]
 
 def cleanup_gains(
     mask: np.ndarray,
+    confidence: np.ndarray,
     label: np.ndarray,
     classes: Mapping[str, int],
     spacing_mm: Sequence[float],
     *,
     each_class: bool,
 ) -> Gains:
-    """Try each step on one scan's raw mask, with the slice axis last and its labelled `classes`."""
+    """Try each step on one scan's raw mask, with the slice axis last and its labelled `classes`.
+
+    `confidence` is the probability of the class that the mask gives each voxel.
+    """
 
     def gain(cleaned: np.ndarray, value: int) -> float:
         before, after = (
@@ -44,7 +46,8 @@ def cleanup_gains(
     largest = largest_of_each(mask, 2) if each_class else largest_component(mask)
     gains = {LARGEST: float(np.mean([gain(largest, value) for value in classes.values()]))}
     for name, value in classes.items():
-        gains[f"organs: {name}"] = gain(without_far_pieces(mask, [value], spacing_mm), value)
+        near = without_far_pieces(mask, [value], spacing_mm, lambda _: confidence)
+        gains[f"organs: {name}"] = gain(near, value)
     return gains
 
 
@@ -71,9 +74,4 @@ def revised_cleanup(
             changes[key] = [organ for organ in organs if organ != name] if name else False
         elif is_on:
             logger.info("Post-processing: %s adds %.3f Dice on %s.", step, max(gain, 0), scans)
-        elif name and gain >= WORTH_SAYING and not model.largest_component:
-            logger.info(
-                "Removing the far pieces of %s would add %.3f Dice on %s. If no scan can have a "
-                "second one, add it to model.organs.", name, gain, scans,
-            )  # fmt: skip
     return changes

@@ -93,9 +93,9 @@ class SegmentationMethod(Method):
         cases, scans = [case for case in validation if any(case.annotated)], []
         for case in cases[:: -(-len(cases) // MOST_SCANS) or 1]:
             with torch.inference_mode():
-                mask = self._predict(case.image(), labelled=True)[1]
+                confidence, mask = self._predict(case.image(), labelled=True)
             classes = {n: v for v, n in enumerate(self.classes, 1) if case.annotated[v - 1]}
-            given = mask, case.label(), classes, self._spacing_mm()
+            given = mask, confidence, case.label(), classes, self._spacing_mm()
             scans.append(cleanup_gains(*given, each_class=self.model.each_class))
         gains = mean_gains(scans)
         changes = revised_cleanup(self.model, gains, planned, "the validation scans")
@@ -116,7 +116,8 @@ class SegmentationMethod(Method):
 
         def segment(image: Tensor) -> tuple[np.ndarray, np.ndarray]:
             probabilities = self.model.windows()(placed(image, device), network, device)[0].cpu()
-            return probabilities.numpy(), self._cleaned(probabilities.max(0)[1].numpy())
+            confidence, mask = probabilities.max(0)
+            return probabilities.numpy(), self._cleaned(confidence.numpy(), mask.numpy())
 
         classes = {name: value for value, name in enumerate(self.classes, 1)}
         (folder / runs.CALIBRATION).unlink(missing_ok=True)
@@ -271,7 +272,7 @@ class SegmentationMethod(Method):
         view = tuple(axis for axis in axes if torch.rand(()) < 0.5)
         mirrored = self._predict(np.flip(image, tuple(axis + 1 for axis in view)), labelled=False)
         confidence, raw = (np.flip(part, view) for part in mirrored)
-        mask = self._cleaned(raw)
+        mask = self._cleaned(confidence, raw)
         unsure = (confidence < self.model.pseudo_confidence) & (mask == raw)
         # A slice too few at either end is the usual error, and must not be taught as the truth.
         reached = (mask > 0).any((0, 1))
@@ -289,11 +290,11 @@ class SegmentationMethod(Method):
         confidence, mask = self.model.windows(flips=False)(batch, network, device)[0].max(0)
         return confidence.cpu().numpy(), mask.cpu().numpy()
 
-    def _cleaned(self, mask: np.ndarray) -> np.ndarray:
+    def _cleaned(self, confidence: np.ndarray, mask: np.ndarray) -> np.ndarray:
         if self.model.largest_component:
             mask = largest_of_each(mask, 2) if self.model.each_class else largest_component(mask)
         organs = [self.classes.index(name) + 1 for name in self.model.organs]
-        return without_far_pieces(mask, organs, self._spacing_mm())
+        return without_far_pieces(mask, organs, self._spacing_mm(), lambda _: confidence)
 
     def _spacing_mm(self) -> list[float]:
         """A 2D network's grid keeps each scan's own slices, so one of them may be skipped."""
@@ -310,7 +311,7 @@ class SegmentationMethod(Method):
         return {"dice": float(np.mean(list(means.values()))), **means} if means else {}
 
     def _score(self, case: Case) -> list[float]:
-        mask, label = self._cleaned(self._predict(case.image(), labelled=True)[1]), case.label()
+        mask, label = self._cleaned(*self._predict(case.image(), labelled=True)), case.label()
         return [
             dice((mask == index) & (label != IGNORED), label == index) if known else math.nan
             for index, known in enumerate(case.annotated, 1)

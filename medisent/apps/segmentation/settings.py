@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from medisent.apps.segmentation.custom import fitting_patch
 from medisent.components import Component, without_sizes
 from medisent.data.choices import Choice
+from medisent.data.choices.anatomy import UNDECIDED, VENTRICLES
 from medisent.data.choices.growth import Machine, choose_growth
 from medisent.data.manifest import Row
 from medisent.data.plan import Plan, make_plan
@@ -83,13 +84,16 @@ class SegmentationSettings(ModelSettings):
     )
     largest_component: bool | None = Field(
         None,
-        description="Keep only the largest connected foreground. Default: for hearts",
+        description="Keep only the largest connected foreground. Default: for cardiac cines",
     )
     organs: Annotated[list[Text], Listed] = Field(
-        [], description="Classes of which a scan has one, so that pieces far from it are removed"
+        [],
+        description="Classes of which a scan has one. A piece far from it is removed, unless the "
+        "network is confident of it",
     )
     cardiac: bool = Field(
-        False, description="Whether `lv` is a heart's, which turns on measures, flags and reports"
+        False,
+        description="Whether `lv` is a heart's on a cine. It turns on measures, flags and reports",
     )
     each_class: bool = Field(
         False,
@@ -169,9 +173,14 @@ class SegmentationSettings(ModelSettings):
         return model.model_copy(update={k: v for k, v in implied.items() if model.is_open(k)})
 
     def inherited(self, donor: Self, plan: Plan) -> Self:
-        """A cardiac run that is fine-tuned on other classes than `lv` is cardiac no longer."""
-        lost = donor.cardiac and "lv" not in (plan.data.classes or ())
-        return self.model_copy(update={"cardiac": False}) if lost else self
+        """A cardiac run stays one in fine-tuning, unless the new scans show they are no cines."""
+        undecided = plan.choices["model.cardiac"].reason == UNDECIDED
+        if not (donor.cardiac and undecided and self.is_open("cardiac")):
+            return self
+        kept = [key for key in ("cardiac", "largest_component", "each_class") if self.is_open(key)]
+        changes = {key: getattr(donor, key) for key in kept}
+        is_only_heart = set(plan.data.classes or ()) <= VENTRICLES
+        return self.model_copy(update=changes if is_only_heart else {"cardiac": True})
 
     def check_classes(self, classes: Sequence[str]) -> None:
         """Refuse settings that speak of classes which the run lacks."""

@@ -1,12 +1,13 @@
 """Whether patches may be mirrored and turned freely, from where the labels lie."""
 
 import itertools
+import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from medisent.data.choices import Choice, Choices
-from medisent.data.structures import Structure
 from medisent.data.survey import Facts, structures_by_class
 
 #: A layout is the rule if this share of the scans has it.
@@ -14,11 +15,12 @@ RULE = 0.85
 #: Two classes are alike within these: a ratio of volumes, a difference in the share of the outline
 #: along other classes, and one in brightness as a share of the scan's range.
 VOLUMES, OUTLINES, BRIGHTNESS = 2.5, 0.3, 0.2
+SIDES = {"left": "right", "l": "r", "lt": "rt"}
 
 
 def choose_symmetry(facts: Sequence[Facts], dims: int) -> Choices:
     """Mirroring must not turn one class into another, or into its unlabelled twin."""
-    if reason := _twins(facts) or _one_sided(facts):
+    if reason := _twins(facts) or _twins_apart(facts) or _named_sides(facts) or _one_sided(facts):
         free = False
     elif free := dims == 2:
         reason = "no class is told by its side alone"
@@ -36,7 +38,7 @@ def _twins(facts: Sequence[Facts]) -> str:
     for a, b in itertools.combinations(structures_by_class(facts), 2):
         scans = [scan for scan in facts if a in scan.structures and b in scan.structures]
         pairs = [(scan.structures[a], scan.structures[b]) for scan in scans]
-        if not pairs or np.mean([_alike(a, b, scan) for scan in scans]) < 0.5:
+        if not pairs or np.mean([_alike(_looks(a, scan), _looks(b, scan)) for scan in scans]) < 0.5:
             continue
         offsets = np.array([first.centre_mm - second.centre_mm for first, second in pairs])
         usual = np.median(offsets, axis=0)
@@ -45,18 +47,52 @@ def _twins(facts: Sequence[Facts]) -> str:
     return max(twins, key=twins.__getitem__, default="")  # left and right make the best example
 
 
-def _alike(a: str, b: str, scan: Facts) -> bool:
-    first, second = scan.structures[a], scan.structures[b]
-    brightness = np.median(first.inside[0]) - np.median(second.inside[0])
+def _twins_apart(facts: Sequence[Facts]) -> str:
+    """Name two classes that look alike, and are seldom in one scan to show how they differ."""
+    having = {
+        name: {index for index, scan in enumerate(facts) if name in scan.structures}
+        for name in structures_by_class(facts)
+    }
+    looks = {
+        name: _Looks(*np.median([_looks(name, facts[index]) for index in scans], axis=0))
+        for name, scans in having.items()
+    }
+    for (a, with_a), (b, with_b) in itertools.combinations(having.items(), 2):
+        are_apart = len(with_a & with_b) < min(len(with_a), len(with_b)) / 2
+        if are_apart and _alike(looks[a], looks[b]):
+            return f"{a} and {b} look alike in different scans, and may differ by their side"
+    return ""
+
+
+def _named_sides(facts: Sequence[Facts]) -> str:
+    """Name two classes that are called left and right, however unlike a disease has made them."""
+    by_words = {tuple(re.split(r"[\W_]+", name)): name for name in structures_by_class(facts)}
+    for words, name in by_words.items():
+        if (other := by_words.get(tuple(SIDES.get(word, word) for word in words), name)) != name:
+            return f"{name} and {other} are named by their side"
+    return ""
+
+
+class _Looks(NamedTuple):
+    """A structure's volume, the share of its outline along other classes, and its brightness."""
+
+    volume_ml: float
+    enclosed: float
+    brightness: float
+
+
+def _looks(name: str, scan: Facts) -> _Looks:
+    structure, (low, high) = scan.structures[name], scan.span
+    brightness = (np.median(structure.inside[0]) - low) / (high - low or 1)
+    return _Looks(structure.volume_ml, sum(structure.neighbours.values()), float(brightness))
+
+
+def _alike(first: _Looks, second: _Looks) -> bool:
     return bool(
         1 / VOLUMES < first.volume_ml / second.volume_ml < VOLUMES
-        and abs(_enclosed(first) - _enclosed(second)) < OUTLINES
-        and abs(brightness) <= BRIGHTNESS * (scan.span[1] - scan.span[0])
+        and abs(first.enclosed - second.enclosed) < OUTLINES
+        and abs(first.brightness - second.brightness) <= BRIGHTNESS
     )
-
-
-def _enclosed(structure: Structure) -> float:
-    return sum(structure.neighbours.values())
 
 
 def _one_sided(facts: Sequence[Facts]) -> str:

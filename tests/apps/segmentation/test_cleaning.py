@@ -15,7 +15,8 @@ def test_gains_are_the_changes_of_the_dice():
     two = label.copy()
     two[-1] = 1
     helps, harms = (
-        cleanup_gains(two, truth, {"a": 1}, (1, 1, 5), each_class=False) for truth in (label, two)
+        cleanup_gains(two, 0.6 * two, truth, {"a": 1}, (1, 1, 5), each_class=False)
+        for truth in (label, two)
     )
     assert helps == pytest.approx({"largest_component": 1 / 7, "organs: a": 1 / 7})
     assert harms == pytest.approx({"largest_component": -1 / 7, "organs: a": -1 / 7})
@@ -28,7 +29,7 @@ def test_only_a_planned_step_that_harms_is_changed(caplog):
     with caplog.at_level("INFO", "medisent"):
         changes = revised_cleanup(model, gains, ["organs", "largest_component"], "these")
     assert changes == {"organs": ["b", "d"]}
-    assert "far pieces of lesion would add 0.100" in caplog.text
+    assert "lesion" not in caplog.text  # no number of scans shows that the next has only one
     assert revised_cleanup(model, gains, [], "these") == {}
 
 

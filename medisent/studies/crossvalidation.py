@@ -63,7 +63,7 @@ def cross_validate(
             f"Some folds or their scans failed:\n{listing(result.failures)}\nRepeat the command "
             "with --resume."
         )
-    _write(folder, members, finished=True, **_cleanup(members))
+    _write(folder, members, finished=True, **_cleanup(folder, members))
     logger.info(
         "%s is out of fold. %s now segments as the ensemble.", folder / "scores.csv", folder
     )
@@ -89,9 +89,10 @@ def _write(folder: Path, members: Sequence[Path], **facts: Any) -> None:
     write_json(folder / runs.ENSEMBLE, content | facts)
 
 
-def _cleanup(members: Sequence[Path]) -> dict[str, Any]:
+def _cleanup(folder: Path, members: Sequence[Path]) -> dict[str, Any]:
     """Try each step of post-processing that any fold has on the masks of all, out of fold."""
-    results = [runs.read_run_file(member / RESULT) for member in members]
+    jobs = (folder / "jobs" / member.relative_to(folder / "runs") for member in members)
+    results = [runs.read_run_file(job / RESULT) for job in jobs]
     gains = mean_gains([scan for result in results for scan in result["cleanup"]])
     models: list[Any] = [runs.trained_settings(member).model for member in members]
     steps = {

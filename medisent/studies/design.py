@@ -108,14 +108,20 @@ class Contender(NamedTuple):
         return self.settings.model.TASK if self.settings else "segmentation"
 
     @property
+    def reads_unlabelled(self) -> bool:
+        """Whether it learns from rows that have no label."""
+        assert self.settings is not None
+        with torch.device("meta"):
+            return self.settings.build().reads_unlabelled
+
+    @property
     def kind(self) -> str:
         """Whether it learnt from the scans, or the modality, that it is tested on."""
         if self.settings is None:
             return "external"
         model, adapts = self.settings.model, self.adapt_norm
         if model.TWO_MODALITIES or self.settings.data.source or self.settings.data.target:
-            with torch.device("meta"):
-                adapts |= self.settings.build().reads_unlabelled
+            adapts |= self.reads_unlabelled
         adapts |= bool(getattr(model, "adapt_steps", 0))
         return "adaptation" if adapts else "generalisation"
 

@@ -36,7 +36,7 @@ def conclude(
     assert baseline is not None  # another tool's results are masks
     for run in (run for run in runs if str(run) not in failed):
         with noting_failure(str(run), failures):
-            result = read_run_file(folder / "runs" / run.place() / RESULT)
+            result = read_run_file(run.job(folder) / RESULT)
             summary = pd.read_csv(io.StringIO(result["summary"]), converters={"domain": str})
             keys = {"method": run.method.name, "seed": run.seed, "fold": run.fold.name}
             if "code" in summary:

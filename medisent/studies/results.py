@@ -143,7 +143,7 @@ def _outcome(
         request = EvaluationRequest(inputs, tolerance_mm=design.file.tolerance_mm)
         evaluation = score_masks(request, source.predict)
         return evaluation.scores, evaluation.failures, {}
-    result = read_run_file(folder / "runs" / run.place() / RESULT)
+    result = read_run_file(run.job(folder) / RESULT)
     text = dict.fromkeys((*IDENTITY, "class"), str)
     scores = pd.read_csv(io.StringIO(result["scores"]), converters=text)
     return scores, result["failures"], training_facts(result) | result["codes"]

@@ -18,12 +18,14 @@ from medisent.data.manifest import Row
 from medisent.data.selection import limit_labels, split_rows
 from medisent.data.survey import Facts
 from medisent.errors import MedisentError, SettingsError
+from medisent.io.atomic import make_folder
 from medisent.io.names import name_key
 from medisent.studies.design import Contender, Design
 from medisent.studies.folds import Fold
 
-#: In a run's folder: what its process is to do, what it found, and what it said.
-JOB, RESULT, LOG = "job.json", "result.json", "log.txt"
+#: In a job's folder: what its process is to do, what it found, what it said, and its own report.
+#: They name subjects, so they stay out of the run's folder, which may be shared.
+JOB, RESULT, LOG, TEST = "job.json", "result.json", "log.txt", "test"
 #: Settings that change no result.
 INCIDENTAL = ("cache_dir", "checkpoint_seconds", "tracking")
 
@@ -64,6 +66,11 @@ class Run(NamedTuple):
             path = path.replace(f"{{{key}}}", str(value))
         return Path(path)
 
+    def job(self, folder: Path) -> Path:
+        """Return its job's folder. In an older study that is the run's own, until it is moved."""
+        own = folder / "runs" / self.place()
+        return own if (own / JOB).exists() else folder / "jobs" / self.place()
+
     def values(self) -> Layer:
         """Return the settings to train with."""
         of_run = {"data": {"labelled": self.labelled}, "training": {"seed": self.seed}}
@@ -86,7 +93,8 @@ class Run(NamedTuple):
             rows, validation=share, seed=self.seed, keep=keep, masks=masks
         )
         labelled = [r for r in limit_labels(training, self.labelled, seed=self.seed) if r.label]
-        return _people(training), _people(labelled), _people(validation)
+        read = training if not masks or self.method.reads_unlabelled else labelled
+        return _people(read), _people(labelled), _people(validation)
 
 
 def _people(rows: Sequence[Row]) -> int:
@@ -159,18 +167,29 @@ def scans_digest(fold: Fold, facts: Mapping[str, Facts], *, attributes: bool = F
 
 def is_done(run: Run, design: Design, folder: Path) -> bool:
     """Return whether a run has scored all of its scans, with the settings that it has now."""
-    place = folder / "runs" / run.place()
+    place = run.job(folder)
     lacks_masks = design.makes_masks and not run.masks(folder).is_dir()
-    if run.method.masks or lacks_masks or not (place / RESULT).exists():
+    lacks_run = run.trains and not (folder / "runs" / run.place()).is_dir()
+    if run.method.masks or lacks_masks or lacks_run or not (place / RESULT).exists():
         return False
     same = read_run_file(place / JOB)["settings_sha256"] == settings_digest(run, design)
     return same and not read_run_file(place / RESULT)["failures"]
 
 
-def trained_share(folder: Path) -> float:
-    """Return how far a run had come at its last checkpoint."""
+def move_job(run: Run, folder: Path) -> None:
+    """Move the files of an older study's job out of its run's folder."""
+    old, new = folder / "runs" / run.place(), folder / "jobs" / run.place()
+    for name in (RESULT, LOG, TEST, JOB):  # `Run.job` goes by the last
+        if (old / name).exists():
+            make_folder(new)
+            (old / name).replace(new / name)
+
+
+def trained_share(job: Path) -> float:
+    """Return how far the run of a job's folder had come at its last checkpoint."""
     try:
-        with (folder / "history.csv").open(encoding="utf-8") as stream:
+        run = job / json.loads((job / JOB).read_bytes())["weights"]
+        with (run / "history.csv").open(encoding="utf-8") as stream:
             return max((float(row["progress"]) for row in csv.DictReader(stream)), default=0.0)
     except OSError:
         return 0.0

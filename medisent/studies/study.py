@@ -40,6 +40,7 @@ from medisent.studies.schedule import (
     describe,
     is_done,
     make_runs,
+    move_job,
     scans_digest,
     settings_digest,
 )
@@ -110,7 +111,7 @@ def run_study(
         choose_device(device)
     gpus = visible_gpus() if device in ("auto", "cuda") else []
     if not (folder / MARKER).exists():
-        taken = (*OUTPUTS, "runs", "masks", "folds", *(["data"] * (manifest is None)))
+        taken = (*OUTPUTS, "runs", "jobs", "masks", "folds", *(["data"] * (manifest is None)))
         refuse_existing(*map(folder.joinpath, taken), overwrite=overwrite)
     else:
         read_run_file(folder / MARKER)
@@ -135,9 +136,11 @@ def run_study(
     jobs = {str(run): _job(run, plan, folder, device, scans[run.fold.name]) for run in trained}
     with _locked(folder):
         if cluster:  # an earlier command's jobs may still be at work
-            cluster.wait({str(run): folder / "runs" / run.place() for run in trained})
+            cluster.wait({str(run): run.job(folder) for run in trained})
+        for run in trained:
+            move_job(run, folder)
         if afresh and (folder / MARKER).exists():
-            for name in ("runs", "masks", "folds"):
+            for name in ("runs", "jobs", "masks", "folds"):
                 shutil.rmtree(folder / name, ignore_errors=True)
         _clear_changed(trained, jobs, folder, overwrite=overwrite)
         if begin:
@@ -152,7 +155,7 @@ def run_study(
             left = [
                 run for run in trained if run.trains == trains and not is_done(run, plan, folder)
             ]
-            places = {str(run): folder / "runs" / run.place() for run in left}
+            places = {str(run): run.job(folder) for run in left}
             for name, place in places.items():
                 (place / RESULT).unlink(missing_ok=True)
                 write_json(place / JOB, jobs[name] | {"trust": trust, "cleanup": bool(begin)})
@@ -263,25 +266,26 @@ def _clear_changed(
 ) -> None:
     """Results of other settings or scans must never be mixed in."""
     for run in runs:
-        place = folder / "runs" / run.place()
-        if not place.exists():
+        place, job = folder / "runs" / run.place(), run.job(folder)
+        if not (place.exists() or job.exists()):
             continue
-        before = read_run_file(place / JOB) if (place / JOB).exists() else {}
+        before = read_run_file(job / JOB) if (job / JOB).exists() else {}
         if all(before.get(key) == jobs[str(run)][key] for key in DIGESTS):
             continue
-        trained = (place / "state/checkpoint.pt").exists() or (place / RESULT).exists()
+        trained = (place / "state/checkpoint.pt").exists() or (job / RESULT).exists()
         if trained and not overwrite:
             raise OutputError(
                 f"{place} was started with other settings or scans. Repeat the first command to "
                 "carry on, choose another folder, or add --overwrite to redo the runs that differ."
             )
         shutil.rmtree(run.masks(folder), ignore_errors=True)
-        shutil.rmtree(place)
+        for stale in filter(Path.exists, (place, job)):
+            shutil.rmtree(stale)
 
 
 def _job(run: Run, plan: Design, folder: Path, device: str, scans_sha256: str) -> dict[str, Any]:
     assert run.method.settings is not None
-    place = folder / "runs" / run.place()
+    place = folder / "jobs" / run.place()
     places = {
         "fold": folder / "folds" / run.fold.name,
         "masks": run.masks(folder),

@@ -32,7 +32,7 @@ from medisent.evaluation.predictions import compare
 from medisent.evaluation.request import EvaluationRequest, evaluate_model
 from medisent.evaluation.scoring import score_masks
 from medisent.io.atomic import write_json
-from medisent.studies.schedule import JOB, RESULT
+from medisent.studies.schedule import JOB, RESULT, TEST
 from medisent.tasks.batch import Failures, for_each, refuse_if_all_failed
 from medisent.tasks.inputs import Input
 from medisent.tasks.loading import load
@@ -42,7 +42,7 @@ logger = logging.getLogger("medisent.studies.worker")
 
 
 def work(folder: Path) -> None:
-    """Do the job in a run's folder. From within it, no message in its log has an absolute path."""
+    """Do the job in a job's folder. From within it, no message in its log has an absolute path."""
     with chdir(folder), warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: logger.warning("Warning: %s", message)
         _work(Path())
@@ -54,7 +54,7 @@ def _work(folder: Path) -> None:
     trust = job.get("trust", False)
     if job["trains"]:
         how: dict[str, Any] = {"device": job["device"], "resume": True, "trust": trust}
-        train_run(job["bundle"], fold / "train.csv", folder, None, job["values"], **how)
+        train_run(job["bundle"], fold / "train.csv", weights, None, job["values"], **how)
     if not (provenance := runs.read_provenance(weights)).get("finished"):
         raise RunError("The run whose weights this uses has not finished. Repeat the command.")
     changes = {} if job["trains"] else {"model": job["values"]["model"]}
@@ -68,7 +68,7 @@ def _work(folder: Path) -> None:
     else:
         others = read_manifest(fold / "train.csv") if job["floor"] else []
         inputs = model.inputs(rows, "all", None)
-        request = EvaluationRequest(inputs, others, folder / "test", overwrite=True)
+        request = EvaluationRequest(inputs, others, folder / TEST, overwrite=True)
         found = evaluate_model(model, request)
         result = {name: getattr(found, name).to_csv(index=False) for name in ("scores", "summary")}
         result["failures"] = found.failures

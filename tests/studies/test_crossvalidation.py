@@ -1,6 +1,7 @@
 """`train --folds`, and the protocol `kfold`."""
 
 import json
+import re
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -81,6 +82,12 @@ def test_the_run_is_its_folds_ensemble_wherever_it_is_moved(folds, one_site, tmp
     np.testing.assert_allclose(model.probabilities(scan), np.mean(each, 0), atol=1e-5)
     assert medisent.evaluate(one_site, model).scores["dice"].mean() > 0.6
     assert "trained on 4 of these 8" in medisent.evaluate(one_site, model, split="all").notices[0]
+
+
+def test_a_folds_run_names_no_subject(folds):
+    texts = [path for kind in ("json", "csv", "txt") for path in folds.glob(f"runs/**/*.{kind}")]
+    assert texts
+    assert not [path for path in texts if re.search(r"(\b|\\n)s[0-7]\b", path.read_text())]
 
 
 def test_resuming_trains_only_what_is_left(folds, one_site, tmp_path, studies_in_process):

@@ -28,7 +28,8 @@ def test_a_killed_study_carries_on_and_a_failed_run_spares_the_others(blobs, tmp
         step = load_tensors(run / "state/checkpoint.pt")["record"]["step"]
     assert step < 60
     code, said = cli(*arguments)
-    assert f"Resuming at step {step}." in (run / "log.txt").read_text()
+    log = (tmp_path / "out/jobs/unet" / RUN / "log.txt").read_text()
+    assert f"Resuming at step {step}." in log
     assert (code, "dgnet needs scans of two domains" in said) == (1, True)
     assert {row["method"] for row in read_rows(tmp_path / "out/scores.csv")} == {"unet"}
-    assert str(tmp_path) not in (run / "log.txt").read_text()
+    assert str(tmp_path) not in log

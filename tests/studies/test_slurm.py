@@ -101,5 +101,5 @@ def test_a_real_array_is_requeued_and_resumes(blobs, tmp_path):
         subprocess.run(["scancel", "--signal=USR2", f"{array}_1"], check=True)  # as at a time limit
         result = waiting.result()
     assert (result.failures, set(result.scores["domain"])) == ({}, {"a", "b"})
-    assert "Resuming at step" in (run / "log.txt").read_text()
+    assert "Resuming at step" in (out / "jobs/unet" / RUN / "log.txt").read_text()
     assert provenance(run)["steps"] == 400

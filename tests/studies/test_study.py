@@ -113,10 +113,12 @@ def test_the_held_out_domain_reaches_neither_training_validation_nor_normalisati
 def test_a_moved_study_trains_nothing_again_and_refuses_other_settings(finished, tmp_path):
     path, manifest, out, before = finished
     moved = shutil.copytree(out, tmp_path / "moved")
-    written = (moved / "runs/sdnet" / RUN / "result.json").stat().st_mtime_ns
+    written = (moved / "jobs/sdnet" / RUN / "result.json").stat().st_mtime_ns
+    for file in list((moved / "jobs/sdnet" / RUN).iterdir()):  # where earlier releases kept them
+        file.rename(moved / "runs/sdnet" / RUN / file.name)
     again = medisent.study(path, manifest, moved, TINY | {"training.steps": "4"})
     assert again.scores.equals(before.scores)
-    assert (moved / "runs/sdnet" / RUN / "result.json").stat().st_mtime_ns == written
+    assert (moved / "jobs/sdnet" / RUN / "result.json").stat().st_mtime_ns == written
     with pytest.raises(medisent.MedisentError, match="other settings or scans"):
         medisent.study(path, manifest, moved, TINY | {"data.gin": 0.9})
     (moved / "runs/sdnet" / RUN / "models/model.pt").write_bytes(b"stale")

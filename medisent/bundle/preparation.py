@@ -83,6 +83,9 @@ class Request(NamedTuple):
             self.donor.give(method, settings.data.classes or [])
         if self.borrows:
             method.load_borrowed()
+        if not method.reads_unlabelled:
+            unread = [row for row in plan.training if not row.label]
+            plan = plan._replace(training=[r for r in plan.training if r.label], unread=unread)
         return Preparation(settings, plan, method)
 
 

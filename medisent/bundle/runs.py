@@ -118,6 +118,8 @@ def describe(settings: Settings, plan: Plan, record: Record, **facts: Any) -> di
     """Return the content of `provenance.json`."""
     labelled = [row for row in plan.training if row.label]
     parts = {"training": plan.training, "labelled": labelled, "validation": plan.validation}
+    # A run from one modality to another is meant for its target, also if it never reads one.
+    met = [*plan.training, *(row for row in plan.unread if row.modality == settings.data.target)]
     return {
         "format_version": FORMAT_VERSION,
         "bundle": settings.bundle.name,
@@ -127,7 +129,7 @@ def describe(settings: Settings, plan: Plan, record: Record, **facts: Any) -> di
         "data_sha256": plan.digest,
         "subjects": {name: len({row.person for row in rows}) for name, rows in parts.items()},
         "domains": sorted({row.domain for row in plan.training} - {""}),
-        "profile": Profile.of(plan.training, plan.facts, settings.data).model_dump(mode="json"),
+        "profile": Profile.of(met, plan.facts, settings.data).model_dump(mode="json"),
         "finished": record.progress >= 1,
         "steps": record.step,
         "minutes": round(record.seconds / 60, 2),

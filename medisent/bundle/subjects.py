@@ -36,7 +36,7 @@ class Cohort(NamedTuple):
             people = {salted(plan.digest, row.subject, row.domain) for row in rows}
             return sorted(people | {salted(plan.digest, digest) for digest in scans})
 
-        return cls(plan.digest, hashes(plan.training), hashes(plan.validation))
+        return cls(plan.digest, hashes([*plan.training, *plan.unread]), hashes(plan.validation))
 
     def holds(self, role: Role, row: Row, scans: Iterable[str]) -> bool:
         """Return whether it has the row's subject, or any of these digests of voxels."""

@@ -109,7 +109,8 @@ def with_volumes(rows: Sequence[Row], names: Sequence[str]) -> list[Row]:
         if not (row.label and lacking):
             return row
         label = reader.label(row)
-        if known_indices(label.array, row.classes, [name[:-3] for name in lacking])[1]:
+        classes = [name[:-3] for name in lacking]
+        if known_indices(row, label, reader.channels(row), row.classes, classes)[1]:
             return row  # a label with skipped slices has no known volume
         voxel_ml = abs(np.linalg.det(label.affine[:3, :3])) / 1000
         sizes = {n: np.isin(label.array, row.classes[n[:-3]]).sum() * voxel_ml for n in lacking}

@@ -20,7 +20,7 @@ from medisent.io.atomic import write_bytes, write_text
 from medisent.progress import map_in_threads
 
 #: Part of each file's name. Raise it when the content of the cache changes.
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 #: How many voxels of each class are remembered, to place patches on.
 POINTS = 64
 
@@ -72,7 +72,7 @@ def _cache(row: Row, plan: Plan, folder: Path, reader: RowReader) -> Case:
     key = repr((CACHE_VERSION, scan, preparation, data.channel_windows, annotated, row.classes))
     key += json.dumps(data.transforms) if data.transforms else ""
     key += repr([units.to_suv for units in facts.units if units is not None]) * data.suv
-    key += "sparse" * bool(facts.skipped)
+    key += f"sparse {facts.skipped}" + "masked" * data.masked
     stem = folder / hashlib.sha256(key.encode()).hexdigest()[:32]
     index = stem.with_suffix(".json")  # written last
     if not index.exists():
@@ -119,8 +119,9 @@ def _resample(
         image = grid.image([volume.at(frame) for volume in channels], data)
         _save(f"{stem}.image{frame}", image.numpy().astype(np.float16))
     if labelled:
-        indices, skipped = known_indices(reader.label(row).array, row.classes, data.classes or ())
-        label = grid.label(indices, is_sparse=bool(skipped))
+        given = row, reader.label(row), channels, row.classes, data.classes or ()
+        indices, skipped = known_indices(*given)
+        label = grid.with_every_piece(grid.label(indices, is_sparse=bool(skipped)), indices)
         _save(f"{stem}.label", label)
         points = class_points(label)
     return {"shape": [len(channels), *grid.shape], "points": points}

@@ -1,10 +1,12 @@
 """Onto the network's grid and back. Training and inference both come through here."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy import ndimage
 from torch import Tensor
 from torch.nn import functional
 
@@ -19,6 +21,9 @@ from medisent.io.volume import Volume
 
 #: A mask is made so many voxels at a time, so that little memory is needed beside its input.
 SLAB_VOXELS = 2**22
+#: As one value fills this much of a scan, its share of the voxels that set the scale falls to this.
+#: The fall is gradual, so that two scans on either side of a limit are not scaled differently.
+FILLED, FILL_KEPT = (0.6, 0.9), (0.6, 0.02)
 
 
 class NetworkGrid(NamedTuple):
@@ -62,6 +67,28 @@ class NetworkGrid(NamedTuple):
         shares = (resize((oriented == value).float(), self.shape) for value in values)
         winners = _largest(share * weight for share, weight in zip(shares, weights, strict=True))
         return values[winners.long()].numpy()
+
+    def with_every_piece(self, label: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        """Give each piece of `indices` that resampling has erased from `label` a voxel there."""
+        if self.shape == self.orientation.shape:
+            return label
+        oriented, label = self.orientation.apply(indices), label.copy()
+        scales = np.divide(self.shape, oriented.shape)
+        for index, box in enumerate(ndimage.find_objects(oriented.clip(min=0)), 1):
+            if box is None:
+                continue
+            pieces, count = ndimage.label(oriented[box] == index, np.ones((3, 3, 3)))
+            numbers, places = pieces[pieces > 0], np.nonzero(pieces)
+            targets = tuple(
+                ((along + axis.start + 0.5) * scale).astype(int)
+                for along, axis, scale in zip(places, box, scales, strict=True)
+            )
+            left = np.bincount(numbers[label[targets] == index], minlength=count + 1)
+            for number in np.flatnonzero(left[1:] == 0) + 1:
+                voxels = np.stack([along[numbers == number] for along in targets], 1)
+                candidates, votes = np.unique(voxels, axis=0, return_counts=True)
+                label[tuple(candidates[votes.argmax()])] = index
+        return label
 
     def mask(self, probabilities: Tensor) -> np.ndarray:
         """Turn `(K, x, y, z)` on this grid into class indices on the scan's own."""
@@ -169,6 +196,8 @@ def normalise(array: np.ndarray, data: DataSettings) -> np.ndarray:
 
 def intensity_scale(array: np.ndarray, data: DataSettings) -> tuple[float, float]:
     """Return the value that `normalise` takes to 0, and the difference that it takes to 1."""
+    if data.masked and data.normalisation != "window" and not _is_ct_among_others(array, data):
+        array = _with_less_fill(array)
     if data.normalisation == "zscore":
         return float(array.mean(dtype=float)), float(array.std(dtype=float)) or 1.0
     low, high = data.window
@@ -179,6 +208,16 @@ def intensity_scale(array: np.ndarray, data: DataSettings) -> tuple[float, float
         if low == high:  # nearly all background
             low, high = float(array.min()), float(array.max())
     return low, high - low or 1.0
+
+
+def _with_less_fill(array: np.ndarray) -> np.ndarray:
+    """Return the values of a masked scan, with few of the one value that fills the rest of it."""
+    fill = np.median(voxels := sample(array))
+    if (share := np.mean(voxels == fill)) <= FILLED[0]:
+        return array
+    inside, kept = array[array != fill], np.interp(share, FILLED, FILL_KEPT)
+    filling = np.full(math.ceil(len(inside) * kept / (1 - kept)), fill, array.dtype)
+    return np.concatenate([inside, filling]) if len(inside) else array
 
 
 def _is_ct_among_others(array: np.ndarray, data: DataSettings) -> bool:

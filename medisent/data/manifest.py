@@ -28,10 +28,11 @@ Manifests = PathLike | Sequence[PathLike] | Any
 REQUIRED = "subject", "image"
 COLUMNS = (
     "subject", "image", "case", "label", "classes", "domain", "modality", "phase", "frame",
-    "series", "split",
+    "series", "split", "sparse",
 )  # fmt: skip
 #: Columns that would be taken for attributes, leaving every row unlabelled or unsplit.
 ALIASES = dict.fromkeys(("mask", "seg", "segmentation", "gt", "label_path", "label path"), "label")
+YES, NO = ("1", "1.0", "true", "yes", "y", "x"), ("0", "0.0", "false", "no", "n")
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +42,7 @@ class Row:
     Attributes:
         place: The file and row number, for messages.
         naming: How the segments that the label names become the values of `classes`.
+        sparse: `yes` if the label is drawn on some slices only, `no` if on all, or empty.
         person: Equal for all rows of one person, across manifests too.
         extra: With `data.channels`, the rows that give the second and later channels.
         slots: With `data.loose_channels`, all the modalities, of which these rows give some.
@@ -59,6 +61,7 @@ class Row:
     frame: int | None = None
     series: str | None = None
     split: str = ""
+    sparse: str = ""
     attributes: dict[str, str] = field(default_factory=dict)
     person: tuple[int, str] = (0, "")
     extra: tuple["Row", ...] = ()
@@ -72,7 +75,7 @@ class Row:
     @property
     def is_healthy(self) -> bool:
         """Whether the attribute `healthy` says so."""
-        return self.attributes.get("healthy", "").lower() in ("1", "1.0", "true", "yes", "y", "x")
+        return self.attributes.get("healthy", "").lower() in YES
 
 
 def read_manifest(
@@ -217,6 +220,8 @@ def _row(place: str, cells: dict[str, str], finder: PathFinder) -> Row:
     frame = re.fullmatch(r"(\d{1,9})(?:[.,]0*)?", cell["frame"])
     if cell["frame"] and not frame:
         raise ManifestError(f"the frame {cell['frame']!r} is no index. Give a whole number from 0.")
+    if (sparse := cell["sparse"].strip().lower()) not in ("", *YES, *NO):
+        raise ManifestError(f"`sparse` is {cell['sparse']!r}. Write yes, no or nothing.")
     classes, naming = parse_cell(cell["classes"])
     return Row(
         place=place,
@@ -232,6 +237,7 @@ def _row(place: str, cells: dict[str, str], finder: PathFinder) -> Row:
         frame=int(frame[1]) if frame else None,
         series=cell["series"] or None,
         split=SPLITS[cell["split"].lower()],
+        sparse=sparse and ("yes" if sparse in YES else "no"),
         attributes={name: text for name, text in cells.items() if name not in COLUMNS},
     )
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from medisent.data.attributes import cell, spelling
 from medisent.data.choices import Choices
 from medisent.data.choices.anatomy import choose_anatomy
 from medisent.data.choices.geometry import choose_geometry
-from medisent.data.choices.intensity import choose_intensities, choose_suv
+from medisent.data.choices.intensity import choose_intensities, choose_scaling
 from medisent.data.choices.symmetry import choose_symmetry
 from medisent.data.classes import class_names, numbered_classes
 from medisent.data.loading import RowReader
@@ -34,6 +34,7 @@ class Plan(NamedTuple):
     Attributes:
         choices: What the training scans suggest, also for `model` and for what the user gave.
         digest: Changes with any voxel, label or split that the run uses, but not with paths.
+        unread: The unlabelled rows that shaped the plan, but that the method does not read.
     """
 
     training: list[Row]
@@ -42,6 +43,7 @@ class Plan(NamedTuple):
     data: DataSettings
     choices: Choices
     digest: str
+    unread: Sequence[Row] = ()
 
 
 def make_plan(
@@ -76,7 +78,10 @@ def make_plan(
     twins = identical_images(rows, surveyed)
     named = set(map(name_key, data.labelled)) if isinstance(data.labelled, list) else ()
     keep = [row for pair in twins for row in pair] + [r for r in rows if r.person[1] in named]
-    training, validation = split_rows(rows, validation=data.validation, seed=seed, keep=keep)
+    holding = {row: _wanted(facts[row.case].structures, data) for row in rows}
+    training, validation = split_rows(
+        rows, validation=data.validation, seed=seed, keep=keep, classes=holding
+    )
     leaked = set[str]()
     for row, other in twins:
         if validation and (row.split == "val") != (other.split == "val"):
@@ -98,12 +103,17 @@ def make_plan(
     training, validation = _in_common_units(training, validation, facts, data)
     labelled = [row for row in training if row.label]
     classes = _classes(labelled, facts, data.classes)
+    marked = {name for row in rows for name in holding[row]}
+    for name in sorted(marked - set(classes)):
+        message = f"The class {name!r} is in no label that trains, so the model will not have it."
+        warnings.warn(message, MedisentWarning, stacklevel=2)
     known = {row.case: _with_known_labels(row, facts[row.case], classes) for row in training}
-    data, opens_suv = data.model_copy(update={"classes": classes}), data.is_open("suv")
-    data, choices = _choose(list(known.values()), data, spatial_dims, stem_stride)
+    given = data.model_copy(update={"classes": classes})
+    data, choices = _choose(list(known.values()), given, spatial_dims, stem_stride)
     choices |= choose_anatomy(labelled, [known[row.case] for row in labelled], cardiac=cardiac)
-    choices |= (suv := choose_suv(list(known.values()), data))
-    data = data.model_copy(update={"suv": suv["data.suv"].value}) if suv and opens_suv else data
+    choices |= (scaling := choose_scaling(list(known.values()), data))
+    settled = given.settled("data", scaling)
+    data = data.model_copy(update={"suv": settled.suv, "masked": settled.masked})
     _refuse_unconverted(training + validation, facts, data)
     digest = _digest(everyone, facts, data)
     validation = [row for row in validation if row.case not in leaked]
@@ -136,6 +146,10 @@ def _surveyed(
         lambda row: survey_row(row, reader, suv=suv), stacked, "Checking scans"
     )
     return stacked, {row.case: found for row, found in zip(stacked, surveyed, strict=True)}
+
+
+def _wanted(names: Iterable[str], data: DataSettings) -> set[str]:
+    return {name for name in names if name in (data.classes or [name])}
 
 
 def _in_common_units(

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from medisent.data.manifest import Row
@@ -68,8 +68,8 @@ def stack_channels(
             continue
         first, *extra = ordered = [group[name] for name in channels]
         marked = next((row for row in [*ordered, *group.values()] if row.label), first)
-        first = replace(first, label=marked.label, classes=marked.classes, naming=marked.naming)
-        stacked.append(replace(first, extra=(*extra,)))
+        of_label = {key: getattr(marked, key) for key in ("label", "classes", "naming", "sparse")}
+        stacked.append(replace(first, extra=(*extra,), **of_label))
     return stacked, incomplete
 
 
@@ -89,11 +89,13 @@ def split_rows(
     seed: int,
     keep: Sequence[Row] = (),
     masks: bool = True,
+    classes: Mapping[Row, Collection[str]] | None = None,
 ) -> tuple[list[Row], list[Row]]:
     """Return the training rows and the validation rows. Test rows are in neither.
 
     If no row is marked `val`, a share of the unmarked, labelled subjects is drawn, but none with
-    a row in `keep`. Unless `masks` are learnt, a row needs no label to validate.
+    a row in `keep`, and not the last one whose label has one of the `classes` of its row. Unless
+    `masks` are learnt, a row needs no label to validate.
     """
     usable = {row for row in rows if row.label or not masks}
     training = [row for row in rows if row.split in ("train", "")]
@@ -104,7 +106,14 @@ def split_rows(
     free = [row for row in training if row in usable and not row.split and row.person not in kept]
     people = shuffled_people(free, f"validation {seed}")
     labelled = len({row.person for row in training if row in usable})
-    drawn = set(people[: min(max(round(validation * len(people)), 1), max(labelled - 1, 0))])
+    count = min(max(round(validation * len(people)), 1), max(labelled - 1, 0))
+    holders, drawn = defaultdict(set), set[tuple[int, str]]()
+    for row in training:
+        for name in (classes or {}).get(row, ()):
+            holders[name].add(row.person)
+    for person in people:
+        if len(drawn) < count and not any(held <= drawn | {person} for held in holders.values()):
+            drawn.add(person)
     return (
         [row for row in training if row.person not in drawn],
         [row for row in training if row.person in drawn and row in usable],

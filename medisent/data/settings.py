@@ -15,7 +15,16 @@ ANY_CT, SOFT_TISSUE = "ct", (-160.0, 240.0)
 class DataSettings(Section):
     """What is trained on, and how scans are prepared and augmented."""
 
-    PLANNED = ("normalisation", "window", "channel_windows", "suv", "warp", "gamma", "noise")
+    PLANNED = (
+        "normalisation",
+        "window",
+        "channel_windows",
+        "suv",
+        "masked",
+        "warp",
+        "gamma",
+        "noise",
+    )
 
     classes: Annotated[list[Text], Listed] | None = Field(
         None, description="Classes to learn, in order. Default: all that the manifest names"
@@ -60,6 +69,11 @@ class DataSettings(Section):
         {},
         description="Windows of single `channels`, in place of `normalisation`. With none, `ct` "
         "is for any scan in Hounsfield units",
+    )
+    masked: bool = Field(
+        False,
+        description="Scale a scan that is masked to an organ by the voxels in the mask. Default: "
+        "for a segmenter",
     )
     suv: bool = Field(
         False,

@@ -14,6 +14,8 @@ QUANTILES = np.linspace(0, 1, 65)[1::2]
 MARGIN = 2
 #: A structure is whole if its main part holds this share of its voxels.
 WHOLE = 0.98
+#: A piece with fewer voxels is taken for a slip of the pen.
+SPECK = 8
 
 
 class Structure(NamedTuple):
@@ -24,6 +26,7 @@ class Structure(NamedTuple):
         ends_mm: The lowest and the highest corner of its box, likewise.
         one_sided: From -1 to 1: the share of it on the right of that centre, less that on the left.
         thickness_mm: Twice its area over its outline, in plane: a strip's width, a disc's radius.
+        smallest_mm: The width, in plane, of its smallest piece that is more than a speck.
         neighbours: The share of its outline that each other class lies along.
         is_whole: Whether no part of it lies far from the rest.
         inside: Quantiles of its intensities, for each channel.
@@ -35,6 +38,7 @@ class Structure(NamedTuple):
     ends_mm: np.ndarray
     one_sided: float
     thickness_mm: float
+    smallest_mm: float
     neighbours: dict[str, float]
     is_whole: bool
     inside: np.ndarray
@@ -67,6 +71,7 @@ def describe_structures(
             ends_mm=(np.array([(axis.start, axis.stop) for axis in tight]).T - body) * spacing_mm,
             one_sided=float(profiles[0] @ np.sign(offsets[0])),
             thickness_mm=thickness * float(np.sqrt(spacing_mm[0] * spacing_mm[1])),
+            smallest_mm=_smallest_width(inside) * float(np.sqrt(spacing_mm[0] * spacing_mm[1])),
             neighbours={
                 names[other - 1]: float(np.mean(outline == other))
                 for other in np.unique(outline[outline > 0])
@@ -76,6 +81,16 @@ def describe_structures(
             around=_quantiles(channels, box, around if around.any() else inside),
         )
     return structures
+
+
+def _smallest_width(inside: np.ndarray) -> int:
+    pieces = ndimage.label(inside, np.ones((3, 3, 3)))[0]
+    sizes = np.bincount(pieces[inside])[1:]
+    return min(
+        max(axis.stop - axis.start for axis in box[:2])
+        for box, size in zip(ndimage.find_objects(pieces), sizes, strict=True)
+        if size >= min(SPECK, sizes.max())
+    )
 
 
 def _outline(indices: np.ndarray, inside: np.ndarray) -> np.ndarray:

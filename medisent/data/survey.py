@@ -76,7 +76,7 @@ def survey_row(row: Row, reader: RowReader, *, suv: bool = False) -> Facts:
             f"{limits.MAX_CLASSES} classes. Check that it is a label and not an image."
         )
     classes = row.classes or numbered_classes(values)
-    indices, skipped = known_indices(label.array, classes, names := class_names(classes))
+    indices, skipped = known_indices(row, label, channels, classes, names := class_names(classes))
     arrays = [orientation.apply((image if is_absent(v) else v).at(0).array) for v in channels]
     arrays = [a if scale == 1 else a * scale for a, scale in zip(arrays, scales, strict=True)]
     foreground = indices > 0

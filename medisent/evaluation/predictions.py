@@ -52,7 +52,7 @@ def compare(
 ) -> Pair:
     """Number a row's label and a predicted mask alike. Voxels that the label ignores are blank."""
     label_classes, mask_classes, names = _shared_classes(row, label.array, mask_classes)
-    reference, skipped = known_indices(label.array, label_classes, names)
+    reference, skipped = known_indices(row, label, channels, label_classes, names)
     prediction = to_indices(mask.array, mask_classes, names) * (reference != IGNORED)
     return Pair(first_channel(channels), reference, prediction, names, {}, mask, bool(skipped))
 

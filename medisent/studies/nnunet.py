@@ -52,20 +52,21 @@ def _export(run: Run, folder: Path) -> None:
     classes, reader = plan.data.classes or [], RowReader()
     training, ignore, ignored = [row for row in plan.training if row.label], len(classes) + 1, False
 
-    def write_image(row: Row, part: str) -> Volume:
+    def write_image(row: Row, part: str) -> list[Volume]:
         for index, volume in enumerate(channels := reader.channels(row)):
             Volume(volume.array, volume.affine).save(
                 folder / part / f"{row.case}_{index:04d}.nii.gz"
             )
-        return channels[0]
+        return channels
 
     for row in track(training + plan.validation, f"Exporting {run.dataset}"):
-        image = write_image(row, "imagesTr")
-        label = known_indices(reader.label(row).array, row.classes, classes)[0]
+        channels = write_image(row, "imagesTr")
+        label = known_indices(row, reader.label(row), channels, row.classes, classes)[0]
         # Where a row leaves a class out, its background may be that class.
         label[(label == IGNORED) | ((label == 0) & bool(set(classes) - set(row.classes)))] = ignore
         ignored |= bool((label == ignore).any())
-        Volume(label.astype(np.uint16), image.affine).save(folder / f"labelsTr/{row.case}.nii.gz")
+        indices = Volume(label.astype(np.uint16), channels[0].affine)
+        indices.save(folder / f"labelsTr/{row.case}.nii.gz")
     for row in stack_channels(run.fold.tests, data.channels)[0]:
         if row.label:
             write_image(row, "imagesTs")

@@ -10,7 +10,7 @@ from medisent.data.loading import RowReader
 from medisent.data.manifest import read_manifest
 from medisent.data.plan import make_plan
 from medisent.data.settings import DataSettings
-from medisent.data.sparse import skipped_slices
+from medisent.data.sparse import gaps_of
 from medisent.studies.folds import write_rows
 from tests import label_files as files
 from tests.label_files import CONTOURS, HEART, LV, MYO, RV, SCAN, TRUTH, box
@@ -140,7 +140,7 @@ def test_scattered_lesions_and_a_structure_in_two_parts_are_not_sparse():
     )
     parts = box((2, 9), (2, 9), (0, 3)) | box((2, 9), (2, 9), (6, 9))
     for label in (scattered, parts):
-        assert not np.concatenate(skipped_slices(label.astype(np.int16))).any()
+        assert not list(gaps_of(label.astype(np.int16)))
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from medisent.apps.segmentation.doubt import Calibration
 from medisent.apps.segmentation.model import Segmenter
+from medisent.data.classes import BACKGROUND
 from medisent.data.grid import resize
 from medisent.data.manifest import Row
 from medisent.errors import RunError
@@ -41,7 +42,10 @@ class Ensemble(Segmenter):
             _check_alike(first, member, may_lack_classes=of_folds)
         vars(self).update(vars(first), members=self.members)
         options = first.options.model_copy(update=_common_cleanup(self.members))
-        self.settings = first.settings._replace(model=options)
+        for name in (name for member in self.members for name in member.classes):
+            self.classes = self.classes | {name: self.classes.get(name, len(self.classes) + 1)}
+        data = first.settings.data.model_copy(update={"classes": list(self.classes)})
+        self.settings = first.settings._replace(model=options, data=data)
         if "postprocessing" not in first.edits:
             self.postprocessing = self.transforms(self.settings)[1]
         self.review = copy.copy(first.review)
@@ -87,13 +91,39 @@ class Ensemble(Segmenter):
         streams += [member.outputs(volumes, range(volumes[0].frames)) for member in others]
         for outputs in zip(*streams, strict=True):
             shape = tuple(np.max([item["grid"].shape for item, _ in outputs], 0).tolist())
-            total = torch.zeros(1 + len(self.classes), *shape)
-            for member, (_, probabilities) in zip(self.members, outputs, strict=True):
-                values = [0, *(self.classes[name] for name in member.classes)]
-                for value, channel in zip(values, probabilities, strict=True):
-                    total[value] += resize(channel.float(), shape)
+            mean = self._mean([probabilities for _, probabilities in outputs], shape)
             item = outputs[0][0]
-            yield item | {"grid": item["grid"]._replace(shape=shape)}, total.div_(len(outputs))
+            yield item | {"grid": item["grid"]._replace(shape=shape)}, mean
+
+    def _mean(self, outputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
+        """Average the members' probabilities. A member has no vote on a class that it never saw.
+
+        For such a class it takes the mean of the other members, and shares out what is left.
+        """
+        names = [BACKGROUND, *self.classes]
+        votes = [
+            {
+                name: channel
+                for name, channel in zip([BACKGROUND, *member.classes], output, strict=True)
+                if member.profile.has_seen(name)
+                or not any(m.profile.has_seen(name) for m in self.members if name in m.classes)
+            }
+            for member, output in zip(self.members, outputs, strict=True)
+        ]
+        rare = {
+            name: sum(resize(channel.float(), shape) for channel in cast) / len(cast)
+            for name in names
+            if len(cast := [vote[name] for vote in votes if name in vote]) < len(votes)
+        }
+        total = torch.zeros(len(names), *shape)
+        for vote in votes:
+            taken = {name: channel for name, channel in rare.items() if name not in vote}
+            left = (1 - sum(taken.values(), torch.zeros(()))).clamp(min=0)
+            for index, name in enumerate(names):
+                total[index] += (
+                    taken[name] if name in taken else resize(vote[name].float(), shape) * left
+                )
+        return total.div_(total.sum(0).clamp(min=1e-6) if rare else len(votes))
 
     def _refusal(self, kind: type[Model]) -> WrongVerbError:
         return WrongVerbError(f"An ensemble cannot {kind.DOES}. Give one of its runs.")
@@ -101,9 +131,8 @@ class Ensemble(Segmenter):
 
 def _check_alike(first: Segmenter, other: Segmenter, *, may_lack_classes: bool) -> None:
     def traits(member: Segmenter) -> dict[str, object]:
-        is_part = may_lack_classes and member.classes.keys() <= first.classes.keys()
         return {
-            "classes": sorted((first if is_part else member).classes),
+            "classes": None if may_lack_classes else sorted(member.classes),
             "data.channels": member.channels,
             "data.loose_channels": member.settings.data.loose_channels,
             "edited postprocessing": member.edits.get("postprocessing"),

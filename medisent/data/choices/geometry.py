@@ -14,17 +14,19 @@ from medisent.settings import per_axis
 #: Volumes are learnt in 3D if they have so many slices, and voxels less than twice as long as wide.
 FEWEST_SLICES, MOST_ANISOTROPY = 16, 2.0
 #: Thicknesses in voxels. Half the resolution would blur a THIN class away. A BULKY one needs a
-#: wide view. A grid is never made so coarse that the thinnest class has less than ENOUGH.
+#: wide view. A grid is never made so coarse that the thinnest class has less than ENOUGH,
+#: or that any piece of a label gets THIN.
 THIN, ENOUGH, BULKY = 3.0, 5.0, 8.0
 #: The side of a patch in voxels, by the number of spatial axes.
 SMALL, USUAL, LARGE = {2: 64, 3: 24}, {2: 96, 3: 46}, {2: 128, 3: 46}
 
 
 class Sizes(NamedTuple):
-    """Of the labels, in mm: each class's thickness, and how wide all together are in plane."""
+    """Of the labels, in mm: each class's thickness, how wide all are, and the smallest piece."""
 
     thickness: dict[str, float]
     span: float
+    smallest: float
 
     @classmethod
     def of(cls, facts: Sequence[Facts]) -> "Sizes | None":
@@ -35,7 +37,8 @@ class Sizes(NamedTuple):
         }
         ends = [[each.ends_mm for each in scan.structures.values()] for scan in facts]
         spans = [np.ptp(np.concatenate(corners), axis=0)[:2].max() for corners in ends if corners]
-        return cls(thickness, float(np.median(spans))) if thickness else None
+        pieces = [each.smallest_mm for scan in facts for each in scan.structures.values()]
+        return cls(thickness, float(np.median(spans)), min(pieces)) if thickness else None
 
     @property
     def thinnest(self) -> str:
@@ -95,7 +98,7 @@ def _spacing(in_plane: float, across: float, dims: int, sizes: Sizes | None) -> 
     reason = "the median of the training scans"
     if sizes:
         coarser = min(sizes.span / LARGE[dims], sizes.thickness[sizes.thinnest] / ENOUGH)
-        if coarser > 1.25 * in_plane:
+        if (coarser := min(coarser, sizes.smallest / THIN)) > 1.25 * in_plane:
             in_plane, across = coarser, max(across, coarser)
             reason = "coarser than the scans, so that a patch holds more of these large structures"
     return Choice([float(f"{mm:.4g}") for mm in (in_plane, in_plane, across)[:dims]], reason)

@@ -62,21 +62,21 @@ def choose_intensities(facts: Sequence[Facts], data: DataSettings) -> Choices:
     return choices
 
 
-def choose_suv(facts: Sequence[Facts], data: DataSettings) -> Choices:
-    """Decide whether the window of a PET is in SUV. `data` has its normalisation settled."""
-    scans = [
-        units
-        for scan in facts
-        for index, units in enumerate(scan.units)
-        if units and units.kind == "PET" and data.of_channel(index).normalisation == "window"
-    ]
-    if not scans:
-        return {}
-    if any(units.known_by == BY_HEADERS for units in scans):
-        return {"data.suv": Choice(True, "SUV does not depend on the dose or the body's weight")}
-    if np.median([units.level for units in scans]) < HIGHEST_SUV:
-        return {"data.suv": Choice(True, "the training scans have the values of SUV")}
-    return {"data.suv": Choice(False, "the training scans are in other units than SUV")}
+def choose_scaling(facts: Sequence[Facts], data: DataSettings) -> Choices:
+    """Return what only segmenters add to the normalisation, which `data` has settled."""
+    choices, pets = {}, []
+    for index in range(len(facts[0].units)):
+        if data.of_channel(index).normalisation != "window":
+            choices["data.masked"] = Choice(True, "the zeros around a masked organ are no tissue")
+        else:
+            pets += [u for scan in facts if (u := scan.units[index]) and u.kind == "PET"]
+    if any(units.known_by == BY_HEADERS for units in pets):
+        choices["data.suv"] = Choice(True, "SUV does not depend on the dose or the body's weight")
+    elif pets:
+        is_suv = bool(np.median([units.level for units in pets]) < HIGHEST_SUV)
+        reason = f"the training scans' values are {'' if is_suv else 'not '}those of SUV"
+        choices["data.suv"] = Choice(is_suv, reason)
+    return choices
 
 
 def _ct_among_others(facts: Sequence[Facts]) -> Choice | None:

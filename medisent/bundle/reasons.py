@@ -37,10 +37,13 @@ def describe_plan(given: Settings, settled: Settings, plan: Plan) -> str:
     """Return a line on the rows, and one for each choice that the bundle has a setting for."""
     labelled = sum(bool(row.label) for row in plan.training)
     classes = f" Classes: {', '.join(plan.data.classes)}." if plan.data.classes else ""
+    unread = len(plan.unread)
     lines = [
         f"{len(plan.training)} scans to train on ({labelled} labelled), and "
         f"{len(plan.validation)} to validate.{classes}"
     ]
+    if unread:
+        lines[0] += f" {unread} more have no label, and this method does not read them."
     for setting, value, reason in plan_rows(given, settled, plan):
         lines.append(f"  {f'{setting} = {value}':42}  {reason}")
     return "\n".join(lines)

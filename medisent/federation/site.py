@@ -47,7 +47,7 @@ class Site:
             raise unwrapped(error) from None
         self.session = self.algo.train_workflow.parser.get_parsed_content("session")
         if job.get("assumes_no_units") and any(
-            units and units.kind != "MR"
+            units and units.kind in ("CT", "PET")
             for facts in self.session.plan.facts.values()
             for units in facts.units
         ):

@@ -79,7 +79,8 @@ def test_a_masked_organ_is_scaled_alike_in_any_amount_of_zeros(tmp_path, normali
 def test_a_run_counts_only_the_scans_that_it_reads(tmp_path, cli, bundle, count):
     rows = read_rows(write_bodies(tmp_path, lesion, count=5))
     manifest = write_rows(tmp_path / "m.csv", rows[:2] + [row | {"label": ""} for row in rows[2:]])
-    assert f": {count} scans to train on" in cli("plan", manifest, "--bundle", bundle)[1]
+    text = cli("plan", manifest, "--bundle", bundle)[1]
+    assert (f": {count} scans to train on" in text, "3 more have no" in text) == (True, count == 2)
     run = medisent.train(bundle, manifest, tmp_path / "run", overrides=TINY)
     assert provenance(run)["subjects"]["training"] == count
     assert f"| {count}, of which 2 labelled |" in (run / "docs/README.md").read_text()

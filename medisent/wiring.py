@@ -176,13 +176,20 @@ def _is_users_bundle(root: Path) -> bool:
 def _datalist(values: Layer, training: Any, validation: Any) -> pd.DataFrame:
     """Label values mean what they do in the masks of the bundle, or of the run it starts from."""
     data = check_section(DataSettings, "data", values["data"])
-    classes, channels = data.classes, data.channels
+    classes, channels, numbers = data.classes, data.channels, data.class_values
     if donor := values["training"].get("start_from"):
         trained = runs.trained_settings(find_run(donor)).data
-        classes, channels = classes or trained.classes, channels or trained.channels
-    known = classes or (), channels or ()
-    rows = datalist_rows(training, "", *known, "train::dataset::data")
-    return pd.DataFrame(rows + datalist_rows(validation, "val", *known, "validate::dataset::data"))
+        if classes in (None, trained.classes):
+            classes, numbers = trained.classes, trained.class_values | numbers
+        channels = channels or trained.channels
+    named = data.model_copy(update={"classes": classes, "class_values": numbers}).mask_values()
+    cell = {"classes": " ".join(f"{name}={value}" for name, value in named.items())}
+    rows = []
+    for entries, split, id_ in ((training, "", "train"), (validation, "val", "validate")):
+        if isinstance(entries, list | tuple):
+            entries = [cell | entry if isinstance(entry, dict) else entry for entry in entries]
+        rows += datalist_rows(entries, split, (), channels or (), f"{id_}::dataset::data")
+    return pd.DataFrame(rows)
 
 
 @_refusing

@@ -81,6 +81,9 @@ def _metadata(settings: Settings) -> dict[str, Any]:
     )
     kind = "segmentation" if settings.model.OUTPUT == "mask" else "raw"
     output = tensor(settings.model.outputs(data), format=kind, value_range=[])
+    if settings.model.OUTPUT == "mask" and data.classes:  # hosts name a mask's values by this
+        values = {"background": 0} | data.mask_values()
+        output["channel_def"] = {str(value): name for name, value in values.items()}
     if settings.model.OUTPUT == "vector":
         output |= {"type": "tuples", "spatial_shape": []}
     return {

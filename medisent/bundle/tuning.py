@@ -29,7 +29,7 @@ OF_THE_MANIFEST = {
         "real_styles",
     ),
     # `stains` teaches that a scar is muscle, which new labels may deny.
-    "data": ("classes", "labelled", "validation", "cache_dir", "stains"),
+    "data": ("classes", "class_values", "labelled", "validation", "cache_dir", "stains"),
 }
 #: Values that suit only some anatomy, so the new manifest has to imply them again.
 IMPLIED = {

@@ -17,8 +17,11 @@ IGNORED = -1
 #: Each name's values in the label file, in the order given.
 ClassValues = dict[str, tuple[int, ...]]
 
-_VALUE = r"(?:\d+|#[0-9a-fA-F]{6}|\w*[^\W\d][\w.-]*)"
-_ENTRY = re.compile(rf"[\s,;]*(\w[\w.-]*)\s*=\s*({_VALUE}(?:\s*\+\s*{_VALUE})*)(?:[\s,;]+|$)")
+_NAME = r"\w[\w.+-]*"
+#: A `+` belongs to a segment's name, as in `node+`, if no further segment follows it.
+_SIGN = rf"\+(?=\s*\+|[\s,;]*$|[\s,;]+{_NAME}\s*=)"
+_VALUE = rf"(?:\d+|#[0-9a-fA-F]{{6}}|\w*[^\W\d][\w.-]*(?:{_SIGN})?)"
+_ENTRY = re.compile(rf"[\s,;]*({_NAME})\s*=\s*({_VALUE}(?:\s*\+\s*{_VALUE})*)(?:[\s,;]+|$)")
 
 
 class Naming(NamedTuple):
@@ -96,7 +99,8 @@ def _entries(text: str) -> dict[str, list[int | str]]:
                 f"cannot read the classes {text!r}. Write them like 'lv=1 myo=2+3', with no "
                 "spaces inside a name."
             )
-        members = (member.strip().replace("#", "colour_") for member in entry[2].split("+"))
+        parts = re.split(r"\+(?!\s*\+|$)", entry[2])
+        members = (member.strip().replace("#", "colour_") for member in parts)
         listed = entries.setdefault(entry[1].lower(), [])
         listed += [int(member) if member.isdecimal() else Segment(member).key for member in members]
         start = entry.end()

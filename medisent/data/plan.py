@@ -14,6 +14,7 @@ from medisent.data.choices.anatomy import choose_anatomy
 from medisent.data.choices.geometry import choose_geometry
 from medisent.data.choices.intensity import choose_intensities, choose_scaling
 from medisent.data.choices.symmetry import choose_symmetry
+from medisent.data.class_values import choose_values
 from medisent.data.classes import class_names, numbered_classes
 from medisent.data.loading import RowReader
 from medisent.data.manifest import Row, missing_files, refuse
@@ -108,8 +109,16 @@ def make_plan(
         message = f"The class {name!r} is in no label that trains, so the model will not have it."
         warnings.warn(message, MedisentWarning, stacklevel=2)
     known = {row.case: _with_known_labels(row, facts[row.case], classes) for row in training}
+    numbering = {}
+    if data.class_values or data.is_open("class_values"):
+        having = [row for row in training + validation if row.label]
+        numbering["data.class_values"] = choose_values(having, classes, data.class_values)
+        values = numbering["data.class_values"].value
+        classes = data.classes or sorted(classes, key=values.__getitem__)
+        data = data.model_copy(update={"class_values": {name: values[name] for name in classes}})
     given = data.model_copy(update={"classes": classes})
     data, choices = _choose(list(known.values()), given, spatial_dims, stem_stride)
+    choices = numbering | choices
     choices |= choose_anatomy(labelled, [known[row.case] for row in labelled], cardiac=cardiac)
     choices |= (scaling := choose_scaling(list(known.values()), data))
     settled = given.settled("data", scaling)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from medisent.components import Component, is_description
-from medisent.settings import Count, Listed, NonNegative, Positive, Section, Share, Text
+from medisent.settings import Count, Listed, Name, NonNegative, Positive, Section, Share, Text
 
 Pair = Annotated[tuple[float, float], Listed]
 #: The key of `channel_windows` that needs no `channels`, and the usual window in HU.
@@ -16,18 +16,15 @@ class DataSettings(Section):
     """What is trained on, and how scans are prepared and augmented."""
 
     PLANNED = (
-        "normalisation",
-        "window",
-        "channel_windows",
-        "suv",
-        "masked",
-        "warp",
-        "gamma",
-        "noise",
-    )
+        "class_values", "normalisation", "window", "channel_windows", "suv", "masked", "warp",
+        "gamma", "noise",
+    )  # fmt: skip
 
     classes: Annotated[list[Text], Listed] | None = Field(
         None, description="Classes to learn, in order. Default: all that the manifest names"
+    )
+    class_values: dict[Name, Annotated[int, Field(ge=1, lt=2**32)]] = Field(
+        {}, description="Each class's value in masks. Default: the one that it has in the labels"
     )
     channels: Annotated[list[Text], Listed] | None = Field(
         None, description="Modalities to stack as input channels. Default: each row alone"
@@ -178,6 +175,11 @@ class DataSettings(Section):
             raise ValueError("give a whole number of subjects, or a fraction above 0 and up to 1")
         return value
 
+    def mask_values(self) -> dict[str, int]:
+        """Return each class's value in masks. A run with no `class_values` counts from 1."""
+        numbered = enumerate(self.classes or (), 1)
+        return {name: self.class_values.get(name, index) for index, name in numbered}
+
     def of_channel(self, index: int) -> Self:
         """Return the settings by which one channel is normalised."""
         if window := self.channels and self.channel_windows.get(self.channels[index]):
@@ -188,6 +190,8 @@ class DataSettings(Section):
     def _rising_ranges(self) -> Self:
         if not 0 <= self.percentiles[0] < self.percentiles[1] <= 100:
             raise ValueError("percentiles must rise, from 0 to 100 at most")
+        if len(set(self.class_values.values())) < len(self.class_values):
+            raise ValueError("class_values must give each class a value of its own")
         if self.source and self.source == self.target:
             raise ValueError("source and target must be two different modalities")
         if any(low >= high for low, high in (self.window, *self.channel_windows.values())):

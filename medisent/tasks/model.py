@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +16,7 @@ from medisent.bundle import runs
 from medisent.bundle.catalogue import Bundle, bundle_names, find_bundle
 from medisent.bundle.settings import Settings, method_class
 from medisent.bundle.subjects import read_cohorts
+from medisent.data.class_values import renumbered
 from medisent.data.manifest import Row
 from medisent.engine.devices import choose_device
 from medisent.engine.weights import load_tensors, load_weights, weights_sha256
@@ -65,7 +67,7 @@ class Model:
 
     Attributes:
         name: Its folder's, and the start of its weights' hash.
-        classes: Each class's name and its value in masks.
+        classes: Each class's name and its value in masks, in the order of the network's outputs.
         channels: The modalities that a scan must give, in order; None for any single image.
         modalities: The source and the target, if it was trained from one to the other.
         network: The torch module, in evaluation mode.
@@ -113,7 +115,7 @@ class Model:
         self.network = network.to(self.device).eval().requires_grad_(False)
         self.preprocessing, self.postprocessing = preprocessing, postprocessing
         self.inferer = inferer
-        self.classes = {name: value for value, name in enumerate(data.classes or (), 1)}
+        self.classes = data.mask_values()
         self.channels = data.channels
         self.modalities = [name for name in (data.source, data.target) if name]
         self.weights_sha256 = weights_sha256(weights)
@@ -128,6 +130,15 @@ class Model:
     def transforms(cls, settings: Settings) -> tuple[list[Transform], Transform]:
         """Return the preprocessing's steps and the postprocessing, as its configs have them."""
         return [LoadImaged(), ToNetworkGridd(settings.values()["data"])], dict
+
+    @property
+    def indices(self) -> dict[str, int]:
+        """Each class's name and its place among the network's outputs, after the background."""
+        return {name: index for index, name in enumerate(self.classes, 1)}
+
+    def to_indices(self, mask: np.ndarray) -> np.ndarray:
+        """Return a mask of the `classes`' values with their `indices` in place of those."""
+        return renumbered(mask, list(self.classes.values()), list(self.indices.values()))
 
     def output_settings(self) -> list[object]:
         """Return what changes its outputs, beside the weights and the inferer."""

@@ -14,6 +14,7 @@ import torch
 from pydantic import TypeAdapter
 
 from medisent import limits
+from medisent.data.class_values import renumbered
 from medisent.data.cleanup import largest_component, largest_of_each, without_far_pieces
 from medisent.data.grid import NetworkGrid, pair_on_grid
 from medisent.data.loading import align_channels
@@ -88,7 +89,7 @@ class ToNetworkGridd:
         self.data = DataSettings.model_validate(data)
 
     def __call__(self, item: Mapping[str, Any]) -> dict[str, Any]:
-        """Also add `source` and `grid`, for the way back."""
+        """Also add `source`, `grid` and the classes' `mask_values`, for the way back."""
         source = item["image"][0]
         if source.frames > 1:
             raise ImageError("The preprocessing takes one frame at a time. Give volume.at(frame).")
@@ -98,6 +99,7 @@ class ToNetworkGridd:
             "image": grid.image(item["image"], self.data),
             "source": source,
             "grid": grid,
+            "mask_values": list(self.data.mask_values().values()),
         }
 
 
@@ -141,6 +143,8 @@ class ToMaskd:
             item["source"].spacing_mm,
             lambda index: item["grid"].values(scores[index].float()),
         )
+        if values := item.get("mask_values"):
+            mask = renumbered(mask, range(1, len(values) + 1), values)
         volume = replace(item["source"], array=mask)
         return {**item, "pred": volume, "mask": volume, **removal(raw, volume)}
 

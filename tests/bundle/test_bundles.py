@@ -91,7 +91,7 @@ def test_the_trained_bundle_segments_and_fine_tunes_through_its_configs(tmp_path
     assert {"a.html", "a.nii.gz", "measures.csv"} < {path.name for path in out.iterdir()}
     short = {"training::steps": 2, "training::batch_size": 2, "data::validation": 0}
     bundle_run(folder / "configs/train.json", **given, **short, output_dir=str(tmp_path / "run"))
-    assert dice(medisent.load(tmp_path / "run").segment(scan).array == 1, mask.array == 3) > 0.85
+    assert dice(medisent.load(tmp_path / "run").segment(scan).array == 3, mask.array == 3) > 0.85
     assert "CC BY-NC-SA" in (tmp_path / "run/LICENSE").read_text()
 
 

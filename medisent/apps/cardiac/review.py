@@ -77,7 +77,7 @@ class CardiacReview(Review):
         frame = (find_phases(volume_curves(mask)) or (0, 0))[1]
         item = model.prepare([volume.at(frame) for volume in volumes])
         first_mask = mask.at(frame).array
-        image, heart = item["image"], item["grid"].label(np.minimum(first_mask, 1)) > 0
+        image, heart = item["image"], item["grid"].label((first_mask > 0).astype(np.uint8)) > 0
         if (box := surround(heart, CONTEXT)) is None:
             return {}
         checks, data = {}, model.settings.data

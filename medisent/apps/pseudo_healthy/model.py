@@ -120,7 +120,7 @@ class PseudoHealthyModel(Segmenter):
         volume, frames = load_scan(scan, series), []
         label = load_label(mask, volume)
         if len(self.classes) == 1:
-            label = replace(label, array=label.array > 0)
+            label = replace(label, array=(label.array > 0) * max(self.classes.values()))
         if unknown := set(label_values(label.array)) - {0, *self.classes.values()}:
             raise ImageError(
                 f"The mask holds the value {min(unknown)}, but this run's classes are "
@@ -128,8 +128,9 @@ class PseudoHealthyModel(Segmenter):
             )
         for frame, item in enumerate(self._frames(volume, "Painting lesions")):
             grid, image = item["grid"], item["image"]
-            indices = grid.label(label.at(min(frame, label.frames - 1)).array.astype(np.int16))
-            masks = torch.stack([torch.from_numpy(indices == n) for n in self.classes.values()])
+            marked = self.to_indices(label.at(min(frame, label.frames - 1)).array)
+            indices = grid.label(marked.astype(np.int16))
+            masks = torch.stack([torch.from_numpy(indices == n) for n in self.indices.values()])
             painted = self._run(
                 lambda stacked: self.network.render(stacked[:, :1], stacked[:, 1:]), image, masks
             )

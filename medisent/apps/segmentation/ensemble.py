@@ -42,9 +42,12 @@ class Ensemble(Segmenter):
             _check_alike(first, member, may_lack_classes=of_folds)
         vars(self).update(vars(first), members=self.members)
         options = first.options.model_copy(update=_common_cleanup(self.members))
-        for name in (name for member in self.members for name in member.classes):
-            self.classes = self.classes | {name: self.classes.get(name, len(self.classes) + 1)}
-        data = first.settings.data.model_copy(update={"classes": list(self.classes)})
+        self.classes = dict(first.classes)
+        for name, value in (pair for member in self.members for pair in member.classes.items()):
+            taken = self.classes.values()
+            self.classes.setdefault(name, max(taken) + 1 if value in taken else value)
+        classes = {"classes": list(self.classes), "class_values": self.classes}
+        data = first.settings.data.model_copy(update=classes)
         self.settings = first.settings._replace(model=options, data=data)
         if "postprocessing" not in first.edits:
             self.postprocessing = self.transforms(self.settings)[1]
@@ -92,7 +95,7 @@ class Ensemble(Segmenter):
         for outputs in zip(*streams, strict=True):
             shape = tuple(np.max([item["grid"].shape for item, _ in outputs], 0).tolist())
             mean = self._mean([probabilities for _, probabilities in outputs], shape)
-            item = outputs[0][0]
+            item = outputs[0][0] | {"mask_values": list(self.classes.values())}
             yield item | {"grid": item["grid"]._replace(shape=shape)}, mean
 
     def _mean(self, outputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:

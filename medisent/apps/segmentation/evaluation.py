@@ -23,7 +23,8 @@ def evaluate(model: Segmenter, request: EvaluationRequest, *supplements: Supplem
         pair = compare(scan.row, channels, label, mask, classes)
         if len(pair.names) < len(classes):  # doubt about another class would count as misplaced
             return pair
-        return pair._replace(certainty=Certainty(soft.confidence(mask.array), soft.uncertainty()))
+        confidence = soft.confidence(model.to_indices(mask.array))
+        return pair._replace(certainty=Certainty(confidence, soft.uncertainty()))
 
     added = [*supplements, *reviews, UncertaintyScores()]
     return score_masks(request, predict, added, RowReader(model.series))

@@ -79,6 +79,7 @@ class Segmenter(Model):
         values = self.settings.values()["model"]
         on = [name for name in ("each_class", "read_tied") if values.get(name)]
         on += ["bfloat16"] * (values["precision"] == "bfloat16")
+        on += [repr(self.classes)] * (self.classes != self.indices)
         return [values["largest_component"], *on, *values["organs"]]
 
     def writer_class(self) -> type[Any]:
@@ -94,6 +95,11 @@ class Segmenter(Model):
         """The `model` section."""
         assert isinstance(self.settings.model, SegmentationSettings)
         return self.settings.model
+
+    @property
+    def mask_type(self) -> np.dtype[Any]:
+        """The smallest unsigned type that holds every class's value."""
+        return np.min_scalar_type(max(self.classes.values(), default=0))
 
     def segment(
         self,
@@ -124,9 +130,10 @@ class Segmenter(Model):
         series: str | int | None = None,
         modality: str | None = None,
     ) -> np.ndarray:
-        """Return `(classes + 1, x, y, z[, t])` on the scan's grid, with the background first.
+        """Return `(classes + 1, x, y, z[, t])` on the scan's grid, in the order of `classes`.
 
-        The mask is the most probable class of each voxel, less what post-processing removes.
+        The background comes first. The mask is the most probable class of each voxel, less what
+        post-processing removes.
         """
         mask, frames = self.segment_softly(scan, series=series, modality=modality)
         return stacked(frames, mask)
@@ -156,7 +163,7 @@ class Segmenter(Model):
         if source.array.min() == source.array.max():
             raise ImageError("The scan is blank: all of its voxels are equal. Export it again.")
         flags = self.check_scan(volumes)
-        array = np.empty((*source.array.shape[:3], source.frames), np.uint8, order="F")
+        array = np.empty((*source.array.shape[:3], source.frames), self.mask_type, order="F")
         removed, removed_ml, doubts = [], 0.0, []
         for frame, (item, probabilities) in enumerate(model._segmented(volumes)):
             array[..., frame] = item["mask"].array
@@ -207,8 +214,8 @@ class Segmenter(Model):
         return {UNCALIBRATED: 1.0}
 
     def _doubt(self, item: dict[str, Any], probabilities: Tensor) -> Doubt:
-        mask = item["grid"].orientation.apply(item["mask"].array)
-        signs = signs_of(probabilities.numpy(), mask, self.classes)
+        mask = item["grid"].orientation.apply(self.to_indices(item["mask"].array))
+        signs = signs_of(probabilities.numpy(), mask, self.indices)
         organs = self.classes if self.options.each_class else self.options.organs
         expected = [*organs, *self.profile.usual_classes()]
         return self.review.calibration.doubt(signs, item["grid"], expected)
@@ -232,7 +239,7 @@ class Segmenter(Model):
                 raise ValueError("after ToMaskd, `pred` must keep its shape")
             if not np.isin(labels, [0, *self.classes.values()]).all():
                 raise ValueError(f"`pred` must keep to the values of {self.classes}")
-        return item | {"mask": replace(mask, array=labels[0].astype(np.uint8))}
+        return item | {"mask": replace(mask, array=labels[0].astype(self.mask_type))}
 
     @torch.inference_mode()
     def _segmented(self, volumes: Sequence[Volume]) -> Iterator[tuple[dict[str, Any], Tensor]]:

@@ -114,7 +114,7 @@ def _translation(
     styles = _styles(model, len(images), 1 - int(sides[0]))
     made = _in_parts(model, model.translator, images, styles, sides, 1 - sides)
     again = _masks(model, made, 1 - sides)
-    found = {name: index for name, index in model.classes.items() if (masks == index).any()}
+    found = {name: index for name, index in model.indices.items() if (masks == index).any()}
     overlaps = [dice((masks == n).numpy(), (again == n).numpy()) for n in found.values()]
     return {
         "patches": len(images),

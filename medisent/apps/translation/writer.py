@@ -73,5 +73,6 @@ def _contours(
         classes = scan.row.classes or numbered_classes(label_values(label))
         return to_indices(label, classes, class_names(classes)), class_names(classes)
     if isinstance(model, Segmenter):
-        return model.segment(volume, modality=scan.row.modality).array, list(model.classes)
+        mask = model.segment(volume, modality=scan.row.modality)
+        return model.to_indices(mask.array), list(model.classes)
     return np.zeros(volume.array.shape, np.uint8), []

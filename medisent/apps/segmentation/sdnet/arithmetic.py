@@ -12,6 +12,7 @@ from torch.nn.functional import one_hot
 
 from medisent.apps.segmentation.model import Segmenter
 from medisent.apps.segmentation.sdnet import grafting
+from medisent.data.class_values import renumbered
 from medisent.data.classes import check_values, label_values, parse_classes, to_indices
 from medisent.data.grid import NetworkGrid, for_scan, intensity_scale
 from medisent.errors import ImageError, RunError, SettingsError, suggest
@@ -115,7 +116,7 @@ def _chosen(model: Model, classes: str | Sequence[str]) -> list[int]:
     for name in names or [""]:
         if name.lower() not in model.classes:
             raise SettingsError(f"This run has no class {name!r}. {suggest(name, model.classes)}")
-    return [model.classes[name.lower()] - 1 for name in names]
+    return [model.indices[name.lower()] - 1 for name in names]
 
 
 @torch.inference_mode()
@@ -125,7 +126,7 @@ def _take_apart(model: Model, scan: Scan, label: Scan | None, text: str) -> _Par
     if (volume := load_scan(scan)).frames > 1:
         raise ImageError(f"A scan to mix has {volume.frames} frames. Save one frame of it.")
     if label is None:
-        indices = model.needs(Segmenter).segment(volume).array.astype(np.int16)
+        indices = model.to_indices(model.needs(Segmenter).segment(volume).array).astype(np.int16)
     else:
         values, marked = parse_classes(text), load_label(label, volume).array
         check_values(label_values(marked), values, "A label", given_in="--label-classes")
@@ -182,4 +183,5 @@ def _put_together(
     hot = one_hot(torch.from_numpy(np.where(channels < count, channels + 1, 0)).long(), count + 1)
     label = np.where(share > 0.5, host.grid.mask(hot.movedim(-1, 0).float()), host.label)
     mixed = synthetic_like(volume, array)
-    return Mixed(mixed, replace(mixed, array=label.astype(np.uint8), classes=model.classes))
+    label = renumbered(label, range(1, count + 1), list(model.classes.values()))
+    return Mixed(mixed, replace(mixed, array=label, classes=model.classes))

@@ -76,7 +76,7 @@ def _metadata(settings: Settings) -> dict[str, Any]:
     image = tensor(
         settings.model.inputs(data),
         format="magnitude",
-        modality="CT" if data.normalisation == "window" and not views else "MR",
+        modality="CT" if data.of_channel(0).normalisation == "window" and not views else "MR",
         value_range=[] if data.normalisation == "zscore" else [0, 1],
     )
     kind = "segmentation" if settings.model.OUTPUT == "mask" else "raw"

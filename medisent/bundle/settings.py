@@ -129,6 +129,8 @@ def check_settings(bundle: Bundle, *layers: Mapping[str, Any]) -> Settings:
             raise SettingsError(f"{bundle.name} has no loss term {term!r}. {suggest(term, terms)}")
     if training.compile and not model.COMPILES:
         raise SettingsError(f"{bundle.name} cannot be compiled. Leave training.compile off.")
+    if data.stacked and not (kind.CUSTOMISABLE or model.FUSES):
+        raise SettingsError(f"{bundle.name} stacks no modalities. Leave data.stacked unset.")
     if data.suv and model.OUTPUT != "mask":
         raise SettingsError(f"{bundle.name} keeps a PET's own units. Leave data.suv unset.")
     if data.loose_channels != model.FUSES:

@@ -16,8 +16,8 @@ class DataSettings(Section):
     """What is trained on, and how scans are prepared and augmented."""
 
     PLANNED = (
-        "class_values", "normalisation", "window", "channel_windows", "suv", "masked", "warp",
-        "gamma", "noise",
+        "class_values", "stacked", "normalisation", "window", "channel_windows", "suv", "masked",
+        "warp", "gamma", "noise",
     )  # fmt: skip
 
     classes: Annotated[list[Text], Listed] | None = Field(
@@ -27,7 +27,12 @@ class DataSettings(Section):
         {}, description="Each class's value in masks. Default: the one that it has in the labels"
     )
     channels: Annotated[list[Text], Listed] | None = Field(
-        None, description="Modalities to stack as input channels. Default: each row alone"
+        None, description="Modalities to stack as input channels. Default: see `stacked`"
+    )
+    stacked: bool = Field(
+        False,
+        description="With no `channels`, stack all of a subject's modalities; if false, each row "
+        "is a scan of its own. Default: if they are aligned and share a label",
     )
     loose_channels: bool = Field(
         False, description="For `dafnet`: a channel may be missing, or on another grid"

@@ -56,6 +56,12 @@ class Site:
                 "This site has CT or PET, for which all sites must agree on a window. Write the "
                 "job again with --set data.window=LOW,HIGH; `medisent plan` suggests one."
             )
+        if channels := self.session.plan.choices.get("data.channels"):
+            self.session.close()
+            raise SettingsError(
+                "This site has several modalities of each scan, whose order all sites must agree "
+                f"on. Write the job again with --set data.channels={','.join(channels.value)}."
+            )
         self.session.start()  # so that a folder in use is refused before the first round
         self.trainer = self.algo.trainer
         self.trainer.state.epoch_length = job["steps"]

@@ -1,5 +1,6 @@
-"""The images of MONAI, nibabel, SimpleITK and TorchIO, as volumes. None of them is imported."""
+"""The images of MONAI, nibabel, SimpleITK and TorchIO, as volumes. None is imported before use."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,16 @@ def as_volume(image: Any) -> Volume:
     return as_frames(channels_of_object(image))
 
 
-def channels_of_object(image: Any) -> list[Volume]:
-    """Return each channel of another library's image. nibabel's fourth axis is time."""
+def channels_of_object(image: Any, *, vectors: bool = False) -> list[Volume]:
+    """Return each channel of another library's image. nibabel's fourth axis is time.
+
+    Only with `vectors` are the components of a SimpleITK image taken for channels.
+    """
     packages = {kind.__module__.split(".")[0] for kind in type(image).__mro__}
+    if "SimpleITK" in packages and vectors and (count := image.GetNumberOfComponentsPerPixel()) > 1:
+        from SimpleITK import VectorIndexSelectionCast
+
+        return [Volume.from_sitk(VectorIndexSelectionCast(image, n)) for n in range(count)]
     if "SimpleITK" in packages:
         return [Volume.from_sitk(image)]
     if "nibabel" in packages and hasattr(image, "dataobj"):
@@ -69,3 +77,10 @@ def as_frames(channels: list[Volume]) -> Volume:
     if len(channels) == 1:
         return channels[0]
     return Volume(np.stack([channel.array for channel in channels], -1), channels[0].affine)
+
+
+def as_channels(volume: Volume, count: int) -> list[Volume]:
+    """Return a volume's fourth axis as channels if it has so many, or else the volume alone."""
+    if volume.frames != count:
+        return [volume]
+    return [replace(volume.at(index), frame=None, frame_ms=None) for index in range(count)]

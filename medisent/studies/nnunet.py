@@ -10,7 +10,6 @@ import numpy as np
 from medisent.data.classes import IGNORED
 from medisent.data.loading import RowReader
 from medisent.data.manifest import Row
-from medisent.data.plan import make_plan
 from medisent.data.selection import stack_channels
 from medisent.data.sparse import known_indices
 from medisent.errors import SettingsError
@@ -46,9 +45,7 @@ def export_nnunet(runs: Sequence[Run], folder: Path, *, overwrite: bool) -> None
 def _export(run: Run, folder: Path) -> None:
     assert run.method.settings is not None
     data = run.method.settings.data.model_copy(update={"labelled": run.labelled})
-    plan = make_plan(
-        run.sources(), data, spatial_dims=run.method.settings.model.spatial_dims, seed=run.seed
-    )
+    plan = run.method.settings.model.plan(run.fold.sources, data, run.seed)
     classes, reader = plan.data.classes or [], RowReader()
     training, ignore, ignored = [row for row in plan.training if row.label], len(classes) + 1, False
 
@@ -67,13 +64,13 @@ def _export(run: Run, folder: Path) -> None:
         ignored |= bool((label == ignore).any())
         indices = Volume(label.astype(np.uint16), channels[0].affine)
         indices.save(folder / f"labelsTr/{row.case}.nii.gz")
-    for row in stack_channels(run.fold.tests, data.channels)[0]:
+    for row in stack_channels(run.fold.tests, plan.data.channels)[0]:
         if row.label:
             write_image(row, "imagesTs")
-    channels = data.channels or ["CT" if plan.data.normalisation == "window" else "image"]
+    modalities = plan.data.channels or ["CT" if plan.data.normalisation == "window" else "image"]
     names = ["background", *classes, *["ignore"] * ignored]
     about = {
-        "channel_names": {str(index): name for index, name in enumerate(channels)},
+        "channel_names": {str(index): name for index, name in enumerate(modalities)},
         "labels": {name: value for value, name in enumerate(names)},
         "numTraining": len(training + plan.validation),
         "file_ending": ".nii.gz",

@@ -25,6 +25,7 @@ from medisent.studies.design import Design
 from medisent.studies.protocol import protocol_table
 from medisent.studies.schedule import RESULT, Run
 from medisent.tasks.batch import Failures, listing, noting_failure
+from medisent.tasks.channel_files import rows_of_masks
 from medisent.tasks.inputs import Input, inputs_of_rows
 
 logger = logging.getLogger(__name__)
@@ -139,7 +140,11 @@ def _outcome(
     if run.method.masks:
         trained = (method.settings for method in design.methods.values() if method.settings)
         channels = next((settings.data.channels for settings in trained), None)
-        inputs, source = inputs_of_rows(run.fold.tests, channels, "all"), mask_folder(run, folder)
+        rows = run.fold.tests
+        if not channels:  # a study knows each mask by its case, so none is renamed
+            scored = {row.place for row in rows_of_masks(rows, run.masks(folder))}
+            rows = [row for row in rows if row.place in scored]
+        inputs, source = inputs_of_rows(rows, channels, "all"), mask_folder(run, folder)
         request = EvaluationRequest(inputs, tolerance_mm=design.file.tolerance_mm)
         evaluation = score_masks(request, source.predict)
         return evaluation.scores, evaluation.failures, {}

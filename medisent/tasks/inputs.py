@@ -13,8 +13,11 @@ from medisent.errors import ImageError, ManifestError, OutputError, suggest
 from medisent.io import archives, formats
 from medisent.io.discovery import Found, find_scans
 from medisent.io.names import unique_names
+from medisent.io.objects import as_channels
+from medisent.io.read import read_volume
 from medisent.io.series import Series
 from medisent.io.volume import Volume
+from medisent.tasks.channel_files import Joined, join_channels
 
 
 class Input(NamedTuple):
@@ -22,11 +25,13 @@ class Input(NamedTuple):
 
     Attributes:
         moving: In a pair to register, the scan to deform. `row` is then the fixed one.
+        channels: How many channels the one file of `found` must hold, if several.
     """
 
     row: Row
     found: Found | None = None
     moving: Row | None = None
+    channels: int = 1
 
     @property
     def is_labelled(self) -> bool:
@@ -42,6 +47,12 @@ class Input(NamedTuple):
         """Return the scan's channels."""
         if self.found and (self.found.scan or self.found.problem):
             return [replace(self.found.read(), modality=self.row.modality)]
+        if (
+            self.channels > 1
+            and self.row.image.is_file()
+            and formats.sniff(self.row.image) != "dicom"
+        ):
+            return as_channels(read_volume(self.row.image, series="frames"), self.channels)
         return reader.channels(self.row)
 
 
@@ -114,13 +125,21 @@ def find_inputs(
     rows = read_manifest(manifests, dataset_dir) if manifests else []
     listed = inputs_of_rows(rows, channels, split, loose=loose) if rows else []
     found = [entry for p in paths if p not in manifests for entry in _find(p, series, output_dir)]
+    count = len(channels or [0])
+    scans = join_channels(found, channels, loose=loose) if channels and count > 1 else None
+    scans = [Joined(entry, {}) for entry in found] if scans is None else scans
     taken = [scan.row.case for scan in listed]
-    names = unique_names([(entry.name, entry.path) for entry in found], taken=taken)
+    names = unique_names([(entry.name, entry.path) for entry, _ in scans], taken=taken)
     row = Row("", "", Path(), series=None if series is None or callable(series) else str(series))
-    return listed + [
-        Input(replace(row, subject=name, case=name, image=entry.path), entry)
-        for name, entry in zip(names, found, strict=True)
-    ]
+    for name, (entry, files) in zip(names, scans, strict=True):
+        whole = replace(row, subject=name, case=name, image=entry.path)
+        if not files:
+            listed.append(Input(whole, entry, channels=1 if loose else count))
+            continue
+        first, *extra = (replace(whole, image=path, modality=key) for key, path in files.items())
+        slots = tuple(channels or ()) if loose else ()
+        listed.append(Input(replace(first, extra=tuple(extra), slots=slots), entry))
+    return listed
 
 
 def _find(path: Path, series: Series, output_dir: Path | None) -> list[Found]:

@@ -20,7 +20,8 @@ from medisent.data.class_values import renumbered
 from medisent.data.manifest import Row
 from medisent.engine.devices import choose_device
 from medisent.engine.weights import load_tensors, load_weights, weights_sha256
-from medisent.errors import MedisentError, RunError, SettingsError, suggest, unwrapped
+from medisent.errors import ImageError, MedisentError, RunError, SettingsError, suggest, unwrapped
+from medisent.io.objects import as_channels
 from medisent.io.series import Series
 from medisent.io.volume import Volume
 from medisent.networks.inference import is_out_of_memory
@@ -202,8 +203,18 @@ class Model:
         return given
 
     def channels_of(self, scan: Any, series: Series) -> list[Volume]:
-        """Return a scan, or a list of its channels, as volumes on one grid."""
-        return load_channels(scan, self.series(series))
+        """Return a scan, or a list or a mapping of its channels, as volumes on one grid."""
+        names = self.channels or []
+        if isinstance(scan, Mapping) and not hasattr(scan, "affine"):  # TorchIO's images are dicts
+            given = {str(name).strip().lower(): channel for name, channel in scan.items()}
+            if set(given) != set(names):
+                raise ImageError(
+                    f"This model takes {' and '.join(names or ['one image'])}, but was given the "
+                    f"channels {', '.join(given)}. Name each of its channels, and no other."
+                )
+            scan = [given[name] for name in names]
+        volumes = load_channels(scan, self.series(series), vectors=len(names) > 1)
+        return as_channels(volumes[0], len(names)) if len(names) > len(volumes) == 1 else volumes
 
     def for_modality(self, modality: str | None) -> Self:
         """Return the model for scans of a modality. Most take all modalities alike."""

@@ -31,10 +31,15 @@ from medisent.settings import Listed
 Scan = PathLike | Volume
 
 
-def load_channels(scan: Scan | Sequence[Scan], series: Series = None) -> list[Volume]:
-    """Return a scan, or a list of its channels, as volumes on one grid."""
+def load_channels(
+    scan: Scan | Sequence[Scan], series: Series = None, *, vectors: bool = False
+) -> list[Volume]:
+    """Return a scan, or a list of its channels, as volumes on one grid.
+
+    With `vectors`, the components of a SimpleITK image are channels, and no colours to refuse.
+    """
     listed: Sequence[Any] = scan if isinstance(scan, list | tuple) else [scan]
-    given = [channel for item in listed for channel in _paths_or_volumes(item)]
+    given = [channel for item in listed for channel in _paths_or_volumes(item, vectors)]
     if not given:
         raise ImageError("The list of channels is empty. Give a scan.")
     names: list[object] = []
@@ -46,8 +51,9 @@ def load_channels(scan: Scan | Sequence[Scan], series: Series = None) -> list[Vo
     return align_channels(volumes, names)
 
 
-def _paths_or_volumes(scan: Any) -> Sequence[Any]:
-    return [scan] if isinstance(scan, str | os.PathLike | Volume) else channels_of_object(scan)
+def _paths_or_volumes(scan: Any, vectors: bool) -> Sequence[Any]:
+    is_plain = isinstance(scan, str | os.PathLike | Volume)
+    return [scan] if is_plain else channels_of_object(scan, vectors=vectors)
 
 
 def load_scan(scan: Scan, series: Series = None) -> Volume:

@@ -4,7 +4,7 @@ import itertools
 import logging
 import os
 import pkgutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -103,7 +103,7 @@ class Segmenter(Model):
 
     def segment(
         self,
-        scan: Scan | Sequence[Scan],
+        scan: Scan | Sequence[Scan] | Mapping[str, Scan],
         *,
         series: str | int | None = None,
         modality: str | None = None,
@@ -112,7 +112,8 @@ class Segmenter(Model):
 
         Args:
             scan: A path, a volume, or an image of MONAI, nibabel, SimpleITK or TorchIO. For a model
-                with several `channels`, a list in their order.
+                with several `channels`, a list in their order, a dict by their names, or one
+                image with a vector in each voxel.
             series: Which scan of a DICOM folder, as for `read_volume`. A cardiac model finds
                 the short-axis cine by itself.
             modality: The scan's, such as `ct`, if no DICOM header says. A model with an encoder
@@ -125,7 +126,7 @@ class Segmenter(Model):
 
     def probabilities(
         self,
-        scan: Scan | Sequence[Scan],
+        scan: Scan | Sequence[Scan] | Mapping[str, Scan],
         *,
         series: str | int | None = None,
         modality: str | None = None,
@@ -158,7 +159,8 @@ class Segmenter(Model):
         if len(volumes) != len(self.channels or [0]):
             raise ImageError(
                 f"This model takes {' and '.join(self.channels or ['one image'])}, but was given "
-                f"{len(volumes)}. Give several channels as a list, or as rows of a manifest."
+                f"{len(volumes)}. Give the channels as rows of a manifest, as files that are named "
+                "after them, or in Python as a list or a dict."
             )
         if source.array.min() == source.array.max():
             raise ImageError("The scan is blank: all of its voxels are equal. Export it again.")

@@ -14,6 +14,7 @@ from medisent.data.choices.growth import Machine, choose_growth
 from medisent.data.manifest import Row
 from medisent.data.plan import Plan, make_plan
 from medisent.data.settings import DataSettings
+from medisent.data.stacking import choose_stacking
 from medisent.engine.model_settings import ModelSettings, Widths
 from medisent.errors import SettingsError, suggest
 from medisent.networks.adaptation import AdaptingInferer
@@ -255,13 +256,16 @@ class EncoderSettings(SegmentationSettings):
         return 1 + classes
 
     def plan(self, rows: Sequence[Row], data: DataSettings, seed: int) -> Plan:
-        """Also try another network on a patch, which grows until it fits, unless it was given."""
-        plan = super().plan(rows, data, seed)
+        """Also stack channels, and grow an open patch until another network fits it."""
+        stacking = choose_stacking(rows, data)
+        channels = {"channels": stacking["data.channels"].value} if stacking else {}
+        plan = super().plan(rows, data.model_copy(update=channels), seed)
+        plan = plan._replace(choices=stacking | plan.choices)
         if not self.network:
             return plan
-        channels = self.channels(plan.data), self.encoder_channels(len(plan.data.classes or ()))
+        sizes = self.channels(plan.data), self.encoder_channels(len(plan.data.classes or ()))
         planned, choices = plan.data.patch_size or [], dict(plan.choices)
-        size = fitting_patch(self.network, *channels, planned, may_grow=data.is_open("patch_size"))
+        size = fitting_patch(self.network, *sizes, planned, may_grow=data.is_open("patch_size"))
         if size != planned:
             choices["data.patch_size"] = Choice(
                 size, f"the next above {planned} that fits the network"

@@ -31,25 +31,25 @@ def choose_intensities(facts: Sequence[Facts], data: DataSettings) -> Choices:
     """Return the normalisation, its windows, and the changes of appearance that suit it."""
     kinds = [_kind(facts, channel) for channel in range(len(facts[0].units))]
     with_units = [channel for channel, kind in enumerate(kinds) if kind]
-    alike = len({kind and kind[0] for kind in kinds}) == 1
     normalisation = Choice("percentile", "the scans are not known to be CT or PET")
     if not data.is_open("window"):
         normalisation = Choice("window", "a window was given")
-    elif with_units and alike:
+    elif with_units and len(kinds) == 1:
         normalisation = Choice("window", "{}, by {}: values mean the same in all".format(*kinds[0]))
     used = normalisation.value if data.is_open("normalisation") else data.normalisation
 
     choices, windows = {"data.normalisation": normalisation}, {}
     if used == "window":
-        choices["data.window"] = _window(facts, range(len(kinds)), kinds[0])
+        choices["data.window"] = _window(facts, 0, kinds[0])
+        if data.is_open("window") and data.channels and len(kinds) > 1:
+            windows = {name: _of_channel(facts, c, kinds) for c, name in enumerate(data.channels)}
     elif data.is_open("normalisation") and data.channels:
         # A loose PET learns to stand alone, for which its own percentiles did better.
         for channel in (c for c in with_units if kinds[c][0] == "CT" or not data.loose_channels):
-            having = [scan for scan in facts if scan.units[channel] is not None]
-            windows[data.channels[channel]] = _window(having, [channel], kinds[channel]).value
+            windows[data.channels[channel]] = _of_channel(facts, channel, kinds)
     if windows:
         choices["data.normalisation"] = Choice(used, "for the channels without a window")
-        choices["data.channel_windows"] = Choice(windows, "these channels are CT or PET")
+        choices["data.channel_windows"] = Choice(windows, "each keeps its units, in its own window")
     elif used == "percentile" and data.target and (ct := _ct_among_others(facts)):
         choices["data.channel_windows"] = ct
     keeps_units = used == "window" or windows or (data.channel_windows and data.channels)
@@ -79,12 +79,19 @@ def choose_scaling(facts: Sequence[Facts], data: DataSettings) -> Choices:
     return choices
 
 
+def _of_channel(
+    facts: Sequence[Facts], channel: int, kinds: Sequence[tuple[str, ...]]
+) -> tuple[float, float]:
+    having = [scan for scan in facts if scan.units[channel] is not None]
+    return _window(having, channel, kinds[channel]).value
+
+
 def _ct_among_others(facts: Sequence[Facts]) -> Choice | None:
     """Between air and bone, a CT's percentiles would leave its soft tissue all but flat."""
     if not (scans := [scan for scan in facts if scan.units[0] and scan.units[0].kind == "CT"]):
         return None
     if structures_by_class(scans):
-        window, reason = _window(scans, [0], ("CT",))
+        window, reason = _window(scans, 0, ("CT",))
         return Choice({ANY_CT: window}, f"one modality is CT: {reason}")
     return Choice({ANY_CT: SOFT_TISSUE}, "one modality is CT, and has no labels: soft tissue")
 
@@ -100,15 +107,16 @@ def _kind(facts: Sequence[Facts], channel: int) -> tuple[str, ...]:
     return ()
 
 
-def _window(facts: Sequence[Facts], channels: Sequence[int], kind: tuple[str, ...]) -> Choice:
+def _window(facts: Sequence[Facts], channel: int, kind: tuple[str, ...]) -> Choice:
     """Each class counts alike, however small it is."""
     floor = {"CT": AIR_HU, "PET": 0.0}.get(kind[0] if kind else "", -np.inf)
     pools = [
-        np.concatenate([_telling(structure, channels) for structure in found])
+        np.concatenate([_telling(structure, channel) for structure in found])
         for found in structures_by_class(facts).values()
     ]
     if not pools:
-        low, high = max(min(s.span[0] for s in facts), floor), max(s.span[1] for s in facts)
+        spans = [_span(scan, channel) for scan in facts]
+        low, high = max(min(span[0] for span in spans), floor), max(span[1] for span in spans)
         return Choice((low, high if high > low else low + 1), "the range of the training scans")
     even = [np.percentile(pool.clip(min=floor), np.arange(0.25, 100, 0.5)) for pool in pools]
     low, high = np.percentile(even, PERCENTILES)
@@ -119,7 +127,12 @@ def _window(facts: Sequence[Facts], channels: Sequence[int], kind: tuple[str, ..
     return Choice(window, "the values in and around the labelled structures")
 
 
-def _telling(structure: Structure, channels: Sequence[int]) -> np.ndarray:
+def _span(scan: Facts, channel: int) -> tuple[float, float]:
+    units = scan.units[channel]
+    return scan.span if not channel or units is None else (units.quantiles[0], units.quantiles[-1])
+
+
+def _telling(structure: Structure, channel: int) -> np.ndarray:
     """Return its values, and the middle half of those around it, which leaves stray air out."""
-    around = np.array_split(structure.around[channels], 4, axis=1)[1:3]
-    return np.concatenate([structure.inside[channels], *around], axis=1).ravel()
+    around = np.array_split(structure.around[channel], 4)[1:3]
+    return np.concatenate([structure.inside[channel], *around])

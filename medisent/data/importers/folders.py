@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
+from medisent.data.channel_names import MODALITY, without, words_pattern
 from medisent.data.importers.descriptor import Cells, Descriptor
 from medisent.data.importers.tree import Tree
 from medisent.data.splits import SPLITS
@@ -19,21 +20,23 @@ logger = logging.getLogger(__name__)
 Key = tuple[str, ...]
 IMAGE_FOLDERS = ("images", "image", "imagestr", "imagests", "img", "imgs", "scans")
 WORD = re.compile(r"[^\W\d_]+")
-#: A word of a name that gives a phase, a visit or a modality, with the mark before it.
-OF_A_SCAN = re.compile(
-    r"(?:^|[_. -]|(?<=\d))"
-    r"(?:ed|es|(?:end[_-]?)?(?:dia|sy)stole|4d|sa|la|sax|lax|baseline|follow[_-]?up|pre|post"
+VISIT = (
+    r"ed|es|(?:end[_-]?)?(?:dia|sy)stole|4d|sa|la|sax|lax|baseline|follow[_-]?up|pre|post"
     r"|(?:frame|phase|visit|session|tp|timepoint|run)[_-]?\d+|ses-[a-z0-9]+"
-    r"|t[12](?:w|c|n|f|ce|gd)?|flair|dwi|adc|cine|lge|ct|pet|mri?)"
-    r"(?=$|[_. -])",
-    re.IGNORECASE,
 )
+#: A word of a name that gives a phase or a visit; a modality; and either.
+OF_A_VISIT, OF_A_MODALITY = words_pattern(VISIT), words_pattern(MODALITY)
+OF_A_SCAN = words_pattern(f"{VISIT}|{MODALITY}")
 #: nnU-Net's number of a channel, after a name that has a number of its own.
-CHANNEL = re.compile(r"(?<=\d)_000\d$")
+CHANNEL = re.compile(r"(?<=\d)_000(\d)$")
+SITE = re.compile(r"site|cent(er|re)|hosp|clinic|vendor|scanner|instit|domain", re.IGNORECASE)
 
 
 def folders(tree: Tree, about: Descriptor) -> Iterator[Cells]:
-    """A label has its image's path, but for a labels folder or an ending such as `_gt`."""
+    """A label has its image's path, but for a labels folder or an ending such as `_gt`.
+
+    One that names no modality is the label of all modalities of its scan.
+    """
     images: dict[Key, Path] = {}
     candidates: list[tuple[Key, Path]] = []
     for path in _scans_and_labels(tree):
@@ -43,35 +46,94 @@ def folders(tree: Tree, about: Descriptor) -> Iterator[Cells]:
         else:
             _add(images, key, path)
     in_folder: dict[Key, list[Key]] = defaultdict(list)
+    of_scan: dict[Key, list[Key]] = defaultdict(list)
     for key in images:
         in_folder[key[:-1]].append(key)
+        of_scan[_without(OF_A_MODALITY, key)].append(key)
     labels: dict[Key, Path] = {}
-    for key, path in candidates:
-        _add(labels, *_paired(key, path, images, in_folder))
-    subjects = {key: _subject(key) for key in images}
+    modalities, subjects = {key: _modality(key) for key in images}, {k: _subject(k) for k in images}
+    shared: set[Key] = set()
+    for key, path in sorted(candidates, key=lambda label: label[0] not in images):
+        channels = {} if key in images else _channels(key, of_scan, in_folder)
+        for image, modality in channels.items():
+            if image not in labels:  # its own label comes first
+                labels[image], modalities[image] = path, modality
+                subjects[image] = _subject(key[:-1] if LABEL_NAME.fullmatch(key[-1]) else key)
+                shared |= {image} if len(channels) > 1 else set()
+        if not channels:
+            _add(labels, *_paired(key, path, images, in_folder))
+    named = set(modalities.values()) - {""}
+    if named == {"channel_0"} or (named == {"t1", "t2"} and not shared):  # these may be two visits
+        modalities = dict.fromkeys(images, "")
     if len(set(subjects.values())) == len(images):  # nobody has two scans
         subjects = {key: "_".join(key) for key in images}
+    sites = _sites(subjects)
     for key, image in images.items():
         splits = [SPLITS[folder.lower()] for folder in key[:-1] if folder.lower() in SPLITS]
         phases = [word for word in WORD.findall("_".join(key).upper()) if word in ("ED", "ES")]
+        # Channels are paired within a phase, so each visit needs its own.
+        visit = "_".join(dict.fromkeys(OF_A_VISIT.findall("_".join(key)))) * (key in shared)
         yield {
             "subject": subjects[key],
             "image": str(image),
             "label": str(labels.get(key, "")),
-            "phase": phases[-1] if phases else "",
+            "domain": sites.get(key, ""),
+            "modality": modalities[key],
+            "phase": visit or (phases[-1] if phases else ""),
             "split": splits[0] if splits else "",
         }
 
 
-def _subject(key: tuple[str, ...]) -> str:
+def _without(words: re.Pattern[str], key: Key) -> Key:
+    return tuple(dict.fromkeys(filter(None, (without(words, CHANNEL.sub("", p)) for p in key))))
+
+
+def _subject(key: Key) -> str:
     """Return a scan's folders and name, without the words that tell one person's scans apart.
 
     Example:
         >>> _subject(("p01_ES",)), _subject(("p01", "p01_frame12")), _subject(("a", "p01_T2_0000"))
         ('p01', 'p01', 'a_p01')
     """
-    parts = [OF_A_SCAN.sub("", CHANNEL.sub("", part)).strip("_-. ") for part in key]
-    return "_".join(dict.fromkeys(filter(None, parts))) or "_".join(key)
+    return "_".join(_without(OF_A_SCAN, key) or key)
+
+
+def _modality(key: Key) -> str:
+    """Return the modality in a scan's name, or else in its nearest folder that has one."""
+    if (number := CHANNEL.search(key[-1])) and not OF_A_MODALITY.search(key[-1]):
+        return f"channel_{number[1]}"
+    named = [words for part in key if (words := OF_A_MODALITY.findall(part))]
+    return "_".join(named[-1]).lower() if named else ""
+
+
+def _channels(
+    label: Key, of_scan: dict[Key, list[Key]], in_folder: dict[Key, list[Key]]
+) -> dict[Key, str]:
+    """Return the images that are named as a label but for their modality, with that modality."""
+    is_bare = LABEL_NAME.fullmatch(label[-1])
+    scan = tuple(dict.fromkeys(label[:-1] if is_bare else label))
+    found = {key: _modality(key) for key in of_scan.get(scan, ()) if _modality(key)}
+    for key in (key for key in in_folder[label[:-1]] if is_bare or key[-1].startswith(label[-1])):
+        ending = re.fullmatch(rf"{re.escape(label[-1])}[_. -]([^\W\d_]\w*)", key[-1])
+        word = key[-1] if is_bare and found else ending[1] if ending else ""
+        if word and key not in found and not OF_A_VISIT.search(word):
+            found[key] = word.lower()
+    return found if len(set(found.values())) == len(found) else {}
+
+
+def _sites(subjects: dict[Key, str]) -> dict[Key, str]:
+    """Return each scan's first folder, if those folders hold several subjects, as sites do."""
+    tops: dict[Key, str] = {}
+    people: dict[str, set[str]] = defaultdict(set)
+    for key, subject in subjects.items():
+        folders = [f for f in key[:-1] if f.lower() not in SPLITS and without(OF_A_SCAN, f)]
+        if not folders:
+            return {}
+        tops[key] = folders[0]
+        people[folders[0]].add(subject)
+    are_named = all(SITE.search(folder) for folder in people)
+    are_shared = 2 * sum(len(held) > 1 for held in people.values()) >= len(people)
+    return tops if len(people) > 1 and (are_named or are_shared) else {}
 
 
 def _add(found: dict[Key, Path], key: Key, path: Path) -> None:

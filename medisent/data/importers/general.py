@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from medisent.data.datalist import classes_cell, plain_name, read_datalist, read_json
+from medisent.data.channel_names import nnunet_channels
+from medisent.data.datalist import classes_cell, read_datalist, read_json
 from medisent.data.importers.descriptor import Cells, Descriptor
 from medisent.data.importers.tree import Tree
 from medisent.errors import ManifestError
@@ -57,12 +58,8 @@ def nnunet(tree: Tree, about: Descriptor) -> Iterator[Cells]:
     """Each channel is a file that ends in its number."""
     path = _dataset_json(tree, about)
     content = read_json(path)
-    channels = content.get("channel_names") or content.get("modality")
-    if not (isinstance(channels, dict) and isinstance(content.get("labels"), dict)):
+    if not ((names := nnunet_channels(content)) and isinstance(content.get("labels"), dict)):
         raise ManifestError(f"{path}: needs `channel_names` and `labels`, as nnU-Net writes them.")
-    names = {int(number): plain_name(name) for number, name in channels.items()}
-    if len(set(names.values())) < len(names):  # nnU-Net also names channels by their normalisation
-        names = {number: f"{name}_{number}" for number, name in names.items()}
     classes = about.columns.get("classes") or classes_cell(content["labels"], path)
     for ending, split in about.splits.items():
         folder = path.parent / f"images{ending}"

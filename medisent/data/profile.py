@@ -31,14 +31,15 @@ class Intensities(BaseModel):
     """One input channel, over the training scans.
 
     Attributes:
-        kinds: Their kinds of scan. An empty text stands for scans of unknown kind.
+        kinds: Their kinds of scan. An empty text stands for scans of unknown kind, which were no CT
+            in Hounsfield units. The list is empty if nothing is known.
         units: Their units, likewise. The list is empty if the network's input has no units.
         values: From their lowest to their highest value, but for half a percent at either end.
         level: The range of their typical tissue's value, if the network's input has units.
         quantiles: The range of each inner quantile, on the scale from 0 to 1 of the network.
     """
 
-    kinds: list[str] = [""]
+    kinds: list[str] = []
     units: list[str] = []
     values: Range = (0.0, 1.0)
     level: Range | None = None
@@ -64,7 +65,8 @@ class Intensities(BaseModel):
         """Return what the settings tell of a channel, for a run that has no profile."""
         kind, (low, high) = kind_named(name), data.window
         if data.normalisation != "window":
-            return cls(kinds=["MR" if is_cine and not data.target else kind])
+            kind = kind or "MR" * (is_cine and not data.target)
+            return cls(kinds=[kind] if kind else [])
         # Soft tissue starts below 80 HU, and the window that is planned for a PET starts at 0.
         if kind in ("CT", "") and low != 0 and low < 80 and high > 20:
             return cls(kinds=["CT"], units=[HU], values=data.window)
@@ -74,7 +76,8 @@ class Intensities(BaseModel):
     def contradiction(self, scan: Units, data: DataSettings) -> str:
         """Say how a scan is of another kind, or in other units, than the training scans."""
         trained = " or ".join(filter(None, self.kinds))
-        if scan.kind and "" not in self.kinds and scan.kind not in self.kinds:
+        is_known = trained and "" not in self.kinds and scan.kind and not scan.may_be_mr
+        if is_known and scan.kind not in self.kinds:
             by = scan.known_by.replace("their", "its")
             remedy = " If it is no CT, name its `modality`." * (scan.known_by == BY_VOXELS)
             return f"is {scan.kind}, by {by}, but the model was trained on {trained}.{remedy}"
@@ -115,8 +118,8 @@ class Intensities(BaseModel):
 
     def distance(self, scan: Units, data: DataSettings) -> str:
         """Say how a scan's intensities lie outside the range of the training scans'."""
-        if scan.unit == HU and not {"CT", "PET"} & set(self.kinds) and self.quantiles:
-            return "is a CT in Hounsfield units, as none of the training scans was"
+        if scan.unit == HU and self.kinds and "CT" not in self.kinds:
+            return "looks like a CT in Hounsfield units, as no training scan did"
         if window_of(scan, data) and self.level and self._is_off(scan, UNUSUAL_LEVEL):
             usual = "{:.3g} to {:.3g}".format(*self.level)
             return f"has tissue at about {scan.level:.3g}, where the training scans have {usual}"

@@ -44,6 +44,7 @@ class Units(NamedTuple):
         level: The median of the values that are above their mean: a typical tissue's.
         to_suv: The factor by which a PET's values were converted to SUV, if they were.
         fault: Why a PET could not be converted.
+        may_be_mr: Whether only its voxels suggest CT, and they could be a signed MR's too.
     """
 
     kind: str = ""
@@ -53,6 +54,7 @@ class Units(NamedTuple):
     level: float = 0.0
     to_suv: float = 1.0
     fault: str = ""
+    may_be_mr: bool = False
 
     def __bool__(self) -> bool:
         return bool(self.kind)
@@ -85,12 +87,17 @@ def units_of(volume: Volume, *, suv: bool = False) -> Units:
         unit = "" if kind == "PET" and unit != HU else unit
     if not kind:
         kind, known_by = ("CT", BY_VOXELS) if unit == HU else ("", "")
+    # A CT has nothing but padding below air, and little but soft tissue above it.
+    may_be_mr = known_by == BY_VOXELS and (
+        _share(voxels, voxels.min() + 1, -1100) > 0.01 * _share(voxels, -np.inf, -500)
+        or _share(voxels, -200, 300) < 0.5 * _share(voxels, -500, np.inf)
+    )
     voxels *= factor
     floor = {HU: -500.0, SHIFTED: 524.0}.get(unit, voxels.min())
     body = voxels[voxels > floor] if voxels.max() > floor else voxels
     quantiles = tuple(np.quantile(body, QUANTILES).tolist())
     level = float(np.median(voxels[voxels >= min(voxels.mean(), voxels.max())]))
-    return Units(kind, known_by, unit, quantiles, level, factor, fault)
+    return Units(kind, known_by, unit, quantiles, level, factor, fault, may_be_mr)
 
 
 def kind_named(modality: str) -> str:

@@ -98,12 +98,14 @@ def test_an_mr_model_refuses_ct_but_only_flags_another_sequence_or_spacing(mr_ru
     with pytest.raises(MedisentError, match=r"is CT, by its voxels.*trained on MR"):
         model.segment(Volume(CT, AFFINE))
     scan = as_mr(kidneys(random := np.random.default_rng(99)), random)
+    unfamiliar = ["Unfamiliar intensities"]
     for array, affine, flags in (
         (1e4 * scan + 50, AFFINE, []),
-        ((260 - scan) * BODY, AFFINE, ["Unfamiliar intensities"]),
+        ((260 - scan) * BODY, AFFINE, unfamiliar),
+        (np.where(BODY, random.uniform(-4096, 4096, BODY.shape), -4096), AFFINE, unfamiliar),
         (scan, AFFINE * [3, 3, 1, 1], ["Unfamiliar spacing"]),
     ):
-        assert kinds(model.check_scan([Volume(array, affine, modality="flair")])) == flags
+        assert kinds(model.check_scan([Volume(array, affine)])) == flags
 
 
 def test_an_empty_mask_a_missing_organ_and_a_huge_lesion_are_flagged(ct_run, mr_run, tmp_path):

@@ -14,7 +14,7 @@ from medisent.io import archives, formats
 from medisent.io.discovery import Found, find_scans
 from medisent.io.names import unique_names
 from medisent.io.objects import as_channels
-from medisent.io.read import read_volume
+from medisent.io.read import COLOUR_NAMES, read_volume
 from medisent.io.series import Series
 from medisent.io.volume import Volume
 from medisent.tasks.channel_files import Joined, join_channels
@@ -125,21 +125,27 @@ def find_inputs(
     rows = read_manifest(manifests, dataset_dir) if manifests else []
     listed = inputs_of_rows(rows, channels, split, loose=loose) if rows else []
     found = [entry for p in paths if p not in manifests for entry in _find(p, series, output_dir)]
-    count = len(channels or [0])
-    scans = join_channels(found, channels, loose=loose) if channels and count > 1 else None
-    scans = [Joined(entry, {}) for entry in found] if scans is None else scans
+    scans = [Joined(entry, {}) for entry in found]
+    if channels and len(channels) > 1:
+        scans = join_channels(found, channels, loose=loose)
     taken = [scan.row.case for scan in listed]
     names = unique_names([(entry.name, entry.path) for entry, _ in scans], taken=taken)
     row = Row("", "", Path(), series=None if series is None or callable(series) else str(series))
-    for name, (entry, files) in zip(names, scans, strict=True):
-        whole = replace(row, subject=name, case=name, image=entry.path)
-        if not files:
-            listed.append(Input(whole, entry, channels=1 if loose else count))
-            continue
-        first, *extra = (replace(whole, image=path, modality=key) for key, path in files.items())
-        slots = tuple(channels or ()) if loose else ()
-        listed.append(Input(replace(first, extra=tuple(extra), slots=slots), entry))
+    for name, scan in zip(names, scans, strict=True):
+        whole = replace(row, subject=name, case=name, image=scan.found.path)
+        listed.append(_input_of(scan, whole, channels or [], loose=loose))
     return listed
+
+
+def _input_of(scan: Joined, whole: Row, channels: Sequence[str], *, loose: bool) -> Input:
+    """Give a scan a row for each of its files, or for each colour that the model takes."""
+    rows = [replace(whole, image=path, modality=name) for name, path in scan.files.items()]
+    if not rows and channels and set(channels) <= set(COLOUR_NAMES):
+        rows = [replace(whole, series=name, modality=name) for name in channels]
+    if not rows:
+        return Input(whole, scan.found, channels=1 if loose else len(channels) or 1)
+    slots = tuple(channels) if loose else ()
+    return Input(replace(rows[0], extra=tuple(rows[1:]), slots=slots), scan.found)
 
 
 def _find(path: Path, series: Series, output_dir: Path | None) -> list[Found]:

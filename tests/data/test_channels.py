@@ -6,12 +6,14 @@ import shutil
 import numpy as np
 import pytest
 import SimpleITK as sitk
+from PIL import Image
 
 import medisent
 from medisent import MedisentError, Volume
 from medisent.data.loading import RowReader
 from medisent.data.manifest import read_manifest
 from medisent.tasks.channel_files import rows_of_masks
+from medisent.tasks.inputs import find_inputs
 from tests.bodies import AFFINE, BODY, as_ct, disc, lesion, write_bodies
 from tests.data.test_choices import planned
 from tests.data.test_suv import pet
@@ -108,6 +110,15 @@ def test_a_folders_files_are_joined_by_their_names(stacked, tmp_path, names):
     (scan,) = stacked.find([tmp_path / "in"])
     assert scan.row.case == "x"
     np.testing.assert_array_equal([volume.array for volume in scan.read(RowReader())], [CT, PET])
+
+
+def test_a_pictures_colours_and_a_vector_images_components_are_channels(tmp_path):
+    pixels = np.arange(60, dtype=np.uint8).reshape(4, 5, 3)
+    Image.fromarray(pixels).save(tmp_path / "a.png")
+    sitk.WriteImage(sitk.GetImageFromArray(pixels[None], isVector=True), tmp_path / "b.mha")
+    for name, channels, order in (("a.png", "blue red", [2, 0]), ("b.mha", "x y z", [0, 1, 2])):
+        (scan,) = find_inputs([tmp_path / name], channels.split())
+        assert [volume.array.min() for volume in scan.read(RowReader())] == order
 
 
 def test_segment_takes_such_a_folder_and_its_masks_are_found_for_scoring(stacked, cli, tmp_path):

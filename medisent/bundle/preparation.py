@@ -80,6 +80,7 @@ class Request(NamedTuple):
         Augmentations(plan.data, model.spatial_dims, model.channels(plan.data))
         method = settings.build()
         if self.donor:
+            self.donor.check_units(plan)
             self.donor.give(method, settings.data.classes or [])
         if self.borrows:
             method.load_borrowed()

@@ -10,6 +10,8 @@ from torch import Tensor
 from medisent.bundle import runs
 from medisent.bundle.catalogue import Layer, bundle_names, find_run
 from medisent.bundle.settings import Settings, check_settings, differences
+from medisent.data.plan import Plan
+from medisent.data.profile import Profile
 from medisent.engine.method import Method
 from medisent.engine.weights import load_tensors, load_weights, weights_sha256
 from medisent.errors import RunError
@@ -79,6 +81,23 @@ class Donor(NamedTuple):
             for name, keys in OF_THE_MANIFEST.items()
         }
         return brought | {"training": dict(TRAINING)}, edited
+
+    def check_units(self, plan: Plan) -> None:
+        """Refuse training scans for which a window that came from the donor was not made."""
+        before = self.settings.data
+        profile = runs.read_profile(self.folder) or Profile.implied(before, is_cine=False)
+        for index, trained in enumerate(profile.channels[: len(plan.data.channels or [0])]):
+            old, new = before.of_channel(index), plan.data.of_channel(index)
+            if {old.normalisation, new.normalisation} != {"window"} or old.window != new.window:
+                continue
+            for row in plan.training:
+                units = plan.facts[row.case].units[index]
+                if units is not None and (cause := trained.contradiction(units, new)):
+                    raise RunError(
+                        f"{row.place}: the scan {cause} To fine-tune {self.folder} on such scans "
+                        "all the same, have them scaled anew: --set data.normalisation=null "
+                        "--set data.window=null --set data.channel_windows=null."
+                    )
 
     def fitted(self, settings: Settings) -> Settings:
         """Return the settings with room for its weights and for the new classes."""

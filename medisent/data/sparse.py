@@ -150,7 +150,7 @@ def _drawn_slices(label: Volume) -> tuple[int, np.ndarray]:
     An empty label counts as drawn throughout.
     """
     axes = Orientation.of(label).order[::-1]  # the slice axis wins a tie
-    drawn = {axis: np.moveaxis(label.array, axis, 0).any((1, 2)) for axis in axes}
+    drawn = {axis: np.asarray(np.moveaxis(label.array, axis, 0).any((1, 2))) for axis in axes}
     axis = min(axes, key=lambda axis: drawn[axis].sum())
     return axis, drawn[axis] if drawn[axis].any() else ~drawn[axis]
 

@@ -151,6 +151,15 @@ def test_training_scans_in_other_units_are_named_and_do_not_widen_the_window(
     assert 0 < data.window[0] < 40 < 65 < data.window[1] < 110
 
 
+def test_fine_tuning_refuses_scans_that_do_not_fit_the_inherited_window(ct_run, tmp_path):
+    manifest = write_bodies(tmp_path, lesion, count=2, modality="t2")
+    with pytest.raises(MedisentError, match=r"row 2: the scan is MR.*data\.window=null"):
+        planned(manifest, training__start_from=str(ct_run))
+    anew = {f"data__{key}": "null" for key in ("normalisation", "window", "channel_windows")}
+    data = planned(manifest, training__start_from=str(ct_run), **anew).data
+    assert data.normalisation == "percentile"
+
+
 def test_a_pet_in_becquerels_among_those_in_suv_is_named(tmp_path):
     manifest = write_bodies(tmp_path, lesion, lambda label, _: BODY + 4 * label, modality="pet")
     save(tmp_path / "3.nii", 3000.0 * BODY + 9000 * LABEL, AFFINE)

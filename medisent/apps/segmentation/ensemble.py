@@ -121,7 +121,7 @@ class Ensemble(Segmenter):
         total = torch.zeros(len(names), *shape)
         for vote in votes:
             taken = {name: channel for name, channel in rare.items() if name not in vote}
-            left = (1 - sum(taken.values(), torch.zeros(()))).clamp(min=0)
+            left = (1 - torch.as_tensor(sum(taken.values()))).clamp(min=0)
             for index, name in enumerate(names):
                 total[index] += (
                     taken[name] if name in taken else resize(vote[name].float(), shape) * left

@@ -55,11 +55,11 @@ def folders(tree: Tree, about: Descriptor) -> Iterator[Cells]:
     shared: set[Key] = set()
     for key, path in sorted(candidates, key=lambda label: label[0] not in images):
         channels = {} if key in images else _channels(key, of_scan, in_folder)
-        for image, modality in channels.items():
-            if image not in labels:  # its own label comes first
-                labels[image], modalities[image] = path, modality
-                subjects[image] = _subject(key[:-1] if LABEL_NAME.fullmatch(key[-1]) else key)
-                shared |= {image} if len(channels) > 1 else set()
+        for channel, modality in channels.items():
+            if channel not in labels:  # its own label comes first
+                labels[channel], modalities[channel] = path, modality
+                subjects[channel] = _subject(key[:-1] if LABEL_NAME.fullmatch(key[-1]) else key)
+                shared |= {channel} if len(channels) > 1 else set()
         if not channels:
             _add(labels, *_paired(key, path, images, in_folder))
     named = set(modalities.values()) - {""}

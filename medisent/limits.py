@@ -15,6 +15,8 @@ MAX_ROWS = 200_000
 MAX_TABLE_BYTES = 100_000_000
 MAX_CLASSES = 255
 MAX_RUNS = 5_000
+#: The highest value of a class in a mask. ITK-SNAP and PNG hold no higher one.
+MAX_CLASS_VALUE = 65_535
 
 
 def check_voxels(shape: Sequence[int], source: object) -> None:

@@ -11,6 +11,7 @@ from medisent.data.classes import class_names
 from medisent.data.manifest import Row
 from medisent.data.segment_names import named_segments
 from medisent.errors import SettingsError, suggest
+from medisent.limits import MAX_CLASS_VALUE
 
 
 def choose_values(rows: Sequence[Row], classes: Sequence[str], given: Mapping[str, int]) -> Choice:
@@ -27,7 +28,7 @@ def choose_values(rows: Sequence[Row], classes: Sequence[str], given: Mapping[st
     found: dict[str, dict[int | None, None]] = defaultdict(dict)
     for row in rows:
         for name, value in _values_in_file(row):
-            found[name][value] = None
+            found[name][value if value and value <= MAX_CLASS_VALUE else None] = None
     values, changed = dict(given), []
     for name in sorted(classes, key=lambda name: len(found[name]) > 1):
         if name not in values:
@@ -39,7 +40,8 @@ def choose_values(rows: Sequence[Row], classes: Sequence[str], given: Mapping[st
     numbered = {name: values.get(name) or next(unused) for name in classes}
     if not changed:
         return Choice(numbered, "as in the labels")
-    return Choice(numbered, f"{', '.join(changed)}: no single, distinct value in the labels")
+    why = f"no single, distinct value up to {MAX_CLASS_VALUE:,} in the labels"
+    return Choice(numbered, f"{', '.join(changed)}: {why}")
 
 
 def _values_in_file(row: Row) -> Iterator[tuple[str, int | None]]:

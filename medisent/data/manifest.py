@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,8 @@ class Row:
         place: The file and row number, for messages.
         naming: How the segments that the label names become the values of `classes`.
         sparse: `yes` if the label is drawn on some slices only, `no` if on all, or empty.
+        attributes: The cells of the manifest's further columns, by their names in lower case.
+        headings: The names of the manifest's columns as they were typed.
         person: Equal for all rows of one person, across manifests too.
         extra: With `data.channels`, the rows that give the second and later channels.
         slots: With `data.loose_channels`, all the modalities, of which these rows give some.
@@ -63,6 +65,7 @@ class Row:
     split: str = ""
     sparse: str = ""
     attributes: dict[str, str] = field(default_factory=dict)
+    headings: Mapping[str, str] = field(default_factory=dict)
     person: tuple[int, str] = (0, "")
     extra: tuple["Row", ...] = ()
     slots: tuple[str, ...] = ()
@@ -112,7 +115,8 @@ def inspect_manifest(
             place = f"{path}, row {number}"
             try:
                 row = _row(place, cells, finder)
-                found.append(replace(row, person=(index, name_key(row.subject))))
+                person = index, name_key(row.subject)
+                found.append(replace(row, person=person, headings=table.headings))
             except ManifestError as error:
                 problems.append(f"{place}: {error}")
         rows += _settle_classes(found, problems)

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from medisent.components import Component, is_description
+from medisent.limits import MAX_CLASS_VALUE
 from medisent.settings import Count, Listed, Name, NonNegative, Positive, Section, Share, Text
 
 Pair = Annotated[tuple[float, float], Listed]
@@ -23,7 +24,7 @@ class DataSettings(Section):
     classes: Annotated[list[Text], Listed] | None = Field(
         None, description="Classes to learn, in order. Default: all that the manifest names"
     )
-    class_values: dict[Name, Annotated[int, Field(ge=1, lt=2**32)]] = Field(
+    class_values: dict[Name, Annotated[int, Field(ge=1, le=MAX_CLASS_VALUE)]] = Field(
         {}, description="Each class's value in masks. Default: the one that it has in the labels"
     )
     channels: Annotated[list[Text], Listed] | None = Field(

@@ -35,7 +35,9 @@ def with_split_column(table: Table, path: Path, *, reserved: Collection[str]) ->
         )
     for cells in table.rows.values():
         cells["split"] = cells.pop(found[0])
-    return Table([*(n for n in table.columns if n not in ("split", found[0])), "split"], table.rows)
+    return table._replace(
+        columns=[*(n for n in table.columns if n not in ("split", found[0])), "split"]
+    )
 
 
 def _holds_splits(table: Table, column: str) -> bool:

@@ -17,6 +17,7 @@ from medisent.data.loading import first_channel
 from medisent.data.manifest import Row
 from medisent.data.sparse import known_indices
 from medisent.errors import ManifestError, MedisentWarning
+from medisent.io.segments import Segment
 from medisent.io.volume import Volume
 
 
@@ -62,6 +63,9 @@ def _shared_classes(
 ) -> tuple[ClassValues, ClassValues, list[str]]:
     """Return the label's classes, the prediction's, and the names that they share."""
     classes = row.classes
+    # A segment `node+` of a mask's file is the class `node_plus`, however the row spells that.
+    spelt = {Segment(name).key: name for name in classes}
+    given = {n if n in classes else spelt.get(Segment(n).key, n): v for n, v in given.items()}
     if not classes:  # such a row marks every numbered class, even one absent from its label
         numbered = {n: (int(n[6:]),) for n in given if n.startswith("class_") and n[6:].isdigit()}
         classes = numbered | numbered_classes(label_values(label))

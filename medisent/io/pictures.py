@@ -132,9 +132,16 @@ def _sharpened(array: np.ndarray, path: Path, *, is_lossy: bool) -> np.ndarray:
 
 
 def write_mask(path: Path, mask: Volume) -> None:
-    """Write one slice as a PNG whose palette indices are the mask's values."""
-    picture, content = Image.fromarray(mask.array[:, :, 0].T.astype(np.uint8)), io.BytesIO()
-    picture.putpalette([0, 0, 0, *(part for index in range(255) for part in rgb(index))])
+    """Write one slice as a PNG of the mask's values: palette indices, or past 255 16-bit greys."""
+    values, content = mask.array[:, :, 0].T, io.BytesIO()
+    if max(mask.classes.values(), default=0) > 255:
+        picture = Image.fromarray(values.astype(np.uint16))
+    else:
+        picture, palette = Image.fromarray(values.astype(np.uint8)), np.zeros((256, 3), np.uint8)
+        palette[1:] = [rgb(index) for index in range(255)]
+        for index, value in enumerate(mask.classes.values()):
+            palette[value] = rgb(index)
+        picture.putpalette(palette.tobytes())
     picture.save(content, "PNG")
     write_bytes(path, content.getbuffer())
 

@@ -132,6 +132,7 @@ def _read_nifti(path: Path, *, is_pair: bool) -> Stored:
         classes=read_classes(header),
         flags=tuple(note.get("flags", ())),
         checks=note.get("checks", {}),
+        predicted=tuple(note.get("predicted", ())),
         frame_ms=nifti.frame_ms,
         synthetic=nifti.header["descrip"].item() == SYNTHETIC,
         header=nifti.header,

@@ -6,7 +6,7 @@ import logging
 import re
 import warnings
 import zipfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -33,16 +33,23 @@ FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.,]*(?:[eE][+-]?\d+)? ?%?\Z)")
 
 
 class Table(NamedTuple):
-    """Lower-case column names, and each row's cells by its number as a spreadsheet shows it."""
+    """A table as text.
+
+    Attributes:
+        columns: The column names, in lower case.
+        rows: Each row's cells, by its number as a spreadsheet shows it.
+        headings: The column names as they were typed, by their lower-case forms.
+    """
 
     columns: list[str]
     rows: dict[int, dict[str, str]]
+    headings: Mapping[str, str] = {}
 
 
 def read_table(path: Path, *, required: Collection[str]) -> Table:
     """Read a CSV or XLSX file as text. Its header is the first row with the required columns."""
     lines, header = read_lines(path, required=required)
-    return _table(column_names(lines[header]), enumerate(lines[header + 1 :], header + 2), path)
+    return _table(lines[header], enumerate(lines[header + 1 :], header + 2), path)
 
 
 def table_of(frame: Any, name: Path) -> Table:
@@ -50,7 +57,7 @@ def table_of(frame: Any, name: Path) -> Table:
     frame = frame.reset_index() if any(frame.index.names) else frame
     cells = frame.convert_dtypes().astype("string").fillna("").to_numpy().tolist()
     lines = ([cell.strip() for cell in line] for line in cells)
-    return _table(column_names(map(str, frame.columns)), enumerate(lines), name)
+    return _table(list(map(str, frame.columns)), enumerate(lines), name)
 
 
 def column_names(header: Iterable[str]) -> list[str]:
@@ -167,7 +174,8 @@ def _holds_rows(cell: str, width: int) -> bool:
     return any(line.count(d) >= max(width - 1, 1) for line in cell.split("\n")[1:] for d in ",;\t")
 
 
-def _table(columns: list[str], lines: Iterator[tuple[int, list[str]]], path: Path) -> Table:
+def _table(header: list[str], lines: Iterator[tuple[int, list[str]]], path: Path) -> Table:
+    columns = column_names(header)
     named = [name for name in columns if name]
     if twice := {name for name in named if named.count(name) > 1}:
         raise ManifestError(f"{path}: two columns are called {min(twice)!r}. Rename or remove one.")
@@ -193,7 +201,7 @@ def _table(columns: list[str], lines: Iterator[tuple[int, list[str]]], path: Pat
             raise ManifestError(
                 f"{path}: too many rows, over the limit of {limits.MAX_ROWS:,}. Split the table."
             )
-    return Table(named, rows)
+    return Table(named, rows, dict(zip(columns, header, strict=True)))
 
 
 def inert(cell: Any) -> Any:

@@ -45,6 +45,7 @@ class Volume:
         checks: The numbers behind some flags: `expected_dice`, `style_distance`, `restyled_dice`
             and `removed_ml`. `uncalibrated` is 1 if the expected Dice has no calibration.
         doubts: For a mask fresh from a model, one for each frame. `save` does not keep them.
+        predicted: Internal: a hash of each frame as the model made it, which tells a later edit.
         frame: The frame of a 4D scan, from 0, that this 3D volume belongs to, if that is known.
         frame_ms: The time from one frame to the next, if that is known.
         modality: What the manifest or the user calls the scan, such as `ct` or `flair`.
@@ -58,6 +59,7 @@ class Volume:
     flags: tuple[str, ...] = field(default=(), kw_only=True)
     checks: dict[str, float] = field(default_factory=dict, kw_only=True)
     doubts: tuple[Doubt, ...] = field(default=(), kw_only=True, repr=False)
+    predicted: tuple[str, ...] = field(default=(), kw_only=True, repr=False)
     frame: int | None = field(default=None, kw_only=True)
     frame_ms: float | None = field(default=None, kw_only=True)
     modality: str = field(default="", kw_only=True)
@@ -151,6 +153,7 @@ def save_volume(volume: Volume, path: Path, *, overwrite: bool, **note: Any) -> 
     refuse_existing(path, overwrite=overwrite)
     array = volume.array.astype(np.float32) if volume.array.dtype == np.float16 else volume.array
     extras = {"classes": volume.classes, "flags": volume.flags, "checks": volume.checks}
+    extras["predicted"] = volume.predicted
     write_nifti(
         path,
         array,
@@ -175,6 +178,13 @@ def voxel_digest(volume: Volume) -> str:
     for plane in volume.array.T:
         digest.update(np.ascontiguousarray(plane, dtype=np.float32).data)
     return digest.hexdigest()
+
+
+def frame_digests(mask: Volume) -> list[str]:
+    """Return a hash of each frame of a mask, whatever type its file gave the values."""
+    kind = np.min_scalar_type(max(mask.classes.values(), default=0))
+    frames = (mask.at(frame).array.astype(kind, copy=False) for frame in range(mask.frames))
+    return [hashlib.sha1(frame.tobytes("F")).hexdigest()[:16] for frame in frames]
 
 
 def voxel_ml(volume: Volume) -> float:

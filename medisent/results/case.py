@@ -65,9 +65,9 @@ class Case:
     @cached_property
     def original(self) -> Sequence[Volume]:
         """The scan as its source gives it. Empty if the source has moved or changed."""
-        if self.given:
-            return self.given
         record, found = self.home.record, []
+        if self.given or not all(source.path for source in record.sources):
+            return self.given
         with suppress(MedisentError):
             for source in record.sources:
                 whole = read_volume(self.home.folder.resolve() / source.path, series=source.series)

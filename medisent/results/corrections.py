@@ -12,10 +12,10 @@ from medisent.data.classes import label_values
 from medisent.errors import ImageError
 from medisent.io.labels import read_label, segments_of
 from medisent.io.segments import Segment
-from medisent.io.volume import Volume
+from medisent.io.volume import Volume, frame_digests
 from medisent.results.exports import ENDINGS, PNG
 from medisent.results.files import CaseFiles
-from medisent.results.record import Record, frame_digests
+from medisent.results.record import Record
 
 #: An editor may save the whole mask under the case's name with any of these.
 WHOLE_ENDINGS = (".nii.gz", ".nii", ".nrrd", ".mha", ".mhd")

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from medisent.io.atomic import write_text
 from medisent.io.colours import colour_tables
-from medisent.io.volume import Volume
+from medisent.io.volume import Volume, frame_digests
 from medisent.results.files import CaseFiles
-from medisent.results.record import Record, frame_digests
+from medisent.results.record import Record
 
 SEG, RTSTRUCT, SEG_NRRD, PNG = ENDINGS = "seg.dcm", "rtstruct.dcm", "seg.nrrd", "seg.png"
 #: The formats that refer to the scan's DICOM images.

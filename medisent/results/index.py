@@ -33,7 +33,8 @@ def index_page(records: Collection[Record], failed: Sequence[Attempt]) -> str:
     rows = [
         _row(r, titles, is_drawn=n < MOST_THUMBNAILS) for n, r in enumerate(measured[:MOST_ROWS])
     ]
-    header = ["", "Case", "Flags", "Expected Dice", "Corrected", *titles]
+    caveat = " (not calibrated)" * any(record.measured.is_uncalibrated for record in measured)
+    header = ["", "Case", "Flags", f"Expected Dice{caveat}", "Corrected", *titles]
     values = {"headline": headline, "notices": notices, "header": header, "rows": rows}
     return fill(INDEX, __package__, title="Results", **values)
 

@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from medisent.data.loading import first_channel, is_absent
 from medisent.errors import OutputError
-from medisent.io.volume import Volume, save_volume
+from medisent.io.volume import Volume, frame_digests, save_volume
 from medisent.results.analysis import Analysis, finite
 from medisent.results.corrections import editable_files
 from medisent.results.files import CaseFiles
@@ -18,7 +19,6 @@ from medisent.results.record import (
     Prediction,
     Record,
     Source,
-    frame_digests,
     series_of,
     source_at,
 )
@@ -54,6 +54,7 @@ class Intake(NamedTuple):
         digests: A hash of each channel's voxels.
         origin: A hash of the scan, the model and its settings.
         model: The model's name.
+        channel_names: The model's, if it takes several channels.
     """
 
     results: ResultsFolder
@@ -62,6 +63,7 @@ class Intake(NamedTuple):
     digests: list[str]
     origin: str
     model: str
+    channel_names: Sequence[str] = ()
 
     def find(self) -> Record | None:
         """Return the scan's case, if the folder has one.
@@ -126,7 +128,8 @@ class Intake(NamedTuple):
         if record.prediction.origin == self.origin and record.app != analysis.APP:
             record.earlier_apps = sorted({*record.earlier_apps, record.app} - {""})
             record.app = analysis.APP
-        given = {key: getattr(row, key) for key in DESCRIBING} | row.attributes
+        given = {key: getattr(row, key) for key in DESCRIBING}
+        given |= {row.headings.get(name, name): text for name, text in row.attributes.items()}
         given = given if row.place else {"modality": row.modality} if row.modality else {}
         kept = {
             h: t for h, t in record.attributes.items() if column_id(h) not in map(column_id, given)
@@ -159,6 +162,8 @@ class Intake(NamedTuple):
         row = self.scan.row
         rows = {each.modality: each for each in (row, *row.extra)}
         chosen = [rows.get(slot) for slot in row.slots] if row.slots else [row, *row.extra]
+        if len(chosen) < len(self.channels):  # one file holds all channels
+            chosen = [replace(row, modality=name) for name in self.channel_names]
         sources = []
         for each, channel in zip(chosen, self.channels, strict=False):
             if each is None or is_absent(channel):

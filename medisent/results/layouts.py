@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 CASE_ID, EXPECTED_DICE, REMOVED_ML = "case_id", "expected_dice", "removed_ml"
+#: Whether the expected Dice was calibrated on validation scans.
+CALIBRATED = "calibrated"
 
 
 class Layout(NamedTuple):
@@ -22,7 +24,8 @@ VOLUMES = Layout(
     "volumes.csv",
     (
         "case", "subject", "frame", "class", "volume_ml", "voxels", "pieces", EXPECTED_DICE,
-        "model", "corrected", "flags", "mean_intensity", "sd_intensity", REMOVED_ML, CASE_ID,
+        "model", "corrected", "flags", "mean_intensity", "sd_intensity", REMOVED_ML, CALIBRATED,
+        CASE_ID,
     ),
     keys=("frame", "class"),
 )  # fmt: skip

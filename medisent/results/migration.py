@@ -20,7 +20,7 @@ from medisent.errors import MedisentError
 from medisent.io.labels import read_label
 from medisent.io.nifti import read_note
 from medisent.io.read import read_volume
-from medisent.io.volume import PICTURE, Doubt, Volume, voxel_digest
+from medisent.io.volume import PICTURE, Doubt, Volume, frame_digests, voxel_digest
 from medisent.progress import track
 from medisent.reports.page import is_page
 from medisent.results import exports
@@ -33,7 +33,6 @@ from medisent.results.record import (
     Prediction,
     Record,
     WrittenFile,
-    frame_digests,
 )
 from medisent.results.sheet import CaseFinder, is_respelt, number_in, read_sheet
 from medisent.results.tables import take_user_cells

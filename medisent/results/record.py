@@ -83,6 +83,7 @@ class Measurement(BaseModel):
     is_corrected: bool = False
     flags: list[str] = []
     expected_dice: float | None = None
+    is_uncalibrated: bool = False
     rows: dict[str, list[Cells]] = {}
     phases: dict[str, int] = {}
     figures: dict[str, float] = {}
@@ -202,13 +203,6 @@ def case_id(*parts: object) -> str:
 def digest(*parts: object) -> str:
     """Return a hash of plain values."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
-
-
-def frame_digests(mask: Volume) -> list[str]:
-    """Return a hash of each frame of a mask, whatever type its file gave the values."""
-    kind = np.min_scalar_type(max(mask.classes.values(), default=0))
-    frames = (mask.at(frame).array.astype(kind, copy=False) for frame in range(mask.frames))
-    return [hashlib.sha1(frame.tobytes("F")).hexdigest()[:16] for frame in frames]
 
 
 def series_of(scan: Volume) -> str | None:

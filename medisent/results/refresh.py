@@ -13,7 +13,7 @@ from medisent.results.case import Case, load_case, state_of
 from medisent.results.files import CaseFiles
 from medisent.results.folder import ResultsFolder
 from medisent.results.index import flag_kinds
-from medisent.results.layouts import EXPECTED_DICE, REMOVED_ML, VOLUMES
+from medisent.results.layouts import CALIBRATED, EXPECTED_DICE, REMOVED_ML, VOLUMES
 from medisent.results.record import AS_MEASURED, Cells, Measurement, Record, digest
 from medisent.results.volumes import volume_rows, voxel_counts
 
@@ -83,6 +83,8 @@ def _measurement(case: Case, findings: Findings) -> Measurement:
     common |= {
         name: round(checks[name], 3) for name in (EXPECTED_DICE, REMOVED_ML) if name in checks
     }
+    if EXPECTED_DICE in checks:
+        common[CALIBRATED] = "no" if "uncalibrated" in checks else "yes"
     first_frame = volumes[: len(case.mask.classes)]
     brief = common | {"flags": " | ".join(flag_kinds(findings.flags))}  # for a cine's later rows
     rows = {VOLUMES.file: [r | (common if r in first_frame else brief) for r in volumes]}
@@ -93,6 +95,7 @@ def _measurement(case: Case, findings: Findings) -> Measurement:
         is_corrected=bool(case.corrected),
         flags=findings.flags,
         expected_dice=checks.get(EXPECTED_DICE),
+        is_uncalibrated="uncalibrated" in checks,
         rows=rows,
         phases=findings.phases,
         figures=sizes if findings.figures is None else findings.figures,

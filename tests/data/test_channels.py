@@ -136,6 +136,20 @@ def test_segment_takes_such_a_folder_and_its_masks_are_found_for_scoring(stacked
     assert (row.case, row.modality) == ("x_ct", "pet")
 
 
+def test_a_corrected_mask_of_a_vector_image_becomes_the_label_of_its_channels(
+    stacked, cli, tmp_path
+):
+    vector = sitk.Compose(*(Volume(array, AFFINE).to_sitk() for array in (CT, PET)))
+    sitk.WriteImage(vector, tmp_path / "x.mha")
+    out, run = tmp_path / "out", stacked.review.folder
+    assert cli("segment", tmp_path / "x.mha", "-o", out, "--model", run)[0] == 0
+    save(out / "x.nii.gz", LABEL, AFFINE)
+    assert cli("manifest", "results", out, "-o", tmp_path / "m.csv")[0] == 0
+    (scan,) = stacked.find([tmp_path / "m.csv"], split="train")
+    np.testing.assert_array_equal([volume.array for volume in scan.read(RowReader())], [CT, PET])
+    assert scan.row.label == out / "x.nii.gz"
+
+
 def imported(cli, folder, *names):
     for name in names:
         save(folder / f"set/{name}.nii", LABEL, AFFINE)

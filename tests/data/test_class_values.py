@@ -4,10 +4,12 @@ import json
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import medisent
 from medisent import MedisentError, Volume
 from medisent.data.classes import classes_text, parse_cell, parse_classes
+from medisent.io.pictures import read_mask, write_mask
 from tests import label_files as files
 from tests.bodies import AFFINE, as_mr, kidneys, write_bodies
 from tests.data.test_choices import planned
@@ -42,10 +44,19 @@ def test_a_mask_has_the_labels_values_with_gaps_and_over_255(tmp_path):
     assert metadata["network_data_format"]["outputs"]["pred"]["channel_def"]["600"] == "right"
 
 
+@pytest.mark.parametrize("value", [200, 600])
+def test_a_pictures_mask_has_the_values_too(tmp_path, value):
+    array = np.array([[0, 3], [value, 0], [3, 3]], np.uint16)[..., None]
+    write_mask(tmp_path / "a.png", Volume(array, AFFINE, classes={"a": value, "b": 3}))
+    np.testing.assert_array_equal(Image.open(tmp_path / "a.png"), array[..., 0].T)
+    np.testing.assert_array_equal(read_mask(tmp_path / "a.png").array, array)
+
+
 @pytest.mark.parametrize(
     ("cells", "given", "values"),
     [
         (["a=5 b=3"], {"data__classes": "a"}, {"a": 5}),
+        (["a=16711680 b=3"], {}, {"a": 1, "b": 3}),
         (["a=1 b=2", "a=3 b=2"], {}, {"a": 1, "b": 2}),
         (["a=2+7 b=4", "a=4 b=2"], {}, {"a": 2, "b": 4}),
         (["a=1 c=2", "b=1 c=2"], {}, {"a": 1, "c": 2, "b": 3}),

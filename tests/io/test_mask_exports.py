@@ -22,7 +22,7 @@ from medisent.io.dicom.seg_write import series_segs
 from medisent.io.slicer import write_seg_nrrd
 from tests import label_files as files
 from tests.dicom_files import export, images
-from tests.helpers import assert_same_in_world, oblique, seeds
+from tests.helpers import assert_same_in_world, blob, oblique, seeds
 from tests.label_files import SCAN, TRUTH
 
 CLASSES = {"lv": 1, "myo": 2, "côté": 3}
@@ -103,6 +103,17 @@ def test_a_drawn_mask_is_manual_and_lv_is_a_ventricle_only_in_a_heart(tmp_path, 
     segment = pydicom.dcmread(path).SegmentSequence[0]
     assert segment.SegmentAlgorithmType == "MANUAL"
     assert segment.SegmentedPropertyTypeCodeSequence[0].CodeMeaning == meaning
+
+
+def test_a_models_mask_is_automatic_until_its_voxels_change(model, tmp_path):
+    scan = read_volume(export(tmp_path / "scan", images(blob(1)[0], files.AFFINE)))
+    mask = read_label(model.segment(scan).save(tmp_path / "mask.nii"), like=scan)
+    for kind, shown in (
+        ("AUTOMATIC", mask),
+        ("SEMIAUTOMATIC", replace(mask, array=np.roll(mask.array, 1, 0))),
+    ):
+        seg = pydicom.dcmread(write_seg(shown, tmp_path / f"{kind}.dcm"))
+        assert seg.SegmentSequence[0].SegmentAlgorithmType == kind
 
 
 def test_an_absent_class_has_no_contour_sequence(tmp_path):

@@ -224,3 +224,12 @@ def test_corrections_become_labels_and_test_subjects_stay_out_of_training(
     medisent.train(
         run, manifest, tmp_path / "tuned", overrides={"training.steps": TINY["training.steps"]}
     )
+
+
+def test_a_manifests_headings_stay_as_typed_and_no_calibration_is_said(segment, tmp_path):
+    row = {"Subject": "a", "Image": scan_at(tmp_path / "a.nii", 1), "HbA1c (%)": "6.1"}
+    segment(write_rows(tmp_path / "m.csv", [row]))
+    found = read_rows(tmp_path / "out/volumes.csv")[0]
+    assert (found["subject"], found["HbA1c (%)"], found["calibrated"]) == ("a", "6.1", "no")
+    assert "no calibration" in (tmp_path / "out/a.html").read_text()
+    assert "not calibrated" in (tmp_path / "out/index.html").read_text()

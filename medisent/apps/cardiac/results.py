@@ -18,14 +18,14 @@ from medisent.io.volume import Volume
 from medisent.reports.viewer import Viewer
 from medisent.results.analysis import Analysis, Findings, Relation
 from medisent.results.case import Case
-from medisent.results.layouts import CASE_ID, VOLUMES, Layout
+from medisent.results.layouts import CALIBRATED, CASE_ID, VOLUMES, Layout
 from medisent.results.record import Cells, Record
 
 MEASURES = Layout(
     "measures.csv",
     (
         "case", "subject", "series", "model", "corrected", *NUMBERS, "flags", "slices_to_check",
-        "phases_set", "papillary", "series_notes", CASE_ID,
+        "phases_set", "papillary", "series_notes", CALIBRATED, CASE_ID,
     ),
 )  # fmt: skip
 #: The measures in the index, and their headings.

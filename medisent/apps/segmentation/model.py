@@ -26,7 +26,7 @@ from medisent.data.units import units_of
 from medisent.errors import ImageError, SettingsError
 from medisent.io.objects import as_frames
 from medisent.io.series import Series
-from medisent.io.volume import Doubt, Volume, voxel_ml
+from medisent.io.volume import Doubt, Volume, frame_digests, voxel_ml
 from medisent.networks.inference import Inferer, LogitsInferer, placed
 from medisent.progress import track
 from medisent.tasks.model import Model, Transform
@@ -178,6 +178,7 @@ class Segmenter(Model):
         array = array if source.array.ndim == 4 else array[..., 0]
         checks = {REMOVED: removed_ml} if removed_ml else {}
         mask = replace(source, array=array, classes=dict(self.classes), flags=(), checks=checks)
+        mask = replace(mask, predicted=tuple(frame_digests(mask)))
         if not self.options.flags:
             return mask
         checks |= {EXPECTED: mean_dice(doubts)} | self._calibration_check()

@@ -27,7 +27,7 @@ from medisent.io.dicom.privacy import silenced
 from medisent.io.dicom.references import by_series, item, reference, source_images, study_fields
 from medisent.io.dicom.stack import Stack
 from medisent.io.geometry import LPS_TO_RAS
-from medisent.io.volume import PathLike, Volume
+from medisent.io.volume import PathLike, Volume, frame_digests
 
 _ANATOMY = Code("91723000", "SCT", "Anatomical Structure")
 _ALTERED = Code("49755003", "SCT", "Morphologically Abnormal Structure")
@@ -108,7 +108,9 @@ def series_segs(
 
 
 def _algorithm_of(mask: Volume) -> Algorithm:
-    return "AUTOMATIC" if mask.checks or mask.doubts else "MANUAL"
+    if not mask.predicted:
+        return "AUTOMATIC" if mask.checks else "MANUAL"
+    return "AUTOMATIC" if frame_digests(mask)[0] in mask.predicted else "SEMIAUTOMATIC"
 
 
 def _write(

@@ -82,9 +82,9 @@ def test_the_real_cine_gives_a_seg_for_each_phase(shared, run, cli, tmp_path):
         "model.window=256",
     )
     assert cli("segment", cine, "-o", tmp_path, "--model", run, *options)[0] == 0
-    mask = read_volume(tmp_path / "sunnybrook-dicom.nii.gz")
+    mask = read_volume(tmp_path / "SCD0000301_cine.nii.gz")
     assert len(list(tmp_path.glob("*.seg.dcm"))) == 20
-    label = read_label(tmp_path / "sunnybrook-dicom.frame07.seg.dcm", like=image)
+    label = read_label(tmp_path / "SCD0000301_cine.frame07.seg.dcm", like=image)
     assert label.frame == 7
     assert label.array.any()
     np.testing.assert_array_equal(label.array, mask.array[..., 7])

@@ -10,7 +10,7 @@ from medisent.data.profile import OTHER_UNITS
 from medisent.data.survey import Facts
 from medisent.data.units import HU, SHIFTED, TISSUE, Units
 
-#: Scans of unknown kind are taken to be CT if this share of their modality's scans is.
+#: Scans of unknown kind are taken to be CT, or PET, if this share of their modality's scans is.
 MOST = 0.8
 
 Scans = Sequence[tuple[Row, Row, Units]]
@@ -40,16 +40,20 @@ def _among_ct(scans: Scans) -> tuple[Scans, str]:
     in_hu, shifted = units.count(HU), units.count(SHIFTED)
     if not in_hu:
         return [], ""
-    usual, alike = (HU, (HU, TISSUE)) if in_hu >= shifted else (SHIFTED, (SHIFTED,))
     are_all_ct = in_hu + shifted >= MOST * len(scans)
-    odd = [s for s in scans if s[2].unit not in alike and (are_all_ct or s[2] or s[2].unit)]
-    return odd, usual
+    return [
+        s for s in scans if s[2].unit not in (HU, TISSUE) and (are_all_ct or s[2] or s[2].unit)
+    ], HU
 
 
 def _among_pet(scans: Scans) -> tuple[Scans, str]:
-    scans = [s for s in scans if s[2].kind == "PET" and s[2].level > 0 and not s[2].fault]
+    kinds = [scan[2].kind for scan in scans]
+    alike = ("PET", "") if kinds.count("PET") >= MOST * len(scans) else ("PET",)
+    scans = [s for s in scans if s[2].kind in alike and s[2].level > 0 and not s[2].fault]
     if not scans:
         return [], ""
     middle = sorted((scan[2] for scan in scans), key=lambda u: u.level)[(len(scans) - 1) // 2]
     odd = [s for s in scans if abs(np.log(s[2].level / middle.level)) > np.log(OTHER_UNITS)]
-    return odd, middle.unit or f"units that give {middle.described}"
+    return [
+        (*s[:2], s[2]._replace(unit="")) for s in odd
+    ], f"units that give {middle._replace(unit='').described}"

@@ -87,6 +87,15 @@ def gaps_of(indices: np.ndarray) -> Iterator[Gaps]:
                 yield Gaps(index, axis, box[axis].start + np.flatnonzero(slices.any((1, 2))))
 
 
+def skipping_classes(indices: np.ndarray, images: Sequence[np.ndarray]) -> set[int]:
+    """Return the classes that are on every few slices, unless an image shows them to end there."""
+    return {
+        gap.value
+        for gap in gaps_of(indices)
+        if False not in {_goes_on(gap, indices, image) for image in images}
+    }
+
+
 def _has_gaps(slices: np.ndarray) -> bool:
     areas = slices.sum((1, 2))
     drawn = np.flatnonzero(areas)

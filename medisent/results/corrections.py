@@ -8,14 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from medisent.data.classes import label_values
 from medisent.errors import ImageError
-from medisent.io.labels import read_label, segments_of
-from medisent.io.segments import Segment
 from medisent.io.volume import Volume, frame_digests
-from medisent.results.exports import ENDINGS, PNG
+from medisent.results.exports import ENDINGS, read_export
 from medisent.results.files import CaseFiles
-from medisent.results.record import Record
+from medisent.results.stale_saves import opened_as
 
 #: An editor may save the whole mask under the case's name with any of these.
 WHOLE_ENDINGS = (".nii.gz", ".nii", ".nrrd", ".mha", ".mhd")
@@ -62,9 +59,10 @@ def current_mask(files: CaseFiles) -> CurrentMask:
     for name in editable_files(files):
         if name != record.mask_file and not files.is_persons(name):
             continue
-        stored, listed = _read(files.folder / name, record), record.files.get(name)
+        stored, listed = read_export(files.folder / name, record), record.files.get(name)
         if listed and listed.frame is not None and stored.frames == 1:
-            bases = {listed.frame: listed.shows}
+            versions_of_file = record.replaced.get(name, [])
+            bases = dict([opened_as(files.folder / name, stored.array, listed, versions_of_file)])
         elif stored.frames == len(predicted):
             bases, whole = dict(enumerate(predicted)), whole or stored
         else:
@@ -89,25 +87,6 @@ def current_mask(files: CaseFiles) -> CurrentMask:
         array[(..., frame)[: array.ndim - 2]] = version.array
     corrected = {n: version.file for n, version in latest.items() if version.digest != predicted[n]}
     return CurrentMask(replace(whole, array=array), corrected)
-
-
-def _read(path: Path, record: Record) -> Volume:
-    is_named = path.name.lower().endswith(ENDINGS) and not path.name.lower().endswith(PNG)
-    if is_named:
-        known = {Segment(name).key for name in record.classes}
-        if unknown := [segment.name for segment in segments_of(path) if segment.key not in known]:
-            raise ImageError(
-                f"{path}: has the segment {unknown[0]!r}, which is none of the classes "
-                f"{', '.join(record.classes)}. Rename it to one of those, or remove it."
-            )
-    stored = read_label(path, like=record.grid, values=record.classes if is_named else None)
-    if strays := set(label_values(stored.array)) - set(record.classes.values()):
-        raise ImageError(
-            f"{path}: has the value {min(strays)}, which is none of {record.classes}. Paint it "
-            "over with one of those values."
-        )
-    array = stored.array.astype(np.min_scalar_type(max(record.classes.values())), copy=False)
-    return replace(record.grid, array=array, classes=record.classes)
 
 
 def _latest(edits: list[_Version], folder: Path) -> _Version:

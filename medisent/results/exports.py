@@ -1,15 +1,23 @@
 """The files for viewers and editors that go beside a mask."""
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from medisent.data.classes import label_values
+from medisent.errors import ImageError
 from medisent.io.atomic import write_text
 from medisent.io.colours import colour_tables
+from medisent.io.labels import read_label, segments_of
+from medisent.io.segments import Segment
 from medisent.io.volume import Volume, frame_digests
 from medisent.results.files import CaseFiles
 from medisent.results.record import Record
+from medisent.results.stale_saves import with_version
 
 SEG, RTSTRUCT, SEG_NRRD, PNG = ENDINGS = "seg.dcm", "rtstruct.dcm", "seg.nrrd", "seg.png"
 #: The formats that refer to the scan's DICOM images.
@@ -68,6 +76,11 @@ def renew_exports(
         if file.frame is not None and (
             name not in wanted or (file.frame, file.shows) != (n := wanted[name].frame, digests[n])
         ):
+            if name in wanted and files.has(name) and not files.is_persons(name):
+                with suppress(ImageError):  # a DICOM file cannot be read without its scan
+                    old, new = read_export(files.folder / name, record), mask.at(wanted[name].frame)
+                    earlier = record.replaced.get(name, [])
+                    record.replaced[name] = with_version(earlier, file, old.array, new.array)
             remove_export(files, name)
     for name, export in wanted.items():
         if files.has(name) or ((files.folder / name).exists() and export.ending == SEG_NRRD):
@@ -93,6 +106,26 @@ def renew_exports(
                 with files.writing(f"{export.file(record.name, BY_SERIES)}/{part}") as path:
                     write(path)
     return lacking
+
+
+def read_export(path: Path, record: Record) -> Volume:
+    """Read a case's mask or one of its exports, and refuse a class that the case lacks."""
+    is_named = path.name.lower().endswith(ENDINGS) and not path.name.lower().endswith(PNG)
+    if is_named:
+        known = {Segment(name).key for name in record.classes}
+        if unknown := [segment.name for segment in segments_of(path) if segment.key not in known]:
+            raise ImageError(
+                f"{path}: has the segment {unknown[0]!r}, which is none of the classes "
+                f"{', '.join(record.classes)}. Rename it to one of those, or remove it."
+            )
+    stored = read_label(path, like=record.grid, values=record.classes if is_named else None)
+    if strays := set(label_values(stored.array)) - set(record.classes.values()):
+        raise ImageError(
+            f"{path}: has the value {min(strays)}, which is none of {record.classes}. Paint it "
+            "over with one of those values."
+        )
+    array = stored.array.astype(np.min_scalar_type(max(record.classes.values())), copy=False)
+    return replace(record.grid, array=array, classes=record.classes)
 
 
 def remove_export(files: CaseFiles, name: str) -> None:

@@ -4,9 +4,11 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from medisent.data.loading import first_channel, is_absent
+from medisent.data.settings import DataSettings
+from medisent.data.units import is_dicom_pet, suv_scale
 from medisent.errors import OutputError
 from medisent.io.volume import Volume, frame_digests, save_volume
 from medisent.results.analysis import Analysis, finite
@@ -54,7 +56,7 @@ class Intake(NamedTuple):
         digests: A hash of each channel's voxels.
         origin: A hash of the scan, the model and its settings.
         model: The model's name.
-        channel_names: The model's, if it takes several channels.
+        data: How the model prepares a scan.
     """
 
     results: ResultsFolder
@@ -63,7 +65,7 @@ class Intake(NamedTuple):
     digests: list[str]
     origin: str
     model: str
-    channel_names: Sequence[str] = ()
+    data: DataSettings
 
     def find(self) -> Record | None:
         """Return the scan's case, if the folder has one.
@@ -115,7 +117,7 @@ class Intake(NamedTuple):
             record = earlier.model_copy(deep=True)
         record.scan, record.sources = self.digests, self._sources()
         if mask is not None:
-            record.classes, record.exports = mask.classes, {}
+            record.classes, record.exports, record.replaced = mask.classes, {}, {}
             record.prediction = Prediction(
                 model=self.model,
                 origin=self.origin,
@@ -163,17 +165,20 @@ class Intake(NamedTuple):
         rows = {each.modality: each for each in (row, *row.extra)}
         chosen = [rows.get(slot) for slot in row.slots] if row.slots else [row, *row.extra]
         if len(chosen) < len(self.channels):  # one file holds all channels
-            chosen = [replace(row, modality=name) for name in self.channel_names]
+            chosen = [replace(row, modality=name) for name in self.data.channels or ()]
         sources = []
-        for each, channel in zip(chosen, self.channels, strict=False):
+        for index, (each, channel) in enumerate(zip(chosen, self.channels, strict=False)):
             if each is None or is_absent(channel):
                 sources.append(Source(path=""))
                 continue
             series = series_of(channel) if channel is first_channel(self.channels) else None
-            about = {
+            about: dict[str, Any] = {
                 "series": series or each.series,
                 "frame": each.frame,
                 "modality": each.modality,
             }
+            if is_dicom_pet(channel):
+                has_window = self.data.of_channel(index).normalisation == "window"
+                about["to_suv"] = suv_scale(channel) if self.data.suv and has_window else 1.0
             sources.append(source_at(each.image, self.results.path, **about))
         return sources

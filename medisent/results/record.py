@@ -24,12 +24,17 @@ Cells = dict[str, str | int | float | None]
 
 
 class Source(BaseModel):
-    """Where one channel of a scan was read. `path` is relative to the results folder."""
+    """Where one channel of a scan was read. `path` is relative to the results folder.
+
+    Attributes:
+        to_suv: The factor that the model took a PET from DICOM to SUV with. The copy lacks it.
+    """
 
     path: str
     series: str | None = None
     frame: int | None = None
     modality: str = ""
+    to_suv: float | None = None
 
 
 class Prediction(BaseModel):
@@ -49,6 +54,20 @@ class Prediction(BaseModel):
     checks: dict[str, float] = {}
     doubts: list[Doubt] = []
     voxels: dict[str, list[int]] = {}
+
+
+class Replaced(BaseModel):
+    """An export that was renewed. An editor may still have it open, and save it later.
+
+    Attributes:
+        shows: A hash of the frame as the file had it.
+        differences: For some voxels that the next version changed: the flat index, the value in
+            this version, and the value in the next.
+    """
+
+    frame: int
+    shows: str
+    differences: list[tuple[int, int, int]]
 
 
 class WrittenFile(BaseModel):
@@ -108,8 +127,10 @@ class Record(BaseModel):
         details: What that app keeps of the case.
         exports: For each file ending that was asked for, the choices of `--phases`.
         files: By their paths below the folder.
+        replaced: The earlier versions of each export, from the first.
         ignored: Files named like corrections that were there before the case was.
         user_cells: What a person typed: by table, row and column heading.
+        erased_cells: The row, the heading and the text of each such cell that was later emptied.
     """
 
     format_version: int = FORMAT_VERSION
@@ -132,8 +153,10 @@ class Record(BaseModel):
     details: dict[str, Any] = {}
     exports: dict[str, list[str]] = {}
     files: dict[str, WrittenFile] = {}
+    replaced: dict[str, list[Replaced]] = {}
     ignored: list[str] = []
     user_cells: dict[str, dict[str, dict[str, str]]] = {}
+    erased_cells: list[tuple[str, str, str]] = []
     measured: Measurement = Measurement()
 
     @classmethod

@@ -15,7 +15,7 @@ from medisent.results.folder import ResultsFolder
 from medisent.results.index import flag_kinds
 from medisent.results.layouts import CALIBRATED, EXPECTED_DICE, REMOVED_ML, VOLUMES
 from medisent.results.record import AS_MEASURED, Cells, Measurement, Record, digest
-from medisent.results.volumes import volume_rows, voxel_counts
+from medisent.results.volumes import sparse_flags, volume_rows, voxel_counts
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +52,7 @@ def refresh_case(
             if case.prediction and not (case.corrected or case.prediction.voxels):
                 case.prediction.voxels = voxel_counts(case.mask)
             findings = analysis.findings(case, *_related(results, relation or Relation()))
+            findings.flags += sparse_flags(case)
         except MedisentError as error:
             record.measured = _refused(before, str(error)).model_copy(update=states)
             for name in [n for n in record.files if n.endswith((".dcm", ".html"))]:

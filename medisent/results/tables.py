@@ -3,6 +3,7 @@
 The user's order of rows and columns stays, and so do rows that belong to no case.
 """
 
+import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,6 +12,8 @@ from medisent.io.tables import write_csv
 from medisent.results.layouts import CASE_ID, Layout
 from medisent.results.record import Cells, Record
 from medisent.results.sheet import REPEAT, CaseFinder, Sheet, column_id, is_respelt
+
+logger = logging.getLogger(__name__)
 
 #: In `case_id`: the row is from a mask that is gone, and must not pass to a newcomer of its name.
 NO_CASE = "none"
@@ -51,10 +54,22 @@ def take_user_cells(
             absent = {h: t for h, t in before.get(key, {}).items() if column_id(h) not in shown}
             renamed = {text for h, text in cells.items() if h not in before.get(key, {})}
             after[key] = {h: text for h, text in absent.items() if text not in renamed} | cells
+            _keep_erased(record, key, before.get(key, {}), after[key])
         if (after := {key: cells for key, cells in after.items() if cells}) != before:
             record.user_cells = record.user_cells | {layout.file: after}
             changed.append(record)
     return changed
+
+
+def _keep_erased(record: Record, row: str, before: dict[str, str], after: dict[str, str]) -> None:
+    """A cell may be empty only because someone saved an older copy of the table over it."""
+    for heading, text in before.items():
+        if column_id(heading) not in _by_id(after) and text not in after.values():
+            record.erased_cells = [*record.erased_cells, (row.replace(REPEAT, " "), heading, text)]
+            logger.warning(
+                "%s: the cell under %r is now empty. Its text, %r, is kept in records/%s.json.",
+                record.name, heading, text, record.name,
+            )  # fmt: skip
 
 
 def write_table(
@@ -97,7 +112,9 @@ def _owners(sheet: Sheet, records: Mapping[str, Record]) -> Iterator[Record | No
         if row.get(CASE_ID):
             yield by_id.get(row[CASE_ID])
         else:
-            yield records.get(finder.find(row.get("case", "")) or "")
+            record = records.get(finder.find(row.get("case", "")) or "")
+            is_added = record and row.get("class") and not row.get("model")
+            yield None if is_added and record and row["class"] not in record.classes else record
 
 
 def _row_key(row: Mapping[str, object], layout: Layout) -> str:

@@ -4,6 +4,7 @@ import itertools
 import logging
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from medisent.data.classes import classes_text
@@ -15,9 +16,11 @@ from medisent.errors import ManifestError
 from medisent.io.atomic import refuse_existing
 from medisent.io.names import name_key
 from medisent.io.tables import write_csv
+from medisent.io.volume import Volume
 from medisent.progress import track
 from medisent.results.case import Case, load_case
 from medisent.results.cohort import layouts_of
+from medisent.results.files import CaseFiles
 from medisent.results.folder import ResultsFolder
 from medisent.results.intake import DESCRIBING
 from medisent.results.record import Source
@@ -97,7 +100,7 @@ def _rows(case: Case) -> Iterator[Cells]:
             row["case"] = record.name + f"_frame{frame:02d}" * of_cine
             shown = frame if of_cine else source.frame
             row["frame"] = "" if shown is None else str(shown)
-            row["label"] = os.path.abspath(folder / file) if file and not index else ""
+            row["label"] = os.path.abspath(folder / file) if file else ""
             row["classes"] = classes if row["label"] else ""
             if len(sources) > 1:  # channels are paired by their subject and phase
                 row |= {
@@ -123,9 +126,20 @@ def _sources(case: Case) -> list[Source]:
             f"{folder} does not know where the scan of {record.name} is. Run `medisent segment` on "
             "that scan into this folder again, which keeps its mask, and then repeat this command."
         )
-    modalities = [source.modality for source in record.sources] or [""]
+    sources = record.sources or [Source(path="")]
     return [
-        Source(path=os.path.abspath(folder / record.image_file(index)), modality=modalities[index])
+        _copy(case.home, index, channel, sources[index])
         for index, channel in enumerate(case.channels)
         if not is_absent(channel)
     ]
+
+
+def _copy(files: CaseFiles, index: int, channel: Volume, source: Source) -> Source:
+    """A PET's copy has no headers to convert it by, so it gets a twin in the model's units."""
+    path = files.folder / files.record.image_file(index)
+    if source.to_suv not in (None, 1):
+        path = path.with_name(path.name.replace(".nii.gz", "_suv.nii.gz"))
+        if not path.exists():
+            replace(channel, array=(channel.array * source.to_suv).astype("f4")).save(path)
+    modality = source.modality or "pet" * (source.to_suv is not None)
+    return Source(path=os.path.abspath(path), modality=modality)

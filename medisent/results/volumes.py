@@ -3,7 +3,8 @@
 import numpy as np
 from scipy import ndimage
 
-from medisent.data.loading import first_channel
+from medisent.data.loading import first_channel, is_absent
+from medisent.data.sparse import skipping_classes
 from medisent.io.volume import PICTURE, Volume, voxel_ml
 from medisent.metrics.lesions import pieces
 from medisent.results.case import Case
@@ -34,6 +35,20 @@ def volume_rows(case: Case) -> list[Cells]:
                 row["sd_intensity"] = _rounded(values.std(), 4)
             rows.append(row)
     return rows
+
+
+def sparse_flags(case: Case) -> list[str]:
+    """Flag a mask that a person drew on every few slices, whose volume is then too small."""
+    mask, skipping = case.mask, set[int]()
+    for frame in case.corrected if case.prediction else range(mask.frames == 1):
+        images = [each.at(frame).array for each in case.channels if not is_absent(each)]
+        skipping |= skipping_classes(mask.at(frame).array, images)
+    if not (names := [name for name, value in mask.classes.items() if value in skipping]):
+        return []
+    return [
+        f"Skipped slices: {' and '.join(names)} is drawn on every few slices only, and its volume "
+        "leaves out the slices between. Fill those in."
+    ]
 
 
 def voxel_counts(mask: Volume) -> dict[str, list[int]]:

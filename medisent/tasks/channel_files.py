@@ -87,6 +87,7 @@ def _joined(
             f"{path}: the model also needs this scan's {lacking[0]!r} channel. Put it beside this "
             f"file, as {name}_{lacking[0]}.nii.gz, or list the channels in a manifest."
         )
+    name = formats.stem(path) if loose and len(present) == 1 and name != path.parent.name else name
     return Joined(Found(name, path, problem=problem), {each: files[each][0] for each in present})
 
 

@@ -65,7 +65,11 @@ def test_such_a_run_resumes_loads_tunes_and_exports(blobs, tmp_path, bundle):
     assert model.segment(ODD_SCAN).array.shape == (37, 21, 3)
 
     rows = [row | {"classes": "disc=2 myo=1 absent=3"} for row in read_rows(blobs)]
-    still = {"training.steps": 1, "training.learning_rate": 1e-9, "training.muon_rate": 1e-9}
+    still = {"data.classes": "disc,myo,absent"} | {
+        "training.steps": 1,
+        "training.learning_rate": 1e-9,
+        "training.muon_rate": 1e-9,
+    }
     with pytest.warns(medisent.MedisentWarning, match="absent"):
         tuned = medisent.train(
             run, write_rows(tmp_path / "m.csv", rows), tmp_path / "t", None, still

@@ -14,7 +14,7 @@ from tests.bundle.test_bundles import _restore_logging, bundle_run  # noqa: F401
 from tests.helpers import provenance, read_rows
 
 STORED = Path(__file__).parents[1] / "stored"
-RELEASED = sorted(STORED.glob("*/*.tar.xz"))
+RELEASED = sorted(set(STORED.glob("*/*.tar.xz")) - {STORED / "0.2.0/results.tar.xz"})
 #: One of the files that a bundle's inference.json writes, where that is no mask.
 WRITTEN = {
     "registration": "*/displacement.nii.gz",

@@ -29,7 +29,8 @@ def agreement(a, b, name):
 @pytest.mark.parametrize("tied", [False, True])
 def test_each_class_keeps_what_it_learnt(run, blobs, tmp_path, classes, names, tied):
     manifest, read = relabelled(blobs, tmp_path, classes), {"model.read_tied": tied}
-    tuned = medisent.train(run, manifest, tmp_path / "run", overrides=STILL | read)
+    order = {"data.classes": names}
+    tuned = medisent.train(run, manifest, tmp_path / "run", overrides=STILL | read | order)
     before, after = (medisent.load(folder, overrides=read).segment(SCAN) for folder in (run, tuned))
     assert list(after.classes) == names
     # A dropped class has no output in the segmentor, so its neighbours share it until retrained.

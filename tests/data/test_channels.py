@@ -148,6 +148,7 @@ def test_a_corrected_mask_of_a_vector_image_becomes_the_label_of_its_channels(
     (scan,) = stacked.find([tmp_path / "m.csv"], split="train")
     np.testing.assert_array_equal([volume.array for volume in scan.read(RowReader())], [CT, PET])
     assert scan.row.label == out / "x.nii.gz"
+    assert planned(tmp_path / "m.csv").data.channels == ["ct", "pet"]
 
 
 def imported(cli, folder, *names):

@@ -181,7 +181,7 @@ def test_an_lv_is_a_heart_only_where_the_data_show_one(tmp_path, blobs, cli):
     brains = write_bodies(tmp_path, kidneys, classes="rv=1 lv=2", modality="t1", count=2)
     run = medisent.train("unet", brains, tmp_path / "run", overrides=TINY)
     assert cli("segment", tmp_path / "0.nii", "--model", run, "-o", tmp_path / "out")[0] == 0
-    assert [path.name for path in (tmp_path / "out").glob("[!cv]*")] == ["0.nii.gz"]
+    assert [path.name for path in (tmp_path / "out").glob("*.csv")] == ["volumes.csv"]
     with pytest.raises(MedisentError, match="needs a class called lv"):
         planned(write_bodies(tmp_path, lesion, count=2), model__cardiac=True)
 

@@ -85,8 +85,15 @@ def test_a_ct_is_taken_clipped_or_cropped_and_a_dicom_mr_only_on_request(ct_run,
 
 
 def test_a_manifests_modality_fails_its_own_case_only(ct_run, cli, tmp_path):
-    scan = save(tmp_path / "scan.nii", CT, AFFINE)
-    rows = [{"subject": m, "case": m, "image": scan, "modality": m} for m in ("ct", "pet")]
+    rows = [
+        {
+            "subject": m,
+            "case": m,
+            "image": save(tmp_path / f"{n}.nii", CT + n, AFFINE),
+            "modality": m,
+        }
+        for n, m in enumerate(("ct", "pet"))
+    ]
     manifest = write_rows(tmp_path / "m.csv", rows)
     code, text = cli("segment", manifest, "-o", tmp_path / "out", "--model", ct_run)
     assert (code, "is PET" in text) == (1, True)
@@ -137,7 +144,7 @@ def test_what_an_edited_postprocessing_removes_is_counted(ct_run, tmp_path):
     assert mask.checks["removed_ml"] == pytest.approx(second.sum() * 0.072)
 
 
-@pytest.mark.parametrize(("modality", "count"), [("ct", 1), ("", 1), ("", 3)])
+@pytest.mark.parametrize(("modality", "count"), [("ct", 1), ("", 1), ("", 3), ("", 4)])
 def test_training_scans_in_other_units_are_named_and_do_not_widen_the_window(
     tmp_path, modality, count
 ):
@@ -149,6 +156,14 @@ def test_training_scans_in_other_units_are_named_and_do_not_widen_the_window(
     with pytest.warns(MedisentWarning, match=r"\.nii has HU \+ 1024.*Hounsfield"):
         data = planned(manifest).data
     assert 0 < data.window[0] < 40 < 65 < data.window[1] < 110
+
+
+def test_crops_with_no_air_do_not_take_the_window_from_a_ct_model(tmp_path):
+    rows = read_rows(manifest := write_bodies(tmp_path, lesion, as_ct, modality=""))
+    for row in rows[:3]:
+        array = medisent.read_volume(row["image"]).array
+        save(tmp_path / row["image"], np.where(array < -500, 30 + array % 7, array), AFFINE)
+    assert planned(manifest).data.normalisation == "window"
 
 
 def test_fine_tuning_refuses_scans_that_do_not_fit_the_inherited_window(ct_run, tmp_path):

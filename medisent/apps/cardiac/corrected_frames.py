@@ -67,7 +67,7 @@ def frames_after_correction(
     rv = lv
     if lv and RV in curves:
         rv = _phases(curves[RV], before[RV], find_rv_phases(before), changed(RV), lv) or lv
-    flags = [*_unmeasured(edited, lv, rv), *_misplaced(around[LV], lv, edited)]
+    flags = [*unmeasured(edited, lv, rv), *_misplaced(around[LV], lv, edited)]
     return MeasuredFrames(lv, rv, flags)
 
 
@@ -97,11 +97,13 @@ def _phases(
     return (found[0], found[1]) if now[found[0]] > now[found[1]] > 0 else None
 
 
-def _unmeasured(edited: list[int], lv: Phases | None, rv: Phases | None) -> list[str]:
-    if not lv or set(edited) & {*lv, *(rv or ())}:
+def unmeasured(edited: Collection[int], lv: Phases | None, rv: Phases | None) -> list[str]:
+    """Flag edits that change no ejection fraction, while ED or ES is still the model's own."""
+    idle = sorted(set(edited) - {*(lv or ()), *(rv or ())})
+    if not lv or not idle or set(lv) <= set(edited):
         return []
     return [
-        f"Unmeasured correction: the edits in {listed(edited, 'frame')} change no ejection "
+        f"Unmeasured correction: the edits in {listed(idle, 'frame')} change no ejection "
         f"fraction, since ED is frame {lv[0]} and ES is frame {lv[1]}. Correct those frames, or "
         "choose others with `medisent measure --ed --es`."
     ]

@@ -8,7 +8,11 @@ from pydantic import BaseModel
 
 from medisent.apps.cardiac import body
 from medisent.apps.cardiac.checks import CHECKS, shape_flags
-from medisent.apps.cardiac.corrected_frames import MeasuredFrames, frames_after_correction
+from medisent.apps.cardiac.corrected_frames import (
+    MeasuredFrames,
+    frames_after_correction,
+    unmeasured,
+)
 from medisent.apps.cardiac.coverage import OF_THE_EXAM, Signs, end_signs
 from medisent.apps.cardiac.cycle import peak_rates
 from medisent.apps.cardiac.intervals import (
@@ -135,8 +139,8 @@ def measure_heart(
         counted = with_papillary_muscles(mask, image)
     curves = volume_curves(counted)
     chosen = MeasuredFrames(find_phases(curves), find_rv_phases(curves))
-    if details.phases:
-        chosen = MeasuredFrames(details.phases, details.phases)
+    if by_hand := details.phases:
+        chosen = MeasuredFrames(by_hand, by_hand, unmeasured(corrected, by_hand, by_hand))
     elif corrected and prediction and mask.frames > 1:
         chosen = frames_after_correction(curves, voxel_counts(mask), prediction.voxels, corrected)
     is_predicted, has_flags = (

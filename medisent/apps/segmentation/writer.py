@@ -88,7 +88,7 @@ class MaskWriter(Writer):
         digests = list(map(voxel_digest, channels))
         parts = model.fingerprint, channels[0].affine.tolist(), digests
         origin = hashlib.sha256(repr(parts).encode()).hexdigest()
-        about = self.model.name, self.model.channels or ()
+        about = self.model.name, self.model.settings.data
         intake = Intake(self.results, scan, channels, digests, origin, *about)
         record, mask, soft = intake.find(), None, list[SoftMask]()
         if record and self._is_repeat(scan, record):

@@ -10,7 +10,7 @@ from medisent.data.choices import Choice, Choices
 from medisent.data.settings import ANY_CT, SOFT_TISSUE, DataSettings
 from medisent.data.structures import Structure
 from medisent.data.survey import Facts, structures_by_class
-from medisent.data.units import AIR_HU, BY_HEADERS, HIGHEST_SUV
+from medisent.data.units import AIR_HU, BY_HEADERS, HIGHEST_SUV, TISSUE
 
 MR_ARTEFACTS = {"bias_field": 0.02, "ghosting": 0.005, "motion": 0.005, "spike": 0.002}
 #: For each setting of the augmentation: its value for scans with units, and for those without.
@@ -98,11 +98,13 @@ def _ct_among_others(facts: Sequence[Facts]) -> Choice | None:
 
 def _kind(facts: Sequence[Facts], channel: int) -> tuple[str, ...]:
     """Return `CT` or `PET` and how that is known, or nothing."""
-    units = [scan.units[channel] for scan in facts if scan.units[channel] is not None]
+    units = [found for scan in facts if (found := scan.units[channel]) is not None]
     for kind in ("CT", "PET"):
         sources = Counter(unit.known_by for unit in units if unit and unit.kind == kind)
         denied = any(unit and unit.kind != kind for unit in units)
-        if sources and sources.total() >= MOST * len(units) and not denied:
+        # A crop with no air does not show that it is a CT, but agrees with the scans that do.
+        crops = sum(not unit and unit.unit == TISSUE for unit in units) * (kind == "CT")
+        if sources and sources.total() + crops >= MOST * len(units) and not denied:
             return kind, sources.most_common(1)[0][0]
     return ()
 

@@ -96,7 +96,7 @@ def test_the_ready_study_has_a_floor_and_ranks_seeds(growing, tmp_path):
     assert (found.failures, found.summary["method"].tolist()) == ({}, ["causal", "PCA", "ICA"])
     assert found.summary["seeds"].tolist() == [2, 1, 1]
     assert 0 < found.summary["udr"][0] < 1
-    summary = read_rows(tmp_path / "runs/causal/official/labelled1.0/seed1/test/summary.csv")
+    summary = read_rows(tmp_path / "jobs/causal/official/labelled1.0/seed1/test/summary.csv")
     assert float(summary[0]["mig"]) == pytest.approx(found.scores.query("seed == 1")["mig"].item())
     assert "0 to do" in medisent.studies.study.dry_run("vae", growing, tmp_path, given, None)
     with pytest.raises(MedisentError, match="its own study"):

@@ -83,8 +83,8 @@ def test_any_model_gives_volumes_and_keeps_earlier_rows_and_notes(in_3d, cli, tm
     second = save(tmp_path / "b.nii", IMAGE + 1, SCAN.affine)
     cli("segment", first, "-o", out, "--model", in_3d)
     rows = read_rows(table := out / "volumes.csv")
-    mask = read_volume(out / f"{rows[0]['case'].lstrip(chr(39))}.nii.gz").array
-    volumes = [(mask == value).sum() * 1.1 * 1.3 * 6 / 1000 for value in (1, 2)]
+    mask = read_volume(out / f"{rows[0]['case'].lstrip(chr(39))}.nii.gz")
+    volumes = [(mask.array == mask.classes[r["class"]]).sum() * 1.1 * 1.3 * 6 / 1000 for r in rows]
     assert [float(row["volume_ml"]) for row in rows] == pytest.approx(volumes, abs=1e-3)
     assert min(volumes) > 0
     pd.read_csv(table).assign(note="seen").to_csv(table, sep=";", decimal=",", index=False)

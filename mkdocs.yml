@@ -25,6 +25,7 @@ nav:
       - tutorials/correct.md
       - tutorials/study.md
       - tutorials/own-loop.md
+      - tutorials/edit-a-bundle.md
       - tutorials/own-network.md
       - tutorials/acdc.md
   - How-to guides:

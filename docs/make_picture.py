@@ -9,7 +9,7 @@ from matplotlib.colors import ListedColormap
 
 import medisent
 from medisent.apps.segmentation.sdnet.report import MUTED
-from medisent.data.phantom import VENDORS, cine_phantom
+from medisent.data.phantoms.heart import VENDORS, cine_phantom
 from medisent.io.colours import colour
 from medisent.reports.drawing import outline, panels, show
 

@@ -3,9 +3,12 @@
 import json
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
-from medisent.bundle.catalogue import bundle_names, find_bundle
-from medisent.bundle.settings import check_settings
+from medisent.catalogue import shorthands
+from medisent.catalogue.bundles import bundle_names, find_bundle
+from medisent.catalogue.settings import check_settings
+from medisent.data import augmentation
 from medisent.settings import Section
 
 PAGE = Path(__file__).parent / "reference/settings.md"
@@ -16,6 +19,25 @@ INTRODUCTION = """\
 [Training](../how-to/training.md#settings-and-recipes) says how to change them. A default of `null`
 is [planned from the data](../concepts/plan.md), and the run's configs hold the result.
 """
+AUGMENTATION = """
+## Augmentation
+
+These settings of `data` stand for the entries of `train::augmentation`, whose classes are in
+`medisent.data.augmentation`. The defaults are `unet`'s, and each bundle's `train.json` has its own.
+
+| Setting | Default | In the config | Meaning |
+|---|---|---|---|
+"""
+OPTIMIZER = """
+## Optimizer and loss
+
+These settings of `training` stand for the entries `optimizer`, `lr_scheduler` and `loss`. Muon
+trains the wide convolutions, and AdamW the rest. `decay` warms the rate up, holds it until 30% of
+the run, and then lets it fall to 0. The default loss is Dice loss plus cross-entropy.
+
+| Setting | Default | Meaning |
+|---|---|---|
+"""
 
 
 def table(title: str, section: Section, skip: Collection[str] = ()) -> str:
@@ -25,11 +47,34 @@ def table(title: str, section: Section, skip: Collection[str] = ()) -> str:
         shown = f"`{json.dumps(values[name])}`"
         if name in ("weights", "ramped"):
             shown = "by bundle: see its page"
-        elif name == "dct_bands":
-            shown = "0, 1, and 32 to 63"
         if name not in skip:
             lines.append(f"| `{name}` | {shown} | {field.description} |\n")
     return f"\n## {title}\n\n| Setting | Default | Meaning |\n|---|---|---|\n{''.join(lines)}"
+
+
+def augmentation_table(parts: dict[str, Any]) -> str:
+    """Return the settings of `data` that stand for entries of `train::augmentation`."""
+    lines = []
+    for name, (kind, argument) in shorthands.ARGUMENTS.items():
+        field = getattr(augmentation, kind).model_fields[argument]
+        value = shorthands.value_of(parts, name)
+        shown = "off" if value is None else "planned" if isinstance(value, str) else f"`{value}`"
+        shown = "0, 1, and 32 to 63" if name == "dct_bands" else shown
+        lines.append(f"| `{name}` | {shown} | `{kind}`'s `{argument}` | {field.description} |\n")
+    for name, field in shorthands.DataShorthands.model_fields.items():
+        shown = "planned" if name == "artefacts" else "none"
+        lines.append(f"| `{name}` | {shown} | Whole entries | {field.description} |\n")
+    return AUGMENTATION + "".join(lines)
+
+
+def optimizer_table(parts: dict[str, Any]) -> str:
+    """Return the settings of `training` that stand for the optimizer, its schedule and the loss."""
+    defaults = {"optimizer": "muon", "schedule": "decay", "loss": parts["loss"]["_target_"]}
+    lines = []
+    for name, field in shorthands.TrainingShorthands.model_fields.items():
+        default = defaults.get(name) or parts["optimizer"][shorthands.RATES.get(name, name)]
+        lines.append(f"| `{name}` | `{default}` | {field.description} |\n")
+    return OPTIMIZER + "".join(lines)
 
 
 def page() -> str:
@@ -57,7 +102,9 @@ def page() -> str:
         INTRODUCTION
         + table("`model`", unet.model)
         + table("`data`", unet.data)
+        + augmentation_table(unet.parts)
         + table("`training`", unet.training)
+        + optimizer_table(unet.parts)
         + "".join(map(of_bundle, sorted(bundles, key=lambda name: name != "sdnet")))
     )
 

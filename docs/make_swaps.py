@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from medisent.data.phantom import VENDORS, cine_phantom
-from medisent.data.regions import in_style, style_of
+from medisent.data.augmentation.regions import in_style, style_of
+from medisent.data.phantoms.heart import VENDORS, cine_phantom
 from medisent.reports.drawing import panels, show
 
 

@@ -18,14 +18,14 @@ if TYPE_CHECKING:
     from medisent.apps.registration.direct import register
     from medisent.apps.segmentation.sdnet.arithmetic import mix
     from medisent.evaluation.explain import explain
+    from medisent.inference.export import export
+    from medisent.inference.loading import load
     from medisent.io.dicom.seg_write import write_seg
     from medisent.io.labels import read_label
     from medisent.io.objects import as_volume
     from medisent.io.read import read_volume
     from medisent.io.volume import Volume
     from medisent.studies.study import study
-    from medisent.tasks.export import export
-    from medisent.tasks.loading import load
     from medisent.training import train
 
 # onnxruntime and MLflow report their use to their makers, unless told so before they are imported.
@@ -64,8 +64,8 @@ _HOMES = {
     "as_volume": "io.objects",
     "evaluate": "api",
     "explain": "evaluation.explain",
-    "export": "tasks.export",
-    "load": "tasks.loading",
+    "export": "inference.export",
+    "load": "inference.loading",
     "measure": "apps.cardiac.measures",
     "mix": "apps.segmentation.sdnet.arithmetic",
     "read_label": "io.labels",
@@ -78,7 +78,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("losses", "metrics", "networks", "transforms"):
+    if name in ("bundle", "losses", "metrics", "networks", "transforms"):
         return import_module(f"medisent.{name}")
     if name in _HOMES:
         return getattr(import_module(f"medisent.{_HOMES[name]}"), name)

@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from medisent.apps.cardiac.evaluation import CardiacAgreement
-from medisent.data.manifest import Manifests, read_manifest
+from medisent.data.manifests.manifest import Manifests, read_manifest
 from medisent.engine.ranks import ALONE, join
 from medisent.errors import MedisentError, MedisentWarning
 from medisent.evaluation.masks import MaskFolder
 from medisent.evaluation.request import Evaluation, EvaluationRequest, evaluate_model
 from medisent.evaluation.scoring import score_masks
+from medisent.inference.inputs import inputs_of_rows, of_modality
 from medisent.io.volume import PathLike
-from medisent.tasks.inputs import inputs_of_rows, of_modality
 
 if TYPE_CHECKING:
-    from medisent.tasks.model import Model
+    from medisent.inference.model import Model
 
 
 def evaluate(
@@ -89,7 +89,7 @@ def evaluate(
         )
     else:
         from medisent.evaluation.unseen import unseen  # a folder of masks needs no torch
-        from medisent.tasks.loading import loaded
+        from medisent.inference.loading import loaded
 
         model = loaded(model, device, trust=trust)
         inputs, notices = unseen(model.inputs(rows, split, modality), model.cohorts, split)

@@ -1,8 +1,14 @@
 """The errors and warnings that medisent raises on purpose."""
 
 import difflib
-from collections.abc import Iterable
+import functools
+import sys
+from collections.abc import Callable, Iterable
 from importlib.util import find_spec
+from typing import ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 class MedisentError(ValueError):
@@ -48,6 +54,28 @@ def unwrapped(error: BaseException) -> BaseException:
     while cause is not None and not isinstance(cause, MedisentError):
         cause = cause.__cause__
     return cause or error
+
+
+def is_monai_command() -> bool:
+    """Return whether this process is `python -m monai.bundle`."""
+    spec = getattr(sys.modules["__main__"], "__spec__", None)
+    return spec is not None and spec.name == "monai.bundle.__main__"
+
+
+def as_one_message(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Under `python -m monai.bundle`, end with one message in place of MONAI's tracebacks."""
+
+    @functools.wraps(function)
+    def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        try:
+            return function(*args, **kwargs)
+        except MedisentError as error:
+            if not is_monai_command():
+                raise
+            sys.stderr.write(f"Error: {error}\n")
+            raise SystemExit(2) from None
+
+    return guarded
 
 
 def suggest(name: object, choices: Iterable[str]) -> str:

@@ -1,7 +1,7 @@
 """The base of the `model`, `data` and `training` sections, and the types of their values."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -9,11 +9,14 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    ValidationError,
     ValidationInfo,
     field_validator,
     model_serializer,
     model_validator,
 )
+
+from medisent.errors import SettingsError, suggest
 
 #: What a config would take for syntax, and the full-width signs that stand in for it.
 SYNTAX, STAND_INS = "$@%#", "\uff04\uff20\uff05\uff03"
@@ -70,8 +73,7 @@ NULLS = ("null", "none", "~", "")
 class Section(BaseModel):
     """Validated settings. Values may arrive as text, as they do from a command line."""
 
-    #: Settings that are `null` until a plan chooses them. Their defaults stand in meanwhile, and
-    #: hold for stored runs that lack them.
+    #: Settings that are `null` until a plan chooses them. Their defaults stand in meanwhile.
     PLANNED: ClassVar[tuple[str, ...]] = ()
 
     model_config = ConfigDict(
@@ -84,12 +86,12 @@ class Section(BaseModel):
         # A flag typed without its value arrives as True, which would pass for the number 1.
         if value is True and "bool" not in str(cls.model_fields[info.field_name or ""].annotation):
             raise ValueError("give it a value")
-        return None if _is_null(value) else value
+        return None if is_null(value) else value
 
     @model_validator(mode="before")
     @classmethod
     def _leave_open(cls, values: Any) -> Any:
-        return {k: v for k, v in values.items() if not (k in cls.PLANNED and _is_null(v))}
+        return {k: v for k, v in values.items() if not (k in cls.PLANNED and is_null(v))}
 
     @model_serializer(mode="wrap")
     def _open_as_null(self, dump: Any) -> Any:
@@ -123,7 +125,8 @@ class Section(BaseModel):
         return list(map(chosen, value)) if choices and isinstance(value, list) else chosen(value)
 
 
-def _is_null(value: Any) -> bool:
+def is_null(value: Any) -> bool:
+    """Return whether a value is null, also as the text that a command line gives."""
     return value is None or (isinstance(value, str) and value.strip().lower() in NULLS)
 
 
@@ -132,3 +135,25 @@ def _choices(annotation: Any) -> list[Any]:
     if get_origin(annotation) is Literal:
         return list(get_args(annotation))
     return [choice for part in get_args(annotation) for choice in _choices(part)]
+
+
+AnySection = TypeVar("AnySection", bound=Section)
+
+
+def check_section(
+    kind: type[AnySection], name: str, values: Mapping[str, Any], further: Iterable[str] = ()
+) -> AnySection:
+    """Validate one section. A misspelt name is also compared with the `further` names."""
+    known = [*kind.model_fields, *further]
+    for key in values:
+        if key not in kind.model_fields:
+            raise SettingsError(f"Unknown setting {name}.{key}. {suggest(key, known)}")
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        cause = fault["msg"].removeprefix("Value error, ")
+        if not fault["loc"]:
+            raise SettingsError(f"In the {name} section, {cause}.") from None
+        key = str(fault["loc"][0])
+        raise SettingsError(f"{name}.{key} cannot be {values[key]!r}: {cause}.") from None

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from medisent.bundle.launch import train_run
-from medisent.data.manifest import Manifests
+from medisent.data.manifests.manifest import Manifests
 from medisent.engine.ranks import world_size
 from medisent.errors import SettingsError
 from medisent.io.volume import PathLike

@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 
 from medisent import Volume
-from medisent.data.phantom import CLASSES, cine_phantom
+from medisent.data.phantoms.heart import CLASSES, cine_phantom
 from tests.helpers import oblique
 
 SPACING = 1.0, 1.25, 10.0

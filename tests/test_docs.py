@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from medisent.data.manifest import read_manifest
+from medisent.data.manifests.manifest import read_manifest
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("bundles/*/docs/*.md")])

@@ -8,12 +8,12 @@ import torch
 import torchio
 from monai.data import MetaTensor
 from monai.networks.nets import SegResNet
-from monai.transforms import Compose, LoadImage
+from monai.transforms import CenterSpatialCrop, Compose, LoadImage, Orientation, Spacing
 from torch.testing import assert_close
 
 import medisent
 from medisent import MedisentError, Volume, losses, metrics, networks, transforms
-from medisent.data.manifest import read_manifest
+from medisent.data.manifests.manifest import read_manifest
 from tests.helpers import TINY, assert_same_in_world, blob, oblique, provenance, reorder, save
 
 
@@ -74,9 +74,8 @@ def test_the_distance_correlation_loss_is_the_metric_and_survives_equal_samples(
 
 @pytest.mark.parametrize(
     ("metric", "score"),
-    [("DistanceCorrelationMetric", "distance_correlation"), ("HSICMetric", "hsic"),
-    ("MIGMetric", "mig"), ("SAPMetric", "sap")],
-)  # fmt: skip
+    [("HSICMetric", "hsic"), ("MIGMetric", "mig"), ("SAPMetric", "sap")],
+)
 def test_a_monai_metric_scores_its_batches_together(metric, score):
     torch.manual_seed(0)
     factors = torch.randint(4, (120, 2))
@@ -86,6 +85,28 @@ def test_a_monai_metric_scores_its_batches_together(metric, score):
         for batch in zip(codes.split(50), factors.split(50), strict=True):
             metric(*batch)
         assert float(metric.aggregate()) == pytest.approx(getattr(metrics, score)(codes, factors))
+
+
+def test_the_distance_correlation_metric_is_0_for_independent_codes_and_1_for_a_copy():
+    content, style = torch.randn(2, 64, 200, generator=torch.Generator().manual_seed(0))
+    for other, expected in ((style[:, :8], 0), (3 * content, 1)):
+        (metric := metrics.DistanceCorrelationMetric())(content, other)
+        assert float(metric.aggregate()) == pytest.approx(expected, abs=0.05)
+
+
+def test_compose_inverse_takes_a_mask_back_to_the_scans_own_grid(model, files):
+    steps = [
+        Orientation("LPS", labels=None),
+        Spacing((1.0, 1.1, 6.0)),
+        CenterSpatialCrop((34, 34, 9)),
+    ]
+    compose = Compose([LoadImage(ensure_channel_first=True), *steps])
+    prepared = compose(files[0])
+    for _ in range(2):
+        back = compose.inverse(model.segment(prepared).to_meta_tensor())
+        np.testing.assert_allclose(back.affine, oblique(), atol=1e-3)
+        assert back.unique().tolist() == [0, 1, 2]
+        assert (back[0].numpy() == blob(0)[1]).mean() > 0.95
 
 
 @pytest.fixture

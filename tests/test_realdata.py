@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from medisent import MedisentError, read_label, read_volume
-from medisent.data.importers.write import write_manifest
-from medisent.data.manifest import read_manifest
+from medisent.data.manifests.importers.write import write_manifest
+from medisent.data.manifests.manifest import read_manifest
 from medisent.metrics import segmentation_scores
 
 pytestmark = [pytest.mark.realdata, pytest.mark.filterwarnings("ignore::medisent.MedisentWarning")]

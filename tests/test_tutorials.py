@@ -1,5 +1,6 @@
 """The tutorials' own code blocks, run as they stand but for their budgets."""
 
+import json
 import re
 import runpy
 import shlex
@@ -8,15 +9,17 @@ from pathlib import Path
 
 import pytest
 
-from medisent.data import phantom
+from medisent.data.phantoms import heart as phantom
 from tests.bundle.test_bundles import _restore_logging  # noqa: F401
+from tests.helpers import provenance
 
 ROOT = Path(__file__).resolve().parents[1]
 SHORTER = {
     r"training.minutes=\d+": "training.steps=2",
     r"training::minutes \d+": "training::steps 2",
     r"training: \{minutes: 1\}": "training: {steps: 2, validations: 1}\ndomains: [vendor D]",
-    "'bundles/": f"'{ROOT}/bundles/",
+    "training::steps 300": "training::steps 3",
+    "(?<=['\"])bundles/": f"{ROOT}/bundles/",
 }
 
 
@@ -74,6 +77,17 @@ def few_hearts(monkeypatch):
 def test_a_tutorial_writes_what_it_says(follow, few_hearts, name, written):
     follow(name)
     assert all(Path(file).stat().st_size for file in written)
+
+
+@pytest.mark.filterwarnings("ignore:Duplicate key", "ignore:Detected dupl")
+def test_editing_a_bundle_and_overriding_it_give_one_run_with_those_parts(follow, few_hearts):
+    follow("edit-a-bundle")
+    edited, overridden = Path("edited"), Path("overridden")
+    assert provenance(edited)["weights_sha256"] == provenance(overridden)["weights_sha256"]
+    config = json.loads((overridden / "configs/train.json").read_text())
+    entries = config["optimizer"], config["loss"], config["train"]["augmentation"][-1]
+    names = [entry["_target_"] for entry in entries]
+    assert names == ["torch.optim.Adam", "DiceFocalLoss", "torchio.RandomBlur"]
 
 
 def test_the_own_loop_learns_the_phantom_in_forty_lines(follow):

@@ -1,21 +1,13 @@
 method: medisent.apps.counterfactual.method:CounterfactualMethod
-wiring: unmasked
 options: [do, given]
 description: Shows what a scan would look like, had one of its attributes been another
 references:
   - Pawlowski et al., Deep structural causal models for tractable counterfactual inference, NeurIPS 2020
   - Monteiro et al., Measuring axiomatic soundness of counterfactual image models, ICLR 2023
   - De Sousa Ribeiro et al., High fidelity image counterfactuals with probabilistic causal models, ICML 2023
+parts: {"train::augmentation": []}
 data:
-  rotation_degrees: 0
   mirror: false
-  zoom: 1
-  elastic: 0
-  gamma: 1
-  gain: 1
-  noise: 0
-  gin: 0
-  artefacts: {}
   normalisation: window
 training:
   minutes: 6

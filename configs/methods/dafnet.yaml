@@ -3,10 +3,6 @@ wiring: masks
 description: Segments from several modalities, which may be misaligned or missing
 references:
   - Chartsias et al., Disentangle, align and fuse for multimodal and semi-supervised image segmentation, IEEE Transactions on Medical Imaging 40(3), 2021
-model:
-  fusion: sum
-  matched: classes
-  fused_steps: 1
 data:
   loose_channels: true
 training:

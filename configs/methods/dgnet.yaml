@@ -14,3 +14,6 @@ training:
     consistency: 0.5
     domain_adversary: 0.05
   ramped: [consistency]
+needs:  # the configs list these terms only if their option is on
+  consistency: consistency
+  domain_adversary: domain_adversary

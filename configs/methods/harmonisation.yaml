@@ -1,21 +1,13 @@
 method: medisent.apps.harmonisation.method:HarmonisationMethod
-wiring: unmasked
 options: [site, reference]
 description: Renders a scan in another site's contrast
 references:
   - Dewey et al., A disentangled latent space for cross-site MRI harmonization, MICCAI 2020
   - Zuo et al., Unsupervised MR harmonization by learning disentangled representations using information bottleneck theory, NeuroImage 243, 2021
+parts: {"train::augmentation": []}
 data:
   normalisation: percentile
-  rotation_degrees: 0
   mirror: true
-  zoom: 1
-  elastic: 0
-  gamma: 1
-  gain: 1
-  noise: 0
-  gin: 0
-  artefacts: {}
   patch_size: [48]
 training:
   minutes: 6

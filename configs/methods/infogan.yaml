@@ -1,20 +1,12 @@
 method: medisent.apps.representation.infogan:InfoGANMethod
-wiring: unmasked
 description: Generates images from codes that can be read back from them
 references:
   - Chen et al., InfoGAN, NeurIPS 2016
   - Lin et al., InfoGAN-CR and ModelCentrality, ICML 2020
   - Wei et al., Orthogonal Jacobian regularization for unsupervised disentanglement in image generation, ICCV 2021
+parts: {"train::augmentation": []}
 data:
-  rotation_degrees: 0
   mirror: false
-  zoom: 1
-  elastic: 0
-  gamma: 1
-  gain: 1
-  noise: 0
-  gin: 0
-  artefacts: {}
 training:
   minutes: 4
   batch_size: 32

@@ -1,5 +1,4 @@
 method: medisent.apps.classification.method:MIDNetMethod
-wiring: unmasked
 description: Classifies slices or scans from a code that is kept apart from a nuisance code
 references:
   - Meng et al., Mutual information-based disentangled neural networks for classifying unseen categories in different domains, IEEE Transactions on Medical Imaging 40(2), 2021

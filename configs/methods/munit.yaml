@@ -26,3 +26,6 @@ training:
     consistency: 0.5
     domain_adversary: 0.05
   ramped: [task, consistency]
+needs:  # the configs list these terms only if their option is on
+  consistency: consistency
+  domain_adversary: domain_adversary

@@ -5,8 +5,6 @@ references:
   - Xia et al., Pseudo-healthy synthesis with pathology disentanglement and adversarial learning, Medical Image Analysis 64, 2020
 model:
   largest_component: false
-  deformed: true
-  blended: true
 data: {gin: 0, gain: 1.3, gamma: 1.5, zoom: 1.25}
 training:
   keep: last
@@ -25,3 +23,6 @@ training:
     consistency: 0.5
     domain_adversary: 0.05
   ramped: [presence, realism, healthy_realism, mask_realism, consistency]
+needs:  # the configs list these terms only if their option is on
+  consistency: consistency
+  domain_adversary: domain_adversary

@@ -3,8 +3,6 @@ wiring: pairs
 description: Aligns two modalities by their content
 references:
   - Qin et al., Unsupervised deformable registration for multi-modal images via disentangled representations, IPMI 2019
-model:
-  start: deformable
 data:
   gin: 0.6
   curve: 0.5

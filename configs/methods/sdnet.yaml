@@ -5,7 +5,6 @@ references:
   - Chartsias et al., Disentangled representation learning in cardiac image analysis, Medical Image Analysis 58, 2019
 model:
   unlabelled: 0
-  protected: true
   pseudo_labels: 0.4
   consistency: 2
 training:
@@ -34,3 +33,20 @@ training:
     equivariance: 0.3
     temporal: 0.2
   ramped: [invariance, smoothness, realism, consistency, equivariance, temporal]
+needs:  # the configs list these terms only if their option is on
+  deep_supervision: deep_supervision
+  consistency: consistency
+  domain_adversary: domain_adversary
+  beta_kl: "regulariser: beta"
+  capacity: "regulariser: annealed"
+  dip_i: "regulariser: dip_i"
+  dip_ii: "regulariser: dip_ii"
+  critic_tc: "regulariser: factor"
+  code_critic: "regulariser: factor"
+  code_information: "regulariser: tc"
+  total_correlation: "regulariser: tc"
+  dimension_kl: "regulariser: tc"
+  realism: adversary
+  critic: adversary
+  equivariance: equivariance
+  temporal: temporal

@@ -1,21 +1,13 @@
 method: medisent.apps.representation.sequential:SequentialMethod
-wiring: unmasked
 description: Encodes a cine as one static code, and a dynamic code for each frame
 references:
   - Li and Mandt, Disentangled sequential autoencoder, ICML 2018
   - Zhu et al., S3VAE, CVPR 2020
 model:
   widths: [8, 16, 32]
+parts: {"train::augmentation": []}
 data:
-  rotation_degrees: 0
   mirror: false
-  zoom: 1
-  elastic: 0
-  gamma: 1
-  gain: 1
-  noise: 0
-  gin: 0
-  artefacts: {}
 training:
   minutes: 5
   batch_size: 64

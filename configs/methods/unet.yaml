@@ -10,3 +10,7 @@ training:
     consistency: 0.5
     domain_adversary: 0.05
   ramped: [consistency]
+needs:  # the configs list these terms only if their option is on
+  deep_supervision: deep_supervision
+  consistency: consistency
+  domain_adversary: domain_adversary

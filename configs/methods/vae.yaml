@@ -1,5 +1,4 @@
 method: medisent.apps.representation.vae:VAEMethod
-wiring: unmasked
 description: Encodes an image as a vector, under one of sixteen objectives
 references:
   - Kingma and Welling, Auto-encoding variational Bayes, ICLR 2014
@@ -7,16 +6,9 @@ references:
   - Zhao et al., Longitudinal self-supervised learning, Medical Image Analysis 71, 2021
 model:
   widths: [8, 16, 32]
+parts: {"train::augmentation": []}
 data:
-  rotation_degrees: 0
   mirror: false
-  zoom: 1
-  elastic: 0
-  gamma: 1
-  gain: 1
-  noise: 0
-  gin: 0
-  artefacts: {}
 training:
   minutes: 5
   batch_size: 64

@@ -24,7 +24,6 @@ methods:
   mixstyle: {bundle: unet, model: {mixstyle: 0.5}}
   bigaug: {bundle: unet, data: {bigaug: 0.5}}
   resolution: {bundle: unet, data: {resolution: 1}}
-  cutmix: {bundle: unet, data: {cutmix: 0.3}}
   curve: {bundle: unet, data: {curve: 0.3}}
   new_norms: {weights_of: sdnet, adapt_norm: true}
   tuned: {weights_of: sdnet, model: {adapt_steps: 2}}

@@ -1,33 +1,27 @@
-# What inference.yaml and evaluate.yaml share.
+# What inference.json and evaluate.json share. An id with ~ gets its entry from the settings.
 split: null
-preprocessing:
-  _target_: Compose
-  map_items: false
-  transforms:
-    - _target_: medisent.tasks.transforms.LoadImaged
-    - {_target_: medisent.tasks.hosted.ToNetworkGridd, data: "@data"}
-inferer:
-  _target_: medisent.wiring.inferer
-  bundle: "@bundle"
-  model: "@model"
-postprocessing:
-  _target_: Compose
-  map_items: false
-  transforms:
-    - _target_: medisent.tasks.hosted.ToMaskd
-      largest_component: $@model.get("largest_component")
-      each_class: $@model.get("each_class")
-      organs: $@model.get("organs")
-      classes: $@data.get("classes")
-segmenter:
-  _target_: medisent.wiring.segmenter
-  bundle: "@bundle"
+modality: null
+series: null
+model: ~
+data: ~
+network_def: ~
+preprocessing: ~
+inferer: ~
+postprocessing: {_target_: Identity}
+dataset:
+  _target_: Dataset
+  data: $bundle.scans(@bundle, @model, @data, @manifest, @dataset_dir, @split, @series, @modality, @output_dir)
+  transform: "@preprocessing"
+evaluator:
+  _target_: ~
   bundle_root: "@bundle_root"
-  model: "@model"
-  data: "@data"
+  sections: {model: "@model", data: "@data"}
   network: "@network_def"
-  preprocessing: "@preprocessing"
   inferer: "@inferer"
   postprocessing: "@postprocessing"
+  dataset: "@dataset"
   device: "@device"
+  output_dir: "@output_dir"
+  overwrite: "@overwrite"
+initialize: [$bundle.initialize()]
 run: [$@evaluator.run()]

@@ -1,18 +1,19 @@
-"""Training from Python, through a bundle's own `train.json`."""
+"""Training from Python, through the `train.json` that the run will store."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from monai.bundle import ConfigParser
 
-from medisent.bundle.catalogue import SECTIONS, find_bundle
-from medisent.bundle.session import Session
-from medisent.bundle.settings import nest
-from medisent.bundle.tuning import bundle_or_donor
-from medisent.data.manifest import Manifests
-from medisent.errors import unwrapped
+from medisent.catalogue.configs import train_config
+from medisent.catalogue.settings import nest
+from medisent.data.manifests.manifest import Manifests
+from medisent.errors import MedisentError, SettingsError, unwrapped
 from medisent.io.volume import PathLike
+from medisent.runs.session import Session
+from medisent.runs.tuning import bundle_or_donor
 
 
 def train_run(
@@ -21,35 +22,27 @@ def train_run(
     output_dir: Path,
     recipe: PathLike | None,
     overrides: Mapping[str, Any],
-    *,
-    dataset_dir: PathLike | None = None,
-    device: str,
-    resume: bool,
-    overwrite: bool = False,
-    trust: bool,
+    **options: Any,
 ) -> Path:
     """Train one network, and return the run's folder. `medisent.train` describes the arguments."""
     bundle, overrides = bundle_or_donor(bundle, overrides)
-    config = ConfigParser.load_config_file(find_bundle(bundle).folder / "configs/train.json")
-    # Built here, because paths would not survive in a config, where `#`, `@` and `$` are syntax.
-    session = Session(
-        bundle,
-        manifest,
-        output_dir,
-        base={name: config[name] for name in SECTIONS},
-        recipe=recipe,
-        overrides=nest(overrides),
-        dataset_dir=dataset_dir,
-        device=device,
-        resume=resume,
-        overwrite=overwrite,
-        trust=trust,
-    )
-    parser = ConfigParser(config | {"session": "$session"})
-    parser.globals["session"] = session
+    # Made here, because paths would not survive in a config, where `#`, `@` and `$` are syntax.
+    session = Session(bundle, manifest, output_dir, recipe, nest(overrides), **options)
+    session.prepare()
+    return session.run(build_trainer(session))
+
+
+def build_trainer(session: Session) -> Any:
+    """Return the trainer that MONAI builds from the config of a planned run."""
+    parser = ConfigParser(train_config(session.settings, is_planned=True) | {"plan": "$plan"})
+    parser.globals["plan"] = session
     try:
-        trainer = parser.get_parsed_content("train::trainer")
+        with torch.random.fork_rng([]):
+            return parser.get_parsed_content("train::trainer")
     except RuntimeError as error:  # MONAI wraps whatever a constructor raises
-        session.close()
-        raise unwrapped(error) from None
-    return session.run(trainer)
+        if isinstance(cause := unwrapped(error), MedisentError):
+            raise cause from None
+        what = str(error).partition(" with keywords")[0].removeprefix("Failed to instantiate ")
+        raise SettingsError(
+            f"The {what} cannot be built ({error.__cause__}). Correct its arguments."
+        ) from error

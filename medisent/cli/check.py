@@ -4,7 +4,7 @@ from pathlib import Path
 
 import typer
 
-from medisent.data.manifest import is_manifest
+from medisent.data.manifests.manifest import is_manifest
 from medisent.errors import ImageError
 from medisent.io import archives, formats
 from medisent.io.discovery import Found, find_scans
@@ -18,7 +18,9 @@ def run_check(paths: list[Path], *, series: str | None, dataset_dir: Path | None
     manifests = list(filter(is_manifest, paths))
     problems = sum(_list_scans(path, series) for path in paths if path not in manifests)
     if manifests:
-        from medisent.data.checks import check_manifest  # SciPy would double the time for a scan
+        from medisent.data.manifests.checks import (
+            check_manifest,  # SciPy would double the time for a scan
+        )
 
         findings = check_manifest(manifests, dataset_dir)
         for name, facts in findings.domains.items():

@@ -9,7 +9,7 @@ import medisent
 from medisent.apps.segmentation.model import Segmenter
 from medisent.apps.segmentation.sdnet.report import Pictures
 from medisent.cli.demo_report import write_demo_report
-from medisent.data.phantom import VENDORS, cine_phantom, write_phantoms
+from medisent.data.phantoms.heart import VENDORS, cine_phantom, write_phantoms
 from medisent.io.atomic import refuse_existing
 
 logger = logging.getLogger(__name__)

@@ -19,7 +19,7 @@ import medisent
 from medisent import apps
 from medisent.cli import measure, sharing
 from medisent.errors import MedisentError, MedisentWarning, SettingsError
-from medisent.tasks.commands import (
+from medisent.inference.commands import (
     Command,
     DatasetDir,
     Device,
@@ -83,8 +83,8 @@ def phantom(
 ) -> None:
     """Draw a synthetic data set: hearts of four kinds, or sprites with five known factors."""
     from medisent.apps.representation import phantoms
-    from medisent.data import factor_phantom
-    from medisent.data.phantom import write_phantoms
+    from medisent.data.phantoms import factors as factor_phantom
+    from medisent.data.phantoms.heart import write_phantoms
     from medisent.io.atomic import refuse_existing
 
     folder = output.expanduser()
@@ -104,7 +104,7 @@ def phantom(
 @app.command()
 def bundles(name: Annotated[str | None, Argument(metavar="[NAME]")] = None) -> None:
     """List the bundles and recipes, or print one bundle's folder."""
-    from medisent.bundle.catalogue import TRAINED, bundle_names, find_bundle, recipe_names
+    from medisent.catalogue.bundles import TRAINED, bundle_names, find_bundle, recipe_names
     from medisent.resources import BUNDLES
 
     if name is not None:
@@ -134,7 +134,7 @@ def manifest(
     overwrite: Overwrite = False,
 ) -> None:
     """Write the manifest of a public data set, a folder of scans, or a results folder."""
-    from medisent.data.importers.write import write_manifest
+    from medisent.data.manifests.importers.write import write_manifest
 
     given = {"classes": classes, "domain": domain, "modality": modality}
     columns = {name: text for name, text in given.items() if text}
@@ -180,7 +180,7 @@ def plan(
     trust: Trust = False,
 ) -> None:
     """Print what training would choose for a manifest, and why. It trains and writes nothing."""
-    from medisent.bundle.reasons import preview_plan
+    from medisent.runs.reasons import preview_plan
 
     overrides = parse_overrides(assignments)
     given = bundle, manifests, recipe, overrides, dataset_dir
@@ -250,7 +250,7 @@ def evaluate(
     trust: Trust = False,
 ) -> None:
     """Score a model, or a folder of masks, against the labels or attributes."""
-    from medisent.tasks.batch import exit_code
+    from medisent.inference.batch import exit_code
 
     if assignments and not model:
         raise SettingsError("--set changes a model's settings, so it needs --model.")
@@ -336,8 +336,8 @@ def study(
     trust: Trust = False,
 ) -> None:
     """Compare methods on held-out domains or folds. A rerun carries on."""
+    from medisent.inference.batch import exit_code
     from medisent.studies import study as studies
-    from medisent.tasks.batch import exit_code
 
     given = design, manifests or None, output.expanduser(), parse_overrides(assignments)
     if dry_run:
@@ -369,6 +369,7 @@ for command in _commands_of_apps():
 app.command()(measure.measure)
 app.command()(sharing.federate)
 app.command()(sharing.export)
+app.command()(sharing.upgrade)
 for registered in app.registered_commands:
     registered.cls = Command
 

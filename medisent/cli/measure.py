@@ -31,8 +31,8 @@ def measure(
 ) -> None:
     """Measure masks as they are now, after corrections, and renew their tables and pages."""
     from medisent.apps.cardiac.results import analysis_for, apply_options
+    from medisent.inference.batch import exit_code
     from medisent.results.measuring import Measuring
-    from medisent.tasks.batch import exit_code
 
     adjust = partial(apply_options, ed=ed, es=es, papillary=papillary)
     measuring = Measuring(output and output.expanduser(), classes, report, analysis_for, adjust)

@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Annotated
 
+import typer
 from typer import Argument, Option
 
 import medisent
-from medisent.tasks.commands import (
+from medisent.inference.commands import (
     DatasetDir,
     Device,
     Output,
@@ -46,6 +47,17 @@ def federate(
         overwrite=overwrite,
         trust=trust,
     )
+
+
+def upgrade(
+    runs: Annotated[list[Path], Argument(metavar="RUN...", help="Folders that training wrote.")],
+) -> None:
+    """Rewrite an older run's configs for MONAI's programs. The old ones go to versions/."""
+    from medisent.runs.upgrade import upgrade
+
+    for run in runs:
+        done = upgrade(run.expanduser())
+        typer.echo(f"Upgraded {run}." if done else f"{run} is up to date.", err=True)
 
 
 def export(

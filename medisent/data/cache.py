@@ -11,9 +11,8 @@ import numpy as np
 
 from medisent.data.grid import NetworkGrid, pair_on_grid
 from medisent.data.loading import RowReader, at_row
-from medisent.data.manifest import Row
-from medisent.data.plan import Plan
-from medisent.data.settings import DataSettings
+from medisent.data.manifests.manifest import Row
+from medisent.data.planning.plan import Plan
 from medisent.data.sparse import known_indices
 from medisent.errors import OutputError, RunError
 from medisent.io.atomic import write_bytes, write_text
@@ -70,13 +69,13 @@ def _cache(row: Row, plan: Plan, folder: Path, reader: RowReader) -> Case:
     preparation = data.spacing_mm, data.normalisation, data.percentiles, data.window, data.classes
     scan = facts.image_digest, facts.label_digest, facts.shape, facts.spacing_mm
     key = repr((CACHE_VERSION, scan, preparation, data.channel_windows, annotated, row.classes))
-    key += json.dumps(data.transforms) if data.transforms else ""
+    key += plan.preprocessing_key
     key += repr([units.to_suv for units in facts.units if units is not None]) * data.suv
     key += f"sparse {facts.skipped}" + "masked" * data.masked
     stem = folder / hashlib.sha256(key.encode()).hexdigest()[:32]
     index = stem.with_suffix(".json")  # written last
     if not index.exists():
-        write_text(index, json.dumps(_resample(row, data, stem, reader, labelled=any(annotated))))
+        write_text(index, json.dumps(_resample(row, plan, stem, reader, labelled=any(annotated))))
     entry = json.loads(index.read_bytes())
     points = np.array(entry["points"], np.int32).reshape(-1, 3)
     shape, spacing = tuple(entry["shape"]), facts.spacing_mm[0]
@@ -110,13 +109,14 @@ def class_points(label: np.ndarray) -> list[list[int]]:
 
 
 def _resample(
-    row: Row, data: DataSettings, stem: Path, reader: RowReader, *, labelled: bool
+    row: Row, plan: Plan, stem: Path, reader: RowReader, *, labelled: bool
 ) -> dict[str, Any]:
-    channels, points = reader.channels(row), []
+    channels, points, data = reader.channels(row), [], plan.data
     with at_row(row):
         grid = NetworkGrid.of(channels[0], data.spacing_mm or ())
     for frame in range(channels[0].frames):
-        image = grid.image([volume.at(frame) for volume in channels], data)
+        volumes = [volume.at(frame) for volume in channels]
+        image = plan.preprocess(volumes) if plan.preprocess else grid.image(volumes, data)
         _save(f"{stem}.image{frame}", image.numpy().astype(np.float16))
     if labelled:
         given = row, reader.label(row), channels, row.classes, data.classes or ()

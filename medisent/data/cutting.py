@@ -1,16 +1,15 @@
 """Cutting randomly placed and warped patches from cached scans."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from medisent.data.augmentation import random_bends, random_swellings, random_warps, warp
+from medisent.data.augmentation import Augmentation
+from medisent.data.augmentation.warps import random_bends, random_swellings, warp
 from medisent.data.cache import Case
-from medisent.data.settings import DataSettings
 from medisent.data.transfer import send
 
 Item = TypeVar("Item")
@@ -55,42 +54,22 @@ def cut_mirrored(array: np.ndarray, centre: Sequence[int], size: Sequence[int]) 
     return array
 
 
-def end_weights(label: np.ndarray) -> np.ndarray:
-    """Weigh the slices on both sides of each place where a class starts or ends.
-
-    A wide end, such as a heart's base, decides more of the volume than a pointed one. So it counts
-    by its width.
-
-    Example:
-        >>> end_weights(np.ones((2, 2, 1), int) * [0, 0, 1, 1, 1, 0]).tolist()
-        [0.0, 2.0, 2.0, 0.0, 2.0, 2.0]
-    """
-    weights = np.zeros(label.shape[2])
-    for index in range(1, label.max() + 1):
-        widths = np.sqrt((label == index).sum((0, 1)))
-        steps = np.abs(np.diff(widths)) * np.diff(widths > 0)
-        weights += np.pad(steps, (0, 1)) + np.pad(steps, (1, 0))
-    return weights
-
-
 class Cutter:
     """The geometry of patches: first the warps, then crops that hold them, then the patches."""
 
-    def __init__(self, cases: Sequence[Case], data: DataSettings) -> None:
-        assert data.patch_size is not None
-        self.data, self.patch_size = data, data.patch_size
+    def __init__(self, cases: Sequence[Case], augmentation: Augmentation) -> None:
+        self.augmentation, self.data = augmentation, augmentation.data
+        self.patch_size = self.data.patch_size or []
         self.spacings_mm = sorted({round(case.spacing_mm, 2) for case in cases})
-        self.labelled = {case.stem for case in cases if any(case.annotated)}
-        self.end_weights: dict[Path, np.ndarray] = {}
 
     def warps(self, count: int, random: np.random.Generator) -> np.ndarray:
         """Draw a matrix for each patch."""
-        return random_warps(count, self.data, random, self.spacings_mm)
+        return self.augmentation.warp.matrices(count, self.data, random, self.spacings_mm)
 
     def plain(
         self, cases: Sequence[Case], random: np.random.Generator, device: torch.device
     ) -> tuple[Tensor, Tensor]:
-        """Warped patches with no change of appearance."""
+        """Return warped patches, with none of medisent's own changes of appearance."""
         warps = self.warps(len(cases), random)
         size, crops = self.reach(warps), []
         for case in cases:
@@ -99,7 +78,7 @@ class Cutter:
             if any(case.annotated):
                 label = cut_mirrored(case.label(), centre, size)
             crops.append((torch.from_numpy(image).float(), torch.from_numpy(label)))
-        return self.warp(crops, warps, device)
+        return self.augmentation.transform(*self.warp(crops, warps, device), random)
 
     def reach(self, warps: np.ndarray) -> list[int]:
         """Crops hold every warped patch, and share its parity so that no warp means no blur."""
@@ -115,11 +94,11 @@ class Cutter:
     ) -> tuple[Tensor, Tensor]:
         """Return the patches of crops of an image and its label."""
         images, labels = (_stacked(part, device).float() for part in zip(*crops, strict=True))
-        data, size = self.data, self.patch_size
+        geometry, size = self.augmentation.warp, self.patch_size
         bends, matrices = None, send(torch.from_numpy(warps).float(), device)
-        if data.swell:
-            bends = random_swellings(warp(images, labels, matrices, size)[1], data.swell)
-        if elastic := max(data.elastic or 0, data.bigaug):
+        if geometry.swell:
+            bends = random_swellings(warp(images, labels, matrices, size)[1], geometry.swell)
+        if elastic := max(geometry.elastic, geometry.bigaug):
             more = send(random_bends(len(crops), size, elastic), device)
             bends = more if bends is None else bends + more
         return warp(images, labels, matrices, size, bends)
@@ -141,12 +120,4 @@ class Cutter:
             if point and (width > 1 or any_slice < 0.5):
                 place = point[axis] + round((jitter[axis] - 0.5) * 0.4 * width)
             centre.append(min(max(place, margin), length - margin - 1))
-        share = self.data.ends if point and case.stem in self.labelled else 0
-        if share and random.random() < share and (weights := self._end_weights(case)).any():
-            centre[2] = int(random.choice(len(weights), p=weights / weights.sum()))
         return centre
-
-    def _end_weights(self, case: Case) -> np.ndarray:
-        if case.stem not in self.end_weights:
-            self.end_weights[case.stem] = end_weights(case.label())
-        return self.end_weights[case.stem]

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from medisent import limits
-from medisent.data.custom_transforms import prepared
 from medisent.data.orientation import Orientation
 from medisent.data.settings import ANY_CT, DataSettings
 from medisent.data.units import in_hounsfield_units, sample, suv_scale
@@ -54,7 +53,7 @@ class NetworkGrid(NamedTuple):
             for index, volume in enumerate(channels)
         )
         resized = [resize(torch.from_numpy(array), self.shape) for array in arrays]
-        return prepared(torch.stack(resized), data)
+        return torch.stack(resized)
 
     def label(self, indices: np.ndarray, *, is_sparse: bool = False) -> np.ndarray:
         """Resample class indices, each class linearly, so that edges do not turn to steps.

@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from medisent.data.classes import check_values, label_values
-from medisent.data.manifest import Row
+from medisent.data.manifests.classes import check_values, label_values
+from medisent.data.manifests.manifest import Row
 from medisent.errors import ImageError, ManifestError, MedisentError
 from medisent.io.geometry import onto_grid
 from medisent.io.labels import read_label

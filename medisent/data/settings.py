@@ -4,9 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from medisent.components import Component, is_description
 from medisent.limits import MAX_CLASS_VALUE
-from medisent.settings import Count, Listed, Name, NonNegative, Positive, Section, Share, Text
+from medisent.settings import Count, Listed, Name, Positive, Section, Share, Text
 
 Pair = Annotated[tuple[float, float], Listed]
 #: The key of `channel_windows` that needs no `channels`, and the usual window in HU.
@@ -14,11 +13,10 @@ ANY_CT, SOFT_TISSUE = "ct", (-160.0, 240.0)
 
 
 class DataSettings(Section):
-    """What is trained on, and how scans are prepared and augmented."""
+    """What is trained on, and how scans are prepared."""
 
     PLANNED = (
         "class_values", "stacked", "normalisation", "window", "channel_windows", "suv", "masked",
-        "warp", "gamma", "noise",
     )  # fmt: skip
 
     classes: Annotated[list[Text], Listed] | None = Field(
@@ -84,68 +82,10 @@ class DataSettings(Section):
         "unless its training scans are files in other units",
     )
     foreground: Share = Field(0.8, description="Share of patches placed on a labelled structure")
-    ends: Share = Field(
-        0.0, description="Chance that such a patch is on a class's last slice, or just beyond it"
-    )
-    rotation_degrees: Annotated[float, Field(ge=0, le=180)] | None = Field(
-        None,
-        description="Largest rotation about the slice axis. Default: 180 or 15, as for `mirror`",
-    )
     mirror: bool | None = Field(
         None,
-        description="Mirror patches. Default: in 2D, unless a class is told by its side",
-    )
-    warp: Share = Field(
-        1.0,
-        description="Chance per patch of a free rotation and zoom, which blur it. Default: 1; 0.3 "
-        "for thin classes",
-    )
-    zoom: Annotated[float, Field(ge=1, le=3)] = Field(1.25, description="Largest zoom, in or out")
-    gamma: Annotated[float, Field(ge=1)] = Field(
-        1.8, description="Largest gamma, or its inverse. Default: 1.8; 1.2 with a window"
-    )
-    gain: Annotated[float, Field(ge=1)] | None = Field(
-        1.3, description="Largest gain, or its inverse. Default: 2; 1.1 with a window"
-    )
-    noise: NonNegative = Field(
-        0.03, description="Largest deviation of added noise. Default: 0.03; 0.005 with a window"
-    )
-    elastic: Share | None = Field(
-        0.0,
-        description="Chance per patch of a smooth in-plane warp. Default: 0.2; 0 for thin classes",
-    )
-    swell: Share = Field(0.0, description="Chance per patch that one class swells or shrinks")
-    resolution: Share = Field(
-        0.0, description="Chance per patch of another voxel size, in place of `zoom`"
-    )
-    resolution_mm: Annotated[tuple[Positive, Positive], Listed] | None = Field(
-        None,
-        description="Its range, within 3 times the network's. Default: the training scans' own",
-    )
-    cutmix: Share = Field(0.0, description="Chance per patch of a box pasted from another")
-    stains: Share = Field(
-        0.0, description="Chance per patch that blobs of each class get another one's brightness"
-    )
-    gin: Share | None = Field(
-        0.0,
-        description="Chance per patch of a random contrast. Default: 0.1; 0 with a window",
-    )
-    curve: Share = Field(0.0, description="Chance per patch of a random curve of intensities")
-    fourier: Share = Field(0.0, description="Chance per patch of another's lowest amplitudes")
-    dct: Share = Field(0.0, description="Chance per patch of another's histogram in `dct_bands`")
-    dct_bands: Annotated[list[Annotated[int, Field(ge=0, le=63)]], Listed] = Field(
-        [0, 1, *range(32, 64)], description="Bands of the 8 by 8 DCT, in zig-zag order"
-    )
-    bigaug: Share = Field(0.0, description="Chance per patch of each of BigAug's nine changes")
-    artefacts: dict[Text, Share] | None = Field(
-        None,
-        description="Chance per patch of `bias_field`, `ghosting`, `motion`, `spike` or any "
-        "TorchIO transform by name. Default: a little of those four, except with a window",
-    )
-    transforms: list[Component] = Field(
-        [],
-        description="MONAI's or TorchIO's. Random ones augment patches, and the others prepare "
-        "every scan",
+        description="Whether a mirrored scan is a valid one, so that training mirrors patches. "
+        "Default: in 2D, unless a class is told by its side",
     )
     cache_dir: str | None = Field(
         None,
@@ -160,11 +100,6 @@ class DataSettings(Section):
         if lower is not None and (not lower or len(set(lower)) < len(lower)):
             raise ValueError("give at least one name, and each only once")
         return lower
-
-    @field_validator("transforms", mode="before")
-    @classmethod
-    def _one_or_none(cls, value: Any) -> Any:
-        return [value] if is_description(value) or isinstance(value, str) else value or []
 
     @field_validator("source", "target")
     @classmethod
@@ -206,8 +141,4 @@ class DataSettings(Section):
             raise ValueError(f"channel_windows names {min(unknown)!r}, which is not in channels")
         if self.channel_windows and not self.channels and self.normalisation == "zscore":
             raise ValueError("a window for ct does not go with the normalisation zscore")
-        if self.resolution_mm and self.resolution_mm[0] > self.resolution_mm[1]:
-            raise ValueError("resolution_mm is the finest voxel size, and then the coarsest")
-        if len(set(self.dct_bands)) < len(self.dct_bands):
-            raise ValueError("dct_bands must name each band only once")
         return self

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import ndimage
 
-from medisent.data.classes import IGNORED, ClassValues, to_indices
 from medisent.data.loading import is_absent
-from medisent.data.manifest import Row
+from medisent.data.manifests.classes import IGNORED, ClassValues, to_indices
+from medisent.data.manifests.manifest import Row
 from medisent.data.orientation import Orientation
 from medisent.errors import ManifestError
 from medisent.io.volume import Volume

@@ -9,22 +9,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from medisent.data.artefacts import Artefacts
-from medisent.data.attributes import cell, moment, spelling
-from medisent.data.augmentation import restyle
+from medisent.data.augmentation import Augmentation, RandWarp
 from medisent.data.cutting import Cutter, choose
-from medisent.data.manifest import Row
+from medisent.data.manifests.attributes import cell, moment, spelling
+from medisent.data.manifests.manifest import Row
 from medisent.data.sampler import Sampler
-from medisent.data.settings import DataSettings
 from medisent.data.transfer import send
 from medisent.data.views import Sampling, Views
 from medisent.errors import ManifestError
 
 
-def stored_size(data: DataSettings) -> tuple[int, ...]:
+def stored_size(augmentation: Augmentation) -> tuple[int, ...]:
     """Return the size of views that hold every warped patch."""
-    angle = math.radians(min(data.rotation_degrees or 0, 45))
-    reach = data.zoom * (math.cos(angle) + math.sin(angle))
+    data, warp = augmentation.data, augmentation.warp
+    angle = math.radians(min(warp.rotation_degrees, 45))
+    reach = warp.zoom * (math.cos(angle) + math.sin(angle))
     return tuple(n + 2 * math.ceil(n * (reach - 1) / 2) for n in data.patch_size or ())
 
 
@@ -58,14 +57,13 @@ class ViewSampler(Sampler):
         self,
         views: Views,
         rows: Sequence[Row],
-        data: DataSettings,
+        augmentation: Augmentation,
         *,
         batch_size: int,
         sampling: Sampling,
     ) -> None:
-        self.views, self.data, self.batch_size, self.sampling = views, data, batch_size, sampling
-        self.cutter = Cutter([], data)
-        self.artefacts = Artefacts(data.artefacts or {}, data.spacing_mm or ())
+        self.views, self.batch_size, self.sampling = views, batch_size, sampling
+        self.augmentation, self.cutter = augmentation, Cutter([], augmentation)
         self.owners = [rows[index] for index in views.rows]
         self.domains = np.unique([row.domain for row in self.owners], return_inverse=True)[1]
         self.pools: list[Sequence[int]] = [range(len(self.owners))]
@@ -134,14 +132,14 @@ class ViewSampler(Sampler):
         self, chosen: np.ndarray, random: np.random.Generator, device: torch.device
     ) -> Tensor:
         """Return `(n, k, C, *patch)` for indices `(n, k)`. Each row of them gets one warp."""
-        data, image = self.data, torch.from_numpy(self.views.images[chosen]).float().flatten(1, 2)
-        if data.artefacts or data.rotation_degrees or data.zoom > 1 or data.mirror or data.elastic:
+        augmentation = self.augmentation
+        image = torch.from_numpy(self.views.images[chosen]).float().flatten(1, 2)
+        if augmentation.on_crops or augmentation.warp != RandWarp() or augmentation.data.mirror:
             blank = torch.zeros(image.shape[2:], dtype=torch.int16)
-            crops = [self.artefacts(view, blank, random) for view in image]
+            crops = [augmentation.on_crop(v, blank, augmentation.draw(random)) for v in image]
             image = self.cutter.warp(crops, self.cutter.warps(len(crops), random), device)[0]
         else:
             image = send(image, device)
-        others = data.noise, data.gin, data.curve, data.fourier, data.dct, data.bigaug
-        if any(others) or data.gamma > 1 or (data.gain or 1) > 1:
-            image = restyle(image, data)
+        if augmentation.on_patches:
+            image = augmentation(image, torch.zeros_like(image[:, 0]), random)[0]
         return image.unflatten(1, (chosen.shape[1], -1))

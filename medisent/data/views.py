@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from medisent.data.attributes import Attribute, cell
 from medisent.data.cache import CACHE_VERSION, map_voxels
-from medisent.data.classes import to_indices
 from medisent.data.cutting import cut
 from medisent.data.grid import NetworkGrid
 from medisent.data.loading import RowReader, at_row
-from medisent.data.manifest import Row
-from medisent.data.plan import Plan
+from medisent.data.manifests.attributes import Attribute, cell
+from medisent.data.manifests.classes import to_indices
+from medisent.data.manifests.manifest import Row
+from medisent.data.planning.plan import Plan
 from medisent.data.settings import DataSettings
 from medisent.errors import ImageError
 from medisent.io.atomic import atomic_file, write_text

@@ -1,4 +1,4 @@
-"""What changes in training: a method's weights, their moving average, and the optimizers."""
+"""What changes in training: a method's weights, their moving average, and the optimizer."""
 
 import copy
 import math
@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from medisent.data.transfer import send
 from medisent.engine.method import Method, Update
-from medisent.engine.optimizers import make_optimizers
 from medisent.engine.ranks import Ranks
 from medisent.engine.settings import TrainingSettings
 from medisent.losses.pooling import pooling
+from medisent.optimizers import WarmupDecay
 
 
 class NotFiniteError(ArithmeticError):
@@ -38,11 +38,21 @@ def checked_terms(names: list[str], values: list[float]) -> dict[str, float]:
 
 
 class Learner:
-    """Applies a method's updates, with the mean of all ranks' gradients."""
+    """Applies a method's updates, with the mean of all ranks' gradients.
+
+    One optimizer serves all groups of modules, since it passes over a weight with no gradient.
+    """
 
     def __init__(
-        self, method: Method, settings: TrainingSettings, device: torch.device, ranks: Ranks
+        self,
+        method: Method,
+        optimizer: torch.optim.Optimizer,
+        scheduler: Any,
+        settings: TrainingSettings,
+        device: torch.device,
+        ranks: Ranks,
     ) -> None:
+        self.optimizer, self.scheduler, method.weights = optimizer, scheduler, settings.weights
         self.settings, self.device, self.ranks = settings, device, ranks
         self.method = method.to(device).train()
         self.averaged = copy.deepcopy(self.method).eval().requires_grad_(False)
@@ -50,7 +60,12 @@ class Learner:
             name: [weight for module in modules for weight in module.parameters()]
             for name, modules in self.method.groups().items()
         }
-        self.optimizers = {n: make_optimizers(p, settings) for n, p in self.parameters.items()}
+        # The config's optimizer knows the network. Critics and other helpers join its first group.
+        known = {
+            *method.network.parameters(),
+            *(w for g in optimizer.param_groups for w in g["params"]),
+        }
+        optimizer.param_groups[0]["params"] += [w for w in method.parameters() if w not in known]
         has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(False)
         self.mixed = {"auto": has_bfloat16, "bfloat16": True}.get(settings.precision, False)
         if settings.compile:
@@ -83,12 +98,12 @@ class Learner:
         norm = _clip(
             [weight.grad for weight in parameters if weight.grad is not None], settings.clip
         )
-        for optimizer in self.optimizers[update.group]:
-            for group in optimizer.param_groups:
-                group["lr"] = group["peak"] * settings.rate(progress)
-            with self._autocast():
-                optimizer.step()
-            optimizer.zero_grad()
+        if isinstance(self.scheduler, WarmupDecay):
+            self.scheduler.follow(progress)
+        with self._autocast():
+            self.optimizer.step()
+        for weight in parameters:
+            weight.grad = None
         return Applied(list(update.terms), torch.cat([terms, norm[None].to(terms)]))
 
     def _over_ranks(self, terms: Tensor, parameters: list[nn.Parameter]) -> Tensor:
@@ -130,18 +145,17 @@ class Learner:
         return {
             "method": self.method.state_dict(),
             "averaged": self.averaged.network.state_dict(),
-            "optimizers": {
-                n: [o.state_dict() for o in optimizers] for n, optimizers in self.optimizers.items()
-            },
+            "optimizer": self.optimizer.state_dict(),
+            "scheduler": self.scheduler and self.scheduler.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from `state_dict`."""
         self.method.load_state_dict(state["method"])
         self.averaged.network.load_state_dict(state["averaged"])
-        for name, optimizers in self.optimizers.items():
-            for optimizer, stored in zip(optimizers, state["optimizers"][name], strict=True):
-                optimizer.load_state_dict(stored)
+        self.optimizer.load_state_dict(state["optimizer"])
+        if state["scheduler"]:
+            self.scheduler.load_state_dict(state["scheduler"])
 
 
 def _clip(gradients: list[Tensor], largest: float) -> Tensor:

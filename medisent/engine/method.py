@@ -7,9 +7,11 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
 
+from medisent.data.augmentation import Augmentation
 from medisent.data.cache import cache_rows
-from medisent.data.plan import Plan
+from medisent.data.planning.plan import Plan
 from medisent.data.sampler import Sampler
+from medisent.data.settings import DataSettings
 from medisent.engine.model_settings import ModelSettings
 from medisent.engine.record import Record
 
@@ -45,9 +47,10 @@ class Method(nn.Module, ABC):
     All ranks must yield the same groups; the CPU's generator is alike on all as a step begins.
 
     Attributes:
-        Settings: Its `model` section. It is built from that and from the `data` section.
+        Settings: Its `model` section. It is built from that, `data` and its network.
         MODEL: `module:Class` of what a trained run is loaded as.
         STYLE: The parts of `network` that read or render a style, which a site may keep to itself.
+        augmentation: What its samplers apply. The training data loader sets it.
         weights: Each term's weight, for a method that takes a trial step of its own.
     """
 
@@ -57,8 +60,13 @@ class Method(nn.Module, ABC):
     network: nn.Module
     weights: Mapping[str, float]
 
+    def __init__(self, model: Any, data: DataSettings, network: nn.Module) -> None:
+        super().__init__()
+        self.model, self.data, self.network = model, data, network
+        self.augmentation = Augmentation([], data)
+
     def groups(self) -> dict[str, list[nn.Module]]:
-        """Return the modules of each optimizer."""
+        """Return the modules that learn from each kind of `Update`."""
         return {"network": [self.network]}
 
     @abstractmethod
@@ -82,6 +90,10 @@ class Method(nn.Module, ABC):
     def validate(self, cases: Sequence[Any], each: Mapper = map) -> dict[str, float]:
         """Return named scores. The first picks the checkpoint, and higher is better."""
 
+    def one_hot_masks(self, case: Any) -> dict[str, Tensor]:
+        """Return a validation case's `pred` and `label`, if the method makes masks."""
+        raise NotImplementedError
+
     def set_by_data(self) -> list[Tensor]:
         """Return what a step changes by other means than a gradient. Ranks take rank 0's."""
         return list(self.buffers())
@@ -90,8 +102,8 @@ class Method(nn.Module, ABC):
         """Return the network's weights that have places for each class, by their names."""
         return {}
 
-    def use_loss(self, description: Mapping[str, Any]) -> None:
-        """Take `training.loss` in place of its own. Only a method that makes masks is asked to."""
+    def use_loss(self, loss: Any) -> None:
+        """Take the config's `loss`, which only a method that makes masks has."""
 
     def load_borrowed(self) -> None:
         """Before a first step, load any weights that the settings take from another run."""

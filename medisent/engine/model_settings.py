@@ -1,16 +1,21 @@
 """What the `model` section of every bundle has."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
+from pydantic_core import to_jsonable_python
 
-from medisent.data.choices.growth import Machine
-from medisent.data.manifest import Row
-from medisent.data.modalities import choose_modalities
-from medisent.data.plan import Plan, make_plan
+from medisent.components import Entry, build, with_references
+from medisent.data.augmentation import Augmentation
+from medisent.data.manifests.manifest import Row
+from medisent.data.manifests.modalities import choose_modalities
+from medisent.data.planning.choices.growth import Machine
+from medisent.data.planning.plan import Plan, make_plan
 from medisent.data.settings import DataSettings
-from medisent.networks.inference import Inferer, PlainInferer
+from medisent.io.series import Series
+from medisent.networks.inference import Inferer
 from medisent.networks.unet import plan_strides
 from medisent.settings import Listed, Section, per_axis
 
@@ -27,6 +32,16 @@ def level_strides(
         per_axis(data.spacing_mm or [1], dims),
     )
     return plan_strides(levels, patch, spacing, stem_stride=stem_stride)
+
+
+def entry(target: str, *settings: str, **arguments: Any) -> Entry:
+    """Return a config's entry for a class of `medisent`, whose `settings` are those of `model`.
+
+    Example:
+        >>> entry("networks.UNet", "norm", in_channels=1)
+        {'_target_': 'medisent.networks.UNet', 'norm': '@model::norm', 'in_channels': 1}
+    """
+    return {"_target_": f"medisent.{target}"} | {n: f"@model::{n}" for n in settings} | arguments
 
 
 class ModelSettings(Section):
@@ -46,8 +61,13 @@ class ModelSettings(Section):
     TWO_MODALITIES: ClassVar[bool] = False
     #: Whether its network takes `data.loose_channels`.
     FUSES: ClassVar[bool] = False
-    #: Whether it takes a `network` of the user's, and `data.transforms`.
+    #: Whether it takes a `network` of the user's.
     CUSTOMISABLE: ClassVar[bool] = False
+    #: Whether it takes further steps of `train::preprocessing`. Synthetic scans could not be
+    #: mapped back through them to the scan's units.
+    PREPROCESSES: ClassVar[bool] = False
+    #: The settings of `data` that have no meaning for it.
+    UNUSED_DATA: ClassVar[tuple[str, ...]] = ()
     #: Whether it can be trained with `training.compile`.
     COMPILES: ClassVar[bool] = True
     #: Whether its network takes only images of `data.patch_size`.
@@ -94,6 +114,10 @@ class ModelSettings(Section):
         """Return the settings with which to fine-tune a donor's weights on further classes."""
         return self
 
+    def series(self, given: Series) -> Series:
+        """Return what chooses among the scans of a DICOM exam. Most models leave it to the user."""
+        return given
+
     def inputs(self, data: DataSettings) -> list[str]:
         """Name the channels of the network's input."""
         return data.channels or ["image"]
@@ -106,6 +130,22 @@ class ModelSettings(Section):
         """Name the channels of the network's output."""
         return data.channels or ["image"]
 
+    @abstractmethod
+    def network_def(self, data: DataSettings) -> Entry:
+        """Return the config's `network_def`. An argument that is a setting is `@model::NAME`."""
+
+    def inferer_def(self) -> Entry:
+        """Return the config's `inferer`."""
+        return entry("networks.inference.PlainInferer")
+
     def inferer(self) -> Inferer:
         """Return the inferer that these settings describe."""
-        return PlainInferer()
+        return build(self.with_values(self.inferer_def()), "inferer")
+
+    def with_values(self, definition: Entry) -> Entry:
+        """Return an entry with plain values in place of its references to `model`."""
+        values = {name: getattr(self, name) for name in type(self).model_fields}
+        return with_references(definition, {"model": to_jsonable_python(values)})
+
+    def check_augmentation(self, augmentation: Augmentation) -> None:
+        """Refuse entries of `train::augmentation` that the method would pass over."""

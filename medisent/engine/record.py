@@ -1,5 +1,7 @@
 """How far a run has come, and what it has measured on the way."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -7,7 +9,7 @@ from torch import Tensor
 
 @dataclass
 class Record:
-    """Everything in a checkpoint but the method's and the optimizers' states.
+    """Everything in a checkpoint but the method's and the optimizer's states.
 
     Attributes:
         seconds: Wall time so far, over all sittings.
@@ -43,8 +45,9 @@ class Record:
         self.history.append(row | {f"val_{name}": value for name, value in scores.items()})
         self.pending = {}
 
-    def is_best(self, scores: dict[str, float]) -> bool:
-        """Return whether these scores are at least as good as those of the kept weights."""
+    def is_best(self, scores: dict[str, float], is_better: Callable[[float, float], bool]) -> bool:
+        """Return whether the first of these scores is at least as good as the kept weights'."""
         if not (scores and self.kept_scores):
             return True
-        return next(iter(scores.values())) >= next(iter(self.kept_scores.values()))
+        new, old = (next(iter(each.values())) for each in (scores, self.kept_scores))
+        return is_better(new, old) or new == old or math.isnan(old)

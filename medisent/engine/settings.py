@@ -4,7 +4,6 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from medisent.components import Component
 from medisent.settings import Count, Listed, NonNegative, Positive, Section, Share, Text
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -24,25 +23,12 @@ class TrainingSettings(Section):
     batch_size: Annotated[int, Field(ge=1, le=1024)] | None = Field(
         None, description="Labelled patches in each step of each rank. Default: 8 in 2D, 2 in 3D"
     )
-    optimizer: Literal["muon", "adamw"] = Field(
-        "muon", description="`muon` for wide convolutions and AdamW for the rest, or `adamw` alone"
-    )
-    learning_rate: Positive = Field(3e-3, description="AdamW's peak rate")
-    muon_rate: Positive = Field(0.03, description="Muon's peak rate")
-    momentum: Decay = Field(0.9, description="Muon's momentum, and AdamW's first beta")
-    weight_decay: NonNegative = Field(0.05, description="Decoupled from the gradient")
-    schedule: Literal["decay", "constant"] = Field(
-        "decay", description="`decay` warms up, holds until 30%, then falls to 0; or `constant`"
-    )
     clip: Positive = Field(2.0, description="Largest norm of a group's gradient")
     averaging: Decay = Field(0.99, description="Decay of the weights' moving average; 0 for none")
     precision: Literal["auto", "float32", "bfloat16"] = Field(
         "auto", description="`auto` is `bfloat16` on a GPU that has it, and else `float32`"
     )
     compile: bool = Field(False, description="Use `torch.compile`; meant for GPUs")
-    loss: Component | None = Field(
-        None, description="Any loss of masks, in place of Dice loss plus cross-entropy"
-    )
     weights: dict[Text, NonNegative] = Field({}, description="The weight of each loss term")
     ramped: Annotated[list[Text], Listed] = Field(
         [], description="Terms whose weight rises from 0 during `ramp`"
@@ -77,9 +63,3 @@ class TrainingSettings(Section):
         if term not in self.ramped or progress >= end:
             return self.weights[term]
         return self.weights[term] * max(progress - start, 0) / (end - start or 1)
-
-    def rate(self, progress: float) -> float:
-        """Return the share of the peak learning rate at this point of the run."""
-        if self.schedule == "constant":
-            return 1.0
-        return min(progress / 0.03 + 0.02, 1.0, (1 - progress) / 0.7 + 0.01)

@@ -14,8 +14,8 @@ import torch
 from ignite.engine import Events
 from monai.engines import SupervisedTrainer
 from torch import Tensor
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from medisent.data.sampler import Sampler
 from medisent.engine.devices import keep_freed_memory, seed_step
 from medisent.engine.feed import Feed
 from medisent.engine.learner import Applied, Learner, NotFiniteError, checked_terms
@@ -24,15 +24,16 @@ from medisent.engine.ranks import Ranks
 from medisent.engine.record import Record
 from medisent.engine.settings import TrainingSettings
 from medisent.engine.tracking import tracking_handlers
-from medisent.engine.validator import Validator
+from medisent.engine.validator import Loader, Validator
 from medisent.engine.weights import (
     copy_weights,
-    load_tensors,
+    load_weights,
     save_tensors,
     serialised,
     weights_sha256,
 )
-from medisent.errors import MedisentWarning, RunError
+from medisent.errors import MedisentError, MedisentWarning, RunError, SettingsError, as_one_message
+from medisent.optimizers import WarmupDecay
 from medisent.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -51,23 +52,24 @@ SAMPLER = "pseudo"
 
 
 class Job(NamedTuple):
-    """What to train.
+    """What the trainer needs of a run's plan and folder.
 
     Attributes:
+        first_weights: The method's state before the first step, from the seed or another run.
         checkpoint: Written as training goes.
-        resuming: Whether training goes on from it.
+        read_checkpoint: If the run is resumed, returns its checkpoint as this learner takes it.
         began: The `time.monotonic()` from which this sitting counts against `training.minutes`.
-        start: Takes the run's folder, and returns the sampler and the validation cases.
+        start: Takes the run's folder, and returns what each loader has put into the cache.
         on_checkpoint: Called on rank 0 after each one, with the hash of each rank's kept weights.
     """
 
-    method: Method
     settings: TrainingSettings
     device: torch.device
+    first_weights: Mapping[str, Tensor]
     checkpoint: Path
-    resuming: bool
+    read_checkpoint: Callable[[Learner], dict[str, Any]] | None
     began: float
-    start: Callable[[], tuple[Sampler, Sequence[Any]]]
+    start: Callable[[Loader, Loader], Sequence[Any]]
     on_checkpoint: Callable[[Record, list[str]], None]
     ranks: Ranks
 
@@ -79,53 +81,65 @@ class Trainer(SupervisedTrainer):
     several ranks, the first keeps the time and writes. Building it touches no file.
     """
 
+    @as_one_message
     def __init__(
         self,
         job: Job,
         *,
+        method: Method,
+        optimizer: torch.optim.Optimizer,
+        lr_scheduler: Any,
+        train_data_loader: Loader,
+        validator: Validator,
         max_epochs: int,
+        loss_function: Any = None,
         train_handlers: Sequence[Any] = (),
-        val_handlers: Sequence[Any] = (),
     ) -> None:
         self.job, self.settings, self.ranks = job, job.settings, job.ranks
-        self.learner = Learner(job.method, job.settings, job.device, job.ranks)
-        self.record, self.val_handlers, self.has_begun = Record(), val_handlers, False
+        self.loader, self.validator = train_data_loader, validator
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise SettingsError("optimizer is none of torch's optimizers. Give it a `_target_`.")
+        load_weights(method, method.state_dict() | dict(job.first_weights), Path("network_def"))
+        method.use_loss(loss_function)
+        self.learner = Learner(method, optimizer, lr_scheduler, job.settings, job.device, job.ranks)
+        # As in MONAI's bundles, a `LrScheduleHandler` may be what steps the scheduler.
+        handled = [getattr(handler, "lr_scheduler", None) for handler in train_handlers]
+        is_stepped = lr_scheduler not in handled and not isinstance(lr_scheduler, WarmupDecay)
+        self.scheduler = lr_scheduler if is_stepped else None
+        self.record, self.has_begun = Record(), False
         self.sampler_state: dict[str, Any] | None = None
         self.read_every = 1 if job.device.type == "cpu" else READ_EVERY
         #: The progress and the updates of each step since, and the last losses that were read.
         self.unread: list[tuple[float, list[Applied]]] = []
         self.losses: dict[str, float] = {}
         self.row_is_due = False
-        self.ranks.first(lambda: self._restore() if job.resuming else None)
+        self.ranks.first(
+            lambda: self._restore(job.read_checkpoint) if job.read_checkpoint else None
+        )
         super().__init__(
             device=job.device,
-            max_epochs=max_epochs,
+            max_epochs=int(max_epochs),
             train_data_loader=itertools.repeat(None),
             epoch_length=EPOCH_STEPS,
-            network=job.method.network,
-            optimizer=next(iter(self.learner.optimizers.values()))[0],
-            loss_function=None,
+            network=method.network,
+            optimizer=optimizer,
+            loss_function=loss_function,
             train_handlers=list(train_handlers),
             decollate=False,
         )
         self.logger = logging.Logger("ignite", logging.CRITICAL)  # it would log each error again
         self.add_event_handler(Events.ITERATION_COMPLETED, self._after_step)
 
-    @property
-    def dataset(self) -> Sampler:
-        """What draws the batches."""
-        return self.job.start()[0]
-
-    def _begin(self) -> None:
+    def begin(self) -> None:
         """Start the run, unless an earlier round of a federation has."""
         if self.has_begun:
             return
         job, self.has_begun = self.job, True
-        sampler, cases = job.start()
-        self.feed = Feed(sampler, seed=job.settings.seed, rank=job.ranks.rank, device=job.device)
-        self.validator = Validator(
-            self.learner.averaged, cases, job.device, self.val_handlers, self.ranks.map
+        self.dataset, cases = job.start(self.loader, self.validator.loader)
+        self.feed = Feed(
+            self.dataset, seed=job.settings.seed, rank=job.ranks.rank, device=job.device
         )
+        self.validator.use(self.learner.averaged, cases, self.ranks.map)
         self._restore_sampler()
         self._follow_first()
         self.origin, self.saved = job.began - self.record.seconds, time.monotonic()
@@ -142,7 +156,7 @@ class Trainer(SupervisedTrainer):
 
     def run(self) -> None:
         """Train to the end of the budget or `max_epochs`. torch's generators stay as they were."""
-        self._begin()
+        self.begin()
         record = self.record
         if record.step == 0:
             record.setup_seconds = time.monotonic() - self.origin
@@ -171,7 +185,7 @@ class Trainer(SupervisedTrainer):
 
     def adopt(self, weights: Mapping[str, Tensor]) -> None:
         """Put these in place of some or all of the network's weights, and keep the result."""
-        self._begin()
+        self.begin()
         for method in (self.learner.method, self.learner.averaged):
             method.network.load_state_dict(method.network.state_dict() | dict(weights))
         with self._naming_divergence():
@@ -186,6 +200,8 @@ class Trainer(SupervisedTrainer):
         self._seed_alike()
         applied = learner.step(batch, record.progress, lambda: self.feed.expect(record.step + 1))
         record.step += 1
+        if self.scheduler and not isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step()
         self.unread.append((record.progress, applied))
         if len(self.unread) >= self.read_every or not self.losses:
             self._read_losses()
@@ -282,7 +298,9 @@ class Trainer(SupervisedTrainer):
         self.validator.run(self.validations)
         scores, self.validations = self.validator.scores, self.validations + 1
         record.close_row(scores)
-        if keep or self.settings.keep == "last" or record.is_best(scores):
+        if scores and isinstance(self.scheduler, ReduceLROnPlateau):
+            self.scheduler.step(next(iter(scores.values())))
+        if keep or self.settings.keep == "last" or record.is_best(scores, self.validator.is_better):
             record.kept = copy_weights(averaged.network)
             record.kept_step, record.kept_scores = record.step, scores
         self.validated = time.monotonic()
@@ -326,10 +344,11 @@ class Trainer(SupervisedTrainer):
         if self.sampler_state is not None:
             self.dataset.load_state_dict(self.sampler_state)
 
-    def _restore(self) -> None:
-        state = load_tensors(self.job.checkpoint)
+    def _restore(self, read: Callable[[Learner], dict[str, Any]]) -> None:
         try:
-            self._load(state)
+            self._load(read(self.learner))
+        except MedisentError:
+            raise
         except (KeyError, RuntimeError, TypeError, ValueError) as error:
             raise RunError(
                 f"{self.job.checkpoint} does not fit this run's network. Put the run's own "

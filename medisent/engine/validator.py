@@ -1,35 +1,125 @@
-"""Validation as a MONAI evaluator, for MONAI's handlers and its federated client."""
+"""Validation as a MONAI evaluator, with MONAI's metrics and handlers."""
 
 import logging
-from collections.abc import Sequence
-from typing import Any
+import math
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
 
 import torch
+from ignite.engine import Engine, Events
+from ignite.metrics import Metric
 from monai.engines import SupervisedEvaluator
 
+from medisent.data.scratch import Scratch
 from medisent.engine.method import Mapper, Method
+from medisent.errors import SettingsError, as_one_message, suggest
+
+#: The metrics whose class has one of these words are better when they are lower.
+ERRORS = re.compile("Distance|Error|Loss")
+
+
+class Loader(Protocol):
+    """A config's `dataloader`."""
+
+    def load(self, cache: Path) -> Any:
+        """Preprocess the scans into the cache folder, and return what reads them from there."""
+
+
+class Score(Metric):
+    """One of the method's own validation scores, such as `dice` or `dice_lv`; or else its first."""
+
+    def __init__(self, name: str | None = None) -> None:
+        self.name = name
+
+    def attach(self, engine: Engine, name: str, usage: Any = None) -> None:
+        """The validator itself puts the score into `state.metrics`."""
+
+    reset = update = compute = lambda self, *_: None
 
 
 class Validator(SupervisedEvaluator):
-    """Puts a method's validation scores, for the weights in `network`, into `state.metrics`."""
+    """Scores whole validation scans with the weights in `network`.
 
+    Attributes:
+        scores: The method's own scores, after the key metric, which chooses the weights to keep.
+        is_better: Compares two values of the key metric.
+    """
+
+    @as_one_message
     def __init__(
         self,
         method: Method,
-        cases: Sequence[Any],
+        val_data_loader: Loader,
+        key_val_metric: Mapping[str, Any],
         device: torch.device,
-        handlers: Sequence[Any] = (),
-        each: Mapper = map,
+        val_handlers: Sequence[Any] = (),
     ) -> None:
-        self.method, self.cases, self.each = method.to(device).eval(), cases, each
+        if not isinstance(key_val_metric, Mapping) or not key_val_metric:
+            raise SettingsError("validate::key_metric needs a name and a metric, as in MONAI.")
+        self.method, self.loader, self.key_metrics = method, val_data_loader, dict(key_val_metric)
+        self.takes_masks = not all(isinstance(each, Score) for each in self.key_metrics.values())
+        if self.takes_masks and method.model.OUTPUT != "mask":
+            raise SettingsError("Only bundles that make masks take MONAI's metrics. Give a Score.")
+        first = next(iter(self.key_metrics.values()))
+        self.is_better = operator.lt if ERRORS.search(type(first).__name__) else operator.gt
+        self.is_distance = "Distance" in type(first).__name__
+        self.cases: Sequence[Any] | None = None
+        self.each: Mapper = map
         self.scores: dict[str, float] = {}
         super().__init__(
-            device, [None], method.network, val_handlers=list(handlers), decollate=False
-        )
+            device, [None], method.network, key_val_metric=self.key_metrics, decollate=False,
+            metric_cmp_fn=self.is_better, val_handlers=list(val_handlers),
+        )  # fmt: skip
+        self.state.best_metric = math.inf if self.is_better is operator.lt else -math.inf
         self.logger = logging.Logger("ignite", logging.CRITICAL)  # it would log each error again
+        self.add_event_handler(Events.EPOCH_STARTED, self._score)
 
-    def _iteration(self, engine: Any, batchdata: Any) -> dict[str, float]:
+    def use(self, method: Method, cases: Sequence[Any], each: Mapper = map) -> None:
+        """Score this method's weights on these cases. `each` may share them out between ranks."""
+        self.method, self.network, self.cases, self.each = method, method.network, cases, each
+        self.data_loader = list(cases) * self.takes_masks or [None]
+        self.state.epoch_length = len(self.data_loader)
+
+    def run(self, global_epoch: int = 1) -> None:
+        """Outside training, the scans are first preprocessed into a folder of its own."""
+        if self.cases is None:
+            self.scratch = Scratch()
+            self.use(self.method.to(self.state.device).eval(), self.loader.load(self.scratch.path))
+        if self.cases or not self.takes_masks:
+            super().run(global_epoch)
+            key, metric = next(iter(self.key_metrics.items()))
+            name = metric.name if isinstance(metric, Score) else key.removeprefix("val_")
+            value = self.state.metrics[key]
+            if self.takes_masks and not (math.isfinite(value) and self.is_complete):
+                value = self.diagonal if self.is_better is operator.lt else 0.0
+            if self.scores and name:
+                self.scores = {name: value} | self.scores
+
+    def _score(self) -> None:
         with torch.inference_mode():
-            self.scores = self.method.validate(self.cases, self.each)
-        self.state.metrics = dict(self.scores)
-        return self.scores
+            self.scores = scores = self.method.validate(self.cases or (), self.each)
+        self.state.metrics, self.is_complete, self.diagonal = dict(scores), True, 0.0
+        for key, metric in self.key_metrics.items():
+            if isinstance(metric, Score):
+                if scores and metric.name not in (None, *scores):
+                    raise SettingsError(
+                        f"validate::key_metric names no score: {suggest(metric.name, scores)}"
+                    )
+                self.state.metrics[key] = scores.get(
+                    metric.name or next(iter(scores), ""), math.nan
+                )
+
+    def _iteration(self, engine: Any, batchdata: Any) -> list[dict[str, torch.Tensor]]:
+        """Return one scan's one-hot `pred` and `label`, as MONAI's metrics take them."""
+        if batchdata is None:
+            return []
+        with torch.inference_mode():
+            masks = self.method.one_hot_masks(batchdata)
+        found, labelled = (masks[key].flatten(1).any(1) for key in ("pred", "label"))
+        self.diagonal = max(self.diagonal, math.hypot(*masks["label"].shape[1:]))
+        # MONAI leaves the distance of a missed class out of the mean, which would reward the miss.
+        self.is_complete &= not (self.is_distance and (labelled & ~found).any())
+        return [masks]

@@ -10,9 +10,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from medisent.data.attributes import Attribute, describe, with_volumes
-from medisent.data.manifest import Row
-from medisent.data.plan import Plan, plan_without_masks
+from medisent.data.augmentation import Augmentation, RandStain
+from medisent.data.manifests.attributes import Attribute, describe, with_volumes
+from medisent.data.manifests.manifest import Row
+from medisent.data.planning.plan import Plan, plan_without_masks
 from medisent.data.settings import DataSettings
 from medisent.data.view_sampler import ViewSampler, stored_size
 from medisent.data.views import Framing, Sampling, Views, cache_views
@@ -21,15 +22,13 @@ from medisent.engine.model_settings import ModelSettings, Widths
 from medisent.errors import SettingsError
 from medisent.settings import Count, per_axis
 
-#: Settings of the `data` section that have no meaning for views.
-UNUSED = ("classes", "source", "target", "labelled", "swell", "cutmix", "stains", "resolution")
-
 
 class ViewSettings(ModelSettings):
     """The `model` section of a bundle that takes views."""
 
     COMPILES = False
     FIXED_SIZE = True
+    UNUSED_DATA = ("classes", "source", "target", "labelled")
 
     widths: Widths = Field([16, 32, 64], description="The channels at each halving")
     slices: Count | None = Field(None, description="2D views spread over each scan. Default: all")
@@ -52,6 +51,23 @@ class ViewSettings(ModelSettings):
         """Return a view's size, which is 64 until a manifest is read."""
         return per_axis(data.patch_size or [64], self.spatial_dims)
 
+    def shape(self, data: DataSettings) -> dict[str, Any]:
+        """Return the arguments that all networks of views have."""
+        return {
+            "channels": self.channels(data),
+            "size": self.size(data),
+            "widths": "@model::widths",
+        }
+
+    def check_augmentation(self, augmentation: Augmentation) -> None:
+        """Views have no label, and are stored at one voxel size."""
+        stains = any(isinstance(step, RandStain) for step in augmentation.on_patches)
+        if stains or augmentation.warp.swell or augmentation.warp.resolution:
+            raise SettingsError(
+                "The augmentations `stains`, `swell` and `resolution` have no meaning for this "
+                "bundle. Leave them out."
+            )
+
     def framing(self, data: DataSettings) -> Framing:
         """Return where views are."""
         known = tuple(self.attributes or ())
@@ -59,7 +75,7 @@ class ViewSettings(ModelSettings):
 
     def choose(self, rows: Sequence[Row], data: DataSettings) -> tuple[list[Row], DataSettings]:
         """Refuse what only masks give a meaning to."""
-        if given := [name for name in UNUSED if getattr(data, name)]:
+        if given := [name for name in self.UNUSED_DATA if getattr(data, name)]:
             raise SettingsError(f"data.{given[0]} has no meaning for this bundle. Leave it unset.")
         return list(rows), data
 
@@ -87,17 +103,14 @@ class ViewSettings(ModelSettings):
 class ViewMethod(Method):
     """A method whose batches are of the type `ViewBatch`."""
 
-    def __init__(self, model: ViewSettings, data: DataSettings) -> None:
-        super().__init__()
-        self.model, self.data = model, data
-        self.shape = model.channels(data), model.size(data), model.widths
+    model: ViewSettings
 
     def sampler(self, plan: Plan, cache: Path, batch_size: int) -> ViewSampler:
         """Views are stored large enough to hold every warped patch."""
-        framing = self.model.framing(plan.data)._replace(size=stored_size(plan.data))
+        framing = self.model.framing(plan.data)._replace(size=stored_size(self.augmentation))
         views, sampling = cache_views(plan.training, plan, framing, cache), self.model.sampling()
         return ViewSampler(
-            views, plan.training, plan.data, batch_size=batch_size, sampling=sampling
+            views, plan.training, self.augmentation, batch_size=batch_size, sampling=sampling
         )
 
     def validation_cases(self, plan: Plan, cache: Path) -> Sequence[Views]:

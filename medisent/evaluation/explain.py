@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from medisent.data.manifest import Manifests, Row, missing_files, read_manifest, refuse
+from medisent.data.manifests.manifest import Manifests, Row, missing_files, read_manifest, refuse
 from medisent.errors import ManifestError, RunError
 from medisent.evaluation.patches import sample_patches
+from medisent.inference.inputs import Input, inputs_of_rows
+from medisent.inference.loading import loaded
+from medisent.inference.model import Model
 from medisent.io.atomic import refuse_existing, write_json
 from medisent.io.volume import PathLike
-from medisent.tasks.inputs import Input, inputs_of_rows
-from medisent.tasks.loading import loaded
-from medisent.tasks.model import Model
 
 logger = logging.getLogger(__name__)
 

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from medisent.data.manifest import Row
+from medisent.data.manifests.manifest import Row
 from medisent.evaluation.request import Evaluation, EvaluationRequest
+from medisent.inference.batch import Failures
+from medisent.inference.inputs import Input
+from medisent.inference.model import Model
 from medisent.io.atomic import make_folder, refuse_existing
 from medisent.io.tables import write_table
 from medisent.reports.page import Block, as_rows, write_page
 from medisent.reports.typeset import as_markdown
-from medisent.tasks.batch import Failures
-from medisent.tasks.inputs import Input
-from medisent.tasks.model import Model
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,8 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from medisent.data.classes import (
+from medisent.data.loading import RowReader
+from medisent.data.manifests.classes import (
     ClassValues,
     Naming,
     check_values,
@@ -13,11 +14,11 @@ from medisent.data.classes import (
     numbered_classes,
     parse_cell,
 )
-from medisent.data.loading import RowReader
-from medisent.data.manifest import Row
-from medisent.data.segment_names import from_names, match_names, named_segments
+from medisent.data.manifests.manifest import Row
+from medisent.data.manifests.segment_names import from_names, match_names, named_segments
 from medisent.errors import ImageError, MedisentWarning
 from medisent.evaluation.predictions import Pair, compare
+from medisent.inference.inputs import Input
 from medisent.io import formats
 from medisent.io.geometry import onto_grid
 from medisent.io.labels import read_label
@@ -25,7 +26,6 @@ from medisent.io.volume import Volume, voxel_digest
 from medisent.results.case import load_case
 from medisent.results.folder import ResultsFolder
 from medisent.results.record import Record
-from medisent.tasks.inputs import Input
 
 
 class MaskFolder:

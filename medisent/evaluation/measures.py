@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from medisent import metrics
-from medisent.data.appearance import apply_gamma
+from medisent.data.augmentation.appearance import apply_gamma
 from medisent.networks.blocks import every_other
 from medisent.progress import track
 

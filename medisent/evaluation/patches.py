@@ -10,9 +10,9 @@ from torch import Tensor
 from medisent.data.cutting import cut
 from medisent.data.grid import NetworkGrid
 from medisent.data.loading import RowReader, at_row
+from medisent.inference.inputs import Input
+from medisent.inference.model import Model
 from medisent.progress import track
-from medisent.tasks.inputs import Input
-from medisent.tasks.model import Model
 
 #: Patches from each scan, and the most scans that are read, by the number of spatial axes.
 PER_SCAN = {2: 6, 3: 1}
@@ -40,7 +40,10 @@ def sample_patches(inputs: Sequence[Input], model: Model, title: str) -> ScanPat
         with at_row(scan.row):
             volumes = [volume.at(0) for volume in scan.read(reader)]
             grid = NetworkGrid.of(volumes[0], data.spacing_mm or ())
-        image = grid.image(volumes, data).numpy()
+        is_edited = "preprocessing" in model.edits and model.settings.model.PREPROCESSES
+        image = (
+            model.prepare(volumes)["image"] if is_edited else grid.image(volumes, data)
+        ).numpy()
         low, high = np.zeros(3), np.array(image.shape[1:]) - 1
         if scan.row.label and (label := reader.label(scan.row).array).any():
             voxels = np.argwhere(grid.label((label > 0).astype(np.int16)))

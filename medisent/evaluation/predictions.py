@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from medisent.data.classes import (
+from medisent.data.loading import first_channel
+from medisent.data.manifests.classes import (
     IGNORED,
     ClassValues,
     class_names,
@@ -13,8 +14,7 @@ from medisent.data.classes import (
     numbered_classes,
     to_indices,
 )
-from medisent.data.loading import first_channel
-from medisent.data.manifest import Row
+from medisent.data.manifests.manifest import Row
 from medisent.data.sparse import known_indices
 from medisent.errors import ManifestError, MedisentWarning
 from medisent.io.segments import Segment

@@ -8,13 +8,13 @@ from typing import Any
 
 import pandas as pd
 
-from medisent.data.manifest import Row
+from medisent.data.manifests.manifest import Row
 from medisent.engine.ranks import ALONE, Ranks
 from medisent.errors import MedisentError
+from medisent.inference.batch import Failures
+from medisent.inference.inputs import Input
 from medisent.metrics.segmentation import check_tolerance
 from medisent.reports.viewer import Viewer
-from medisent.tasks.batch import Failures
-from medisent.tasks.inputs import Input
 
 
 @dataclass(frozen=True)

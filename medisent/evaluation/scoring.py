@@ -11,12 +11,14 @@ from typing import Any, ClassVar
 import pandas as pd
 
 from medisent.data.loading import RowReader
-from medisent.data.manifest import Row
+from medisent.data.manifests.manifest import Row
 from medisent.data.sparse import sparse_notice
 from medisent.errors import ManifestError, MedisentWarning
 from medisent.evaluation.predictions import Pair
 from medisent.evaluation.request import Evaluation, EvaluationRequest
 from medisent.evaluation.summary import ALL, VOLUMES, summarise
+from medisent.inference.batch import for_each, refuse_if_all_failed
+from medisent.inference.inputs import Input
 from medisent.io.atomic import make_folder, refuse_existing
 from medisent.io.tables import write_table
 from medisent.io.volume import PICTURE, voxel_ml
@@ -30,8 +32,6 @@ from medisent.reports.evaluation import (
 )
 from medisent.reports.page import Block
 from medisent.reports.viewer import MOST_CHARACTERS, Viewer, viewer_of
-from medisent.tasks.batch import for_each, refuse_if_all_failed
-from medisent.tasks.inputs import Input
 
 logger = logging.getLogger(__name__)
 

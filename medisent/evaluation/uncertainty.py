@@ -8,16 +8,16 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from medisent.data.classes import IGNORED
-from medisent.data.manifest import Row
+from medisent.data.manifests.classes import IGNORED
+from medisent.data.manifests.manifest import Row
 from medisent.evaluation.predictions import Pair
 from medisent.evaluation.request import Evaluation
 from medisent.evaluation.scoring import Supplement
+from medisent.inference.inputs import Input
 from medisent.io.colours import colour
 from medisent.metrics.calibration import calibration_error, error_auc, near_borders, reliability
 from medisent.reports.drawing import panels, tidy
 from medisent.reports.page import Block
-from medisent.tasks.inputs import Input
 
 #: How far from a border voxels count; but in the finest direction, at least and at most so many.
 NEAR_MM, FEWEST_VOXELS, MOST_VOXELS = 5.0, 1, 5

@@ -3,13 +3,13 @@
 import logging
 from collections.abc import Sequence
 
-from medisent.bundle.subjects import ROLES, Cohort
 from medisent.data.loading import RowReader
 from medisent.errors import ManifestError
+from medisent.inference.batch import noting_failure
+from medisent.inference.inputs import Input
 from medisent.io.volume import voxel_digest
 from medisent.progress import map_in_threads
-from medisent.tasks.batch import noting_failure
-from medisent.tasks.inputs import Input
+from medisent.runs.subjects import ROLES, Cohort
 
 logger = logging.getLogger(__name__)
 

@@ -12,14 +12,14 @@ from typing import Any, Literal
 from pydantic import Field
 
 from medisent.apps.segmentation.settings import SegmentationSettings
-from medisent.bundle.catalogue import find_bundle, read_recipe
-from medisent.bundle.preparation import Request
-from medisent.bundle.settings import check_section, check_settings, nest
-from medisent.data.manifest import Row
+from medisent.catalogue.bundles import find_bundle, read_recipe
+from medisent.catalogue.settings import nest
+from medisent.data.manifests.manifest import Row
 from medisent.errors import SettingsError, require_extra
 from medisent.io.atomic import make_folder, write_text
 from medisent.io.volume import PathLike
-from medisent.settings import Count, Section
+from medisent.runs.preparation import Request
+from medisent.settings import Count, Section, check_section
 
 #: Sites would each infer their own, and their networks would then not mean the same.
 AGREED = ("classes", "spacing_mm", "patch_size")
@@ -71,7 +71,7 @@ def describe_job(
         raise SettingsError("The budget is federation.rounds times federation.steps. Set those.")
     budget = {"training": {"steps": plan.rounds * plan.steps, "validations": 1}}
     found, layers = find_bundle(bundle), (read_recipe(str(recipe)) if recipe else {}, given, budget)
-    request = Request.of(found, check_settings(found).values(), layers, trust=trust)
+    request = Request.of(found, {}, layers, trust=trust)
     settings = request.prepare(rows).settings if rows else request.settings
     names_subjects = isinstance(settings.data.labelled, list)
     if names_subjects or not isinstance(settings.model, SegmentationSettings):

@@ -12,8 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from medisent.bundle.runs import read_run_file
-from medisent.data.manifest import Manifests, Row, read_manifest
+from medisent.data.manifests.manifest import Manifests, Row, read_manifest
 from medisent.engine.devices import choose_device
 from medisent.errors import ManifestError, RunError
 from medisent.federation.job import describe_job, site_name, write_job
@@ -21,6 +20,7 @@ from medisent.federation.site import HOME, REFUSAL
 from medisent.io.atomic import refuse_existing
 from medisent.io.volume import PathLike
 from medisent.progress import Progress
+from medisent.runs.folder import read_run_file
 from medisent.studies.folds import write_rows
 from medisent.studies.schedule import cores, trained_share
 

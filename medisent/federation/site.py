@@ -10,7 +10,7 @@ from monai.fl.client import MonaiAlgo
 from monai.fl.utils.exchange_object import ExchangeObject
 from torch import Tensor
 
-from medisent.bundle.catalogue import find_bundle
+from medisent.catalogue.bundles import PARTS, find_bundle
 from medisent.errors import MedisentError, SettingsError, unwrapped
 from medisent.io.atomic import write_text
 
@@ -30,7 +30,7 @@ class Site:
 
     def __init__(self, job: Mapping[str, Any], home: Path) -> None:
         settings = {
-            f"{section}::{key}": value
+            key if section == PARTS else f"{section}::{key}": value
             for section, values in job["settings"].items()
             for key, value in values.items()
         }
@@ -45,7 +45,7 @@ class Site:
             self.algo.initialize()
         except RuntimeError as error:  # MONAI wraps whatever a constructor raises
             raise unwrapped(error) from None
-        self.session = self.algo.train_workflow.parser.get_parsed_content("session")
+        self.session = self.algo.train_workflow.parser.get_parsed_content("plan")
         if job.get("assumes_no_units") and any(
             units and units.kind in ("CT", "PET")
             for facts in self.session.plan.facts.values()
@@ -62,12 +62,12 @@ class Site:
                 "This site has several modalities of each scan, whose order all sites must agree "
                 f"on. Write the job again with --set data.channels={','.join(channels.value)}."
             )
-        self.session.start()  # so that a folder in use is refused before the first round
         self.trainer = self.algo.trainer
+        self.trainer.begin()  # so that a folder in use is refused before the first round
         self.trainer.state.epoch_length = job["steps"]
         self.about = {key: job[key] for key in ("sites", "rounds", "share")}
         self.session.facts["federation"] = self.about | {"joined": False}
-        self.private = tuple(self.session.job.method.STYLE) * (job["share"] == "anatomy")
+        self.private = tuple(self.trainer.learner.method.STYLE) * (job["share"] == "anatomy")
 
     def shared(self, weights: Mapping[str, Any]) -> dict[str, Tensor]:
         """Return those of the weights that are common to all sites."""

@@ -1,5 +1,6 @@
 """The images of MONAI, nibabel, SimpleITK and TorchIO, as volumes. None is imported before use."""
 
+import copy
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from medisent.errors import ImageError
 from medisent.io.geometry import LPS_TO_RAS
 from medisent.io.nifti import header_affine
-from medisent.io.volume import Volume
+from medisent.io.volume import Traced, Volume
 
 
 def as_volume(image: Any) -> Volume:
@@ -69,14 +70,17 @@ def _channels_of_tensor(image: Any) -> list[Volume]:
         affine = LPS_TO_RAS @ affine
     if array.ndim == 4 and array.shape[:3] == tuple(meta.get("spatial_shape", ())):
         array = np.moveaxis(array, 3, 0)
-    return [Volume(channel, affine) for channel in (array if array.ndim == 4 else [array])]
+    traced = Traced(array.shape[-3:], affine, *copy.deepcopy((meta, image.applied_operations)))
+    channels = array if array.ndim == 4 else [array]
+    return [Volume(channel, affine, traced=traced) for channel in channels]
 
 
 def as_frames(channels: list[Volume]) -> Volume:
     """Return channels as one volume, with them along its fourth axis if there are several."""
     if len(channels) == 1:
         return channels[0]
-    return Volume(np.stack([channel.array for channel in channels], -1), channels[0].affine)
+    array = np.stack([channel.array for channel in channels], -1)
+    return Volume(array, channels[0].affine, traced=channels[0].traced)
 
 
 def as_channels(volume: Volume, count: int) -> list[Volume]:

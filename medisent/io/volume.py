@@ -1,5 +1,6 @@
 """A voxel array together with its geometry."""
 
+import copy
 import hashlib
 import os
 from dataclasses import dataclass, field, replace
@@ -33,6 +34,15 @@ class Doubt(NamedTuple):
     slices: list[int]
 
 
+class Traced(NamedTuple):
+    """What `Compose.inverse` needs of a `MetaTensor`. It holds only for a volume on this grid."""
+
+    shape: tuple[int, ...]
+    affine: np.ndarray
+    meta: dict[str, Any]
+    operations: list[Any]
+
+
 @dataclass(frozen=True, eq=False)
 class Volume:
     """A scan or a mask.
@@ -51,6 +61,7 @@ class Volume:
         modality: What the manifest or the user calls the scan, such as `ct` or `flair`.
         synthetic: Whether a network drew it, or the scan that it comes from. `save` marks it so.
         header: Internal: what writers need from the source (a NIfTI header or a DICOM scan).
+        traced: Internal: the `MetaTensor` that it came from, with no voxels.
     """
 
     array: np.ndarray = field(repr=False)
@@ -65,6 +76,7 @@ class Volume:
     modality: str = field(default="", kw_only=True)
     synthetic: bool = field(default=False, kw_only=True)
     header: Any = field(default=None, kw_only=True, repr=False)
+    traced: "Traced | None" = field(default=None, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         array, affine = np.asarray(self.array), np.asarray(self.affine, dtype=float)
@@ -99,9 +111,20 @@ class Volume:
         return nib.Nifti1Image(self.array.copy(), self.affine, dtype=self.array.dtype)
 
     def to_meta_tensor(self) -> Any:
-        """Return a copy as a `MetaTensor` `(C, x, y, z)`, in which any frames are the channels."""
-        from monai.data import MetaTensor
+        """Return a copy as a `MetaTensor` `(C, x, y, z)`, in which any frames are the channels.
 
+        The result of a `MetaTensor` has its applied operations, so `Compose.inverse` undoes them.
+        For a mask they interpolate by nearest neighbour.
+        """
+        from monai.data import MetaTensor
+        from monai.transforms.utils import convert_applied_interp_mode
+
+        traced = copy.deepcopy(self.traced)
+        if traced and traced.shape == self.array.shape[:3] and (traced.affine == self.affine).all():
+            operations = traced.operations
+            if self.classes:
+                operations = convert_applied_interp_mode(operations, "nearest")
+            return MetaTensor(self._channels_first(), None, traced.meta, operations)
         meta = {"original_affine": self.affine.copy(), "original_channel_dim": 0}
         return MetaTensor(self._channels_first(), self.affine.copy(), meta)
 

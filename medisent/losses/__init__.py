@@ -18,9 +18,10 @@ from medisent.losses.disentanglement import (
     gaussian_kl,
     hsic,
 )
-from medisent.losses.segmentation import dice_cross_entropy, soft_dice_distance
+from medisent.losses.segmentation import DiceCELoss, dice_cross_entropy, soft_dice_distance
 
 __all__ = [
+    "DiceCELoss",
     "dice_cross_entropy",
     "disagreement",
     "distance_correlation",

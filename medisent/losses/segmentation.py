@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from medisent.losses.pooling import pooled
@@ -42,6 +42,14 @@ def dice_cross_entropy(
     shares = present / present.sum().clamp(min=1)
     dice_loss = ((1 - (2 * overlap + 1) / (sizes + 1)) * shares).sum()
     return dice_loss - (log_likelihood / voxels.detach().clamp(min=1)).squeeze(0)
+
+
+class DiceCELoss(nn.Module):
+    """`dice_cross_entropy` of logits, which is the bundles' default `loss`."""
+
+    def forward(self, logits: Tensor, label: Tensor, annotated: Tensor | None = None) -> Tensor:
+        """Take logits `(B, 1 + classes, *spatial)`, and class indices."""
+        return dice_cross_entropy(logits.float().softmax(1), label, annotated)
 
 
 def on_partial_labels(

@@ -41,9 +41,9 @@ class CodeMetric(CumulativeIterationMetric):
 
 
 class DistanceCorrelationMetric(CodeMetric):
-    """`distance_correlation` between content and style."""
+    """`distance_correlation` between content and style. Unbiased, independent codes get about 0."""
 
-    def __init__(self, *, unbiased: bool = False) -> None:
+    def __init__(self, *, unbiased: bool = True) -> None:
         super().__init__(dependence.distance_correlation, unbiased=unbiased)
 
 

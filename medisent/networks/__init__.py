@@ -13,13 +13,14 @@ Example:
 """
 
 from medisent.networks.dgnet import DGNet
-from medisent.networks.encoders import Parts
+from medisent.networks.encoders import Parts, WrappedEncoder
 from medisent.networks.matcher import RegistrationNetwork
 from medisent.networks.munit import MUNIT, Translator
 from medisent.networks.pseudo_healthy import PseudoHealthy
 from medisent.networks.sdnet import SDNet
 from medisent.networks.unet import UNet
 from medisent.networks.vmfnet import VMFNet
+from medisent.networks.windows import sliding_windows
 
 __all__ = [
     "MUNIT",
@@ -31,4 +32,6 @@ __all__ = [
     "Translator",
     "UNet",
     "VMFNet",
+    "WrappedEncoder",
+    "sliding_windows",
 ]

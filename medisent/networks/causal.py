@@ -90,7 +90,9 @@ class CausalModel(nn.Module):
     Args:
         levels: For each attribute, causes before effects: its categories, or 0 for a number.
         parents: The indices of each one's parents, and last those of the image's.
-        shape: The image's channels, its size, and the networks' widths.
+        channels: Of the image.
+        size: Of the image.
+        widths: The networks' channels at each level.
         latents: The length of the image's own noise.
     """
 
@@ -98,11 +100,13 @@ class CausalModel(nn.Module):
         self,
         levels: Sequence[int],
         parents: Sequence[Sequence[int]],
-        shape: tuple[int, Sequence[int], Sequence[int]],
+        channels: int,
+        size: Sequence[int],
+        widths: Sequence[int],
         latents: int,
     ) -> None:
         super().__init__()
-        self.levels, self.parents, (channels, size, widths) = list(levels), list(parents), shape
+        self.levels, self.parents = list(levels), list(parents)
         *inputs, given = (sum(levels[at] or 1 for at in causes) for causes in parents)
         self.mechanisms = nn.ModuleList(
             Choice(count, level_count) if level_count else Flow(count)

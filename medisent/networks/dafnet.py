@@ -15,6 +15,8 @@ from torch.nn import functional
 from medisent.fields import warp
 from medisent.networks.aligner import Aligner, believable
 from medisent.networks.blocks import conv
+from medisent.networks.decoders import FilmDecoder
+from medisent.networks.graphs import Traceable
 from medisent.networks.sdnet import StyleEncoder
 from medisent.networks.unet import UNet
 
@@ -22,15 +24,14 @@ Fusion = Literal["sum", "weighted", "learned", "max"]
 Matched = Literal["classes", "anatomy"]
 
 
-class DAFNet(nn.Module):
+class DAFNet(Traceable):
     """Gives class logits on the grid of the first modality that is there.
 
     Each modality's *maps* are its own class logits and then its anatomy's logits.
 
     Args:
         unet: Its way up is shared, and each further modality gets a copy of its way down.
-        style_encoder: Shared.
-        decoder: Shared.
+        style_dims: The length of the style, whose encoder and decoder are shared.
         modalities: How many there are.
         classes: How many, with the background.
         fusion: The `sum` of the logits, a `weighted` one, a `learned` correction of the first
@@ -44,9 +45,8 @@ class DAFNet(nn.Module):
     def __init__(
         self,
         unet: UNet,
-        style_encoder: StyleEncoder,
-        decoder: nn.Module,
         *,
+        style_dims: int,
         modalities: int,
         classes: int,
         fusion: Fusion,
@@ -56,11 +56,13 @@ class DAFNet(nn.Module):
         voxel_mm: float,
     ) -> None:
         super().__init__()
-        self.unet, self.style_encoder, self.decoder = unet, style_encoder, decoder
+        self.example = modalities, *[64] * len(steps)
+        dims, maps = len(steps), int(next(unet.head.parameters()).shape[0])
+        self.unet, self.style_encoder = unet, StyleEncoder(dims, maps, 1, style_dims)
+        self.decoder = FilmDecoder(dims, maps, style_dims, 1, width=8, blocks=1)
         self.others = nn.ModuleList(copy.deepcopy(unet.down) for _ in range(modalities - 1))
         self.aligner = Aligner() if aligned else None
         self.classes, self.fusion, self.matched, self.steps = classes, fusion, matched, list(steps)
-        dims, maps = len(steps), int(next(unet.head.parameters()).shape[0])
         self.steps_mm = [step * voxel_mm for step in steps]
         if fusion == "weighted":
             self.trust = nn.Parameter(torch.zeros(modalities - 1))

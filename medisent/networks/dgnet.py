@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from medisent.networks.blocks import conv
 from medisent.networks.decoders import AdainDecoder
 from medisent.networks.encoders import Parts, as_encoder, covered_size
+from medisent.networks.graphs import Traceable
 
 
 class Codes(NamedTuple):
@@ -24,7 +25,7 @@ class Codes(NamedTuple):
     reconstruction: Tensor
 
 
-class DGNet(nn.Module):
+class DGNet(Traceable):
     """Segments from continuous content channels, beside a shared and a domain's style code.
 
     Args:
@@ -49,6 +50,7 @@ class DGNet(nn.Module):
         encoder: nn.Module | None = None,
     ) -> None:
         super().__init__()
+        self.example = in_channels, *[64] * spatial_dims
         dims, content = spatial_dims, content_channels or out_channels + 4
         self.encoder = as_encoder(encoder, dims, in_channels, content)
         self.task = nn.Sequential(

@@ -20,7 +20,7 @@ VALUES_IN_FLOAT32 = 2**28
 
 
 class Inferer(ABC):
-    """As MONAI's, which takes seconds to import. `medisent.wiring` registers it as one."""
+    """Base class for whole-scan inference. It avoids importing MONAI, which takes seconds."""
 
     @abstractmethod
     def __call__(self, inputs: Tensor, network: Any) -> Tensor:

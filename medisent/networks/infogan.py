@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from medisent.networks.graphs import Traceable
 from medisent.networks.vae import bounded, with_category, with_one_hot
 from medisent.networks.vectors import Encoder, Generator, dense
 
 
-class InfoGAN(nn.Module):
+class InfoGAN(Traceable):
     """As a VAE does, it gives an image's code as `forward`, and can `decode` one.
 
     With a `bottleneck`, the inputs that the critic reads back pass through a noisy layer on their
@@ -30,6 +31,7 @@ class InfoGAN(nn.Module):
         bottleneck: bool = False,
     ) -> None:
         super().__init__()
+        self.example = channels, *size
         self.latents, self.categories, self.noise = latents, categories, noise
         inputs = latents + categories + noise
         self.generator: Any = generator or Generator(inputs, size, widths, channels)

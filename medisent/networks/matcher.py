@@ -24,6 +24,7 @@ from medisent.fields import (
     warp,
 )
 from medisent.networks.blocks import conv, crop
+from medisent.networks.graphs import Traceable
 from medisent.networks.munit import SOURCE, TARGET, Translator, pad_edges, standardise
 
 #: The first deviation of the windows at the finest level, in the finest voxels.
@@ -178,7 +179,7 @@ class Matcher(nn.Module):
         return found
 
 
-class RegistrationNetwork(nn.Module):
+class RegistrationNetwork(Traceable):
     """Maps a moving and a fixed image, stacked as channels, to a displacement in voxels.
 
     Args:
@@ -200,6 +201,7 @@ class RegistrationNetwork(nn.Module):
         matcher: Matcher | None = None,
     ) -> None:
         super().__init__()
+        self.example = 2, *[64] * spatial_dims
         dims = spatial_dims
         spacing_mm, strides = spacing_mm or [1.0] * dims, strides or [[2] * dims] * 3
         self.translator = translator or Translator(dims, strides=[strides[0], strides[-1]])

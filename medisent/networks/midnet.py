@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from medisent.networks.blocks import Residual, channels_last, conv, conv_norm, stretch
+from medisent.networks.graphs import Traceable
 
 
 def code_maps(dims: int, channels: int, widths: Sequence[int], outputs: int) -> nn.Sequential:
@@ -18,7 +19,7 @@ def code_maps(dims: int, channels: int, widths: Sequence[int], outputs: int) -> 
     return layers.append(conv(dims, widths[-1], outputs, 1))
 
 
-class MIDNet(nn.Module):
+class MIDNet(Traceable):
     """Gives class logits `(B, levels)` for images of any size.
 
     Args:
@@ -41,6 +42,7 @@ class MIDNet(nn.Module):
         plain: bool,
     ) -> None:
         super().__init__()
+        self.example = channels, *[64] * dims
         self.class_encoder = code_maps(dims, channels, widths, code)
         self.classifier = nn.Sequential(
             conv(dims, code, 32, 1), nn.ReLU(), conv(dims, 32, levels, 1)

@@ -24,6 +24,7 @@ from medisent.networks.blocks import (
 )
 from medisent.networks.decoders import film
 from medisent.networks.encoders import Parts, covered_size
+from medisent.networks.graphs import Traceable
 from medisent.networks.unet import UNet
 
 Side = int | Tensor
@@ -309,7 +310,7 @@ class Translator(nn.Module):
         return torch.cat(parts)[torch.cat(rows).argsort()]
 
 
-class MUNIT(nn.Module):
+class MUNIT(Traceable):
     """A translator beside a U-Net, which reads either the shared content or the image itself.
 
     Args:
@@ -332,6 +333,7 @@ class MUNIT(nn.Module):
         segmentor: UNet | None = None,
     ) -> None:
         super().__init__()
+        self.example = in_channels, *[64] * spatial_dims
         require_one_channel(self, in_channels)
         self.translator, self.from_content = translator or Translator(spatial_dims), from_content
         if segmentor is None and from_content:  # the content is halved already

@@ -7,6 +7,7 @@ from torch.nn import functional
 from medisent.fields import smooth
 from medisent.networks.blocks import require_one_channel
 from medisent.networks.encoders import Parts
+from medisent.networks.graphs import Traceable
 from medisent.networks.unet import UNet
 
 
@@ -22,7 +23,7 @@ def gate_of(mask: Tensor, margin: int) -> Tensor:
     return reached.float().mean(1, keepdim=True)
 
 
-class PseudoHealthy(nn.Module):
+class PseudoHealthy(Traceable):
     """Splits an image `(B, 1, *spatial)` into a healthy image and a mask, and joins the two again.
 
     Args:
@@ -47,6 +48,7 @@ class PseudoHealthy(nn.Module):
         reconstructor: nn.Module | None = None,
     ) -> None:
         super().__init__()
+        self.example = in_channels, *[64] * spatial_dims
         require_one_channel(self, in_channels)
         dims, self.gated = spatial_dims, gated
         self.segmentor = segmentor or UNet(dims, 1, out_channels)

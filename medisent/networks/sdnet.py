@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from medisent.networks.blocks import Binarisation, binarise, conv, in_fast_layout
 from medisent.networks.decoders import FilmDecoder, SpadeDecoder
 from medisent.networks.encoders import Parts, as_encoder
+from medisent.networks.graphs import Traceable
 
 #: By default, the anatomy's channels beyond one for each class.
 FREE_CHANNELS = 5
@@ -45,7 +46,7 @@ class StyleEncoder(nn.Module):
         return self.mean(hidden), self.log_var(hidden)
 
 
-class SDNet(nn.Module):
+class SDNet(Traceable):
     """Splits an image into binary anatomy channels and a style, and segments the anatomy alone.
 
     Args:
@@ -55,7 +56,7 @@ class SDNet(nn.Module):
         anatomy_channels: By default one for each class, and five that share the background.
         style_dims: The style's length.
         encoder: Any network from the image to `anatomy_channels` maps. By default a `UNet`.
-        segmentor_widths: The segmentor's hidden layers.
+        segmentor_widths: The segmentor's hidden layers. By default one, 8 wide.
         decoder: How the style and the anatomy meet: `film` or `spade`.
         decoder_width: The decoder's channels.
         decoder_blocks: Its residual blocks.
@@ -75,7 +76,7 @@ class SDNet(nn.Module):
         anatomy_channels: int | None = None,
         style_dims: int = 8,
         encoder: nn.Module | None = None,
-        segmentor_widths: Sequence[int] = (8,),
+        segmentor_widths: Sequence[int] | None = None,
         decoder: Literal["film", "spade"] = "film",
         decoder_width: int = 8,
         decoder_blocks: int = 2,
@@ -84,12 +85,13 @@ class SDNet(nn.Module):
         read_tied: bool = True,
     ) -> None:
         super().__init__()
+        self.example = in_channels, *[64] * spatial_dims
         dims, classes = spatial_dims, out_channels - 1
         self.anatomy_channels = channels = anatomy_channels or classes + FREE_CHANNELS
         self.tied_channels, self.read_tied = classes if tied else 0, tied and read_tied
         self.binarisation = binarisation
         self.anatomy_encoder = as_encoder(encoder, dims, in_channels, channels)
-        self.segmentor = nn.Sequential()
+        self.segmentor, segmentor_widths = nn.Sequential(), segmentor_widths or [8]
         for inputs, outputs in itertools.pairwise([channels, *segmentor_widths]):
             self.segmentor.extend([conv(dims, inputs, outputs), nn.LeakyReLU(0.2, inplace=True)])
         self.segmentor.append(conv(dims, segmentor_widths[-1], out_channels, 1))

@@ -21,6 +21,7 @@ from medisent.networks.blocks import (
     standardise_locally,
     stretch,
 )
+from medisent.networks.graphs import Traceable
 
 
 def plan_strides(
@@ -45,7 +46,7 @@ def plan_strides(
     return strides
 
 
-class UNet(nn.Module):
+class UNet(Traceable):
     """Maps `(B, in_channels, *spatial)` to logits `(B, out_channels, *spatial)`, at any size.
 
     Args:
@@ -75,6 +76,7 @@ class UNet(nn.Module):
         local_contrast: float = 0.0,
     ) -> None:
         super().__init__()
+        self.example = in_channels, *[64] * spatial_dims
         self.mixstyle, self.local_contrast = mixstyle, local_contrast
         dims, pairs = spatial_dims, list(itertools.pairwise(widths))
         strides = strides or [[2] * dims] * len(widths)

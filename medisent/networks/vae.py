@@ -6,13 +6,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from medisent.networks.graphs import Traceable
 from medisent.networks.vectors import Encoder, Generator, dense
 
 #: The side of the Lie group's matrices.
 GROUP = 10
 
 
-class VAE(nn.Module):
+class VAE(Traceable):
     """A Gaussian code. With `categories`, one more dimension holds the index of a category."""
 
     def __init__(
@@ -26,6 +27,7 @@ class VAE(nn.Module):
         features: int = 0,
     ) -> None:
         super().__init__()
+        self.example = channels, *size
         self.latents, self.categories = latents, categories
         self.encoder = Encoder(channels, size, widths, features or 2 * latents + categories)
         self.generator = Generator(features or latents + categories, size, widths, channels)

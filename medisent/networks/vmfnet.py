@@ -8,9 +8,10 @@ from torch.nn import functional
 
 from medisent.networks.blocks import NormKind, conv, conv_norm
 from medisent.networks.encoders import Parts, as_encoder, covered_size
+from medisent.networks.graphs import Traceable
 
 
-class VMFNet(nn.Module):
+class VMFNet(Traceable):
     """Segments and rebuilds an image from nothing but each voxel's likelihood under each kernel.
 
     Args:
@@ -37,6 +38,7 @@ class VMFNet(nn.Module):
         encoder: nn.Module | None = None,
     ) -> None:
         super().__init__()
+        self.example = in_channels, *[64] * spatial_dims
         dims, self.concentration = spatial_dims, concentration
         self.encoder = as_encoder(encoder, dims, in_channels, features)
         self.kernels = nn.Parameter(functional.normalize(torch.randn(kernels, features)))

@@ -68,7 +68,8 @@ def training_blocks(history: History, kept_step: int | None = None) -> list[Bloc
     text = "Scores of the averaged weights on the validation subjects, on the network's grid."
     if kept_step is not None:
         text += f" The weights of step {kept_step} were kept."
-    return [Block("Validation", f"{text} {_trend(*curve(scores[0]))}", figure), losses]
+    trend = _trend(*curve("val_dice" if "val_dice" in scores else scores[0]))
+    return [Block("Validation", f"{text} {trend}", figure), losses]
 
 
 def _trend(steps: Sequence[float], scores: Sequence[float]) -> str:

@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from medisent.data.manifest import Row
+from medisent.data.manifests.manifest import Row
 from medisent.errors import OutputError
 from medisent.io.volume import Volume
 from medisent.reports.viewer import Viewer

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from medisent.inference.batch import Failures, noting_failure
 from medisent.io.atomic import write_text
 from medisent.progress import track
 from medisent.reports.page import is_page
@@ -18,7 +19,6 @@ from medisent.results.record import Record, digest
 from medisent.results.refresh import refresh_case
 from medisent.results.sheet import read_sheet
 from medisent.results.tables import take_user_cells, write_table
-from medisent.tasks.batch import Failures, noting_failure
 
 logger = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from medisent.data.classes import label_values
+from medisent.data.manifests.classes import label_values
 from medisent.errors import ImageError
 from medisent.io.atomic import write_text
 from medisent.io.colours import colour_tables

@@ -10,6 +10,7 @@ from medisent.data.loading import first_channel, is_absent
 from medisent.data.settings import DataSettings
 from medisent.data.units import is_dicom_pet, suv_scale
 from medisent.errors import OutputError
+from medisent.inference.inputs import Input
 from medisent.io.volume import Volume, frame_digests, save_volume
 from medisent.results.analysis import Analysis, finite
 from medisent.results.corrections import editable_files
@@ -25,7 +26,6 @@ from medisent.results.record import (
     source_at,
 )
 from medisent.results.sheet import column_id
-from medisent.tasks.inputs import Input
 
 logger = logging.getLogger(__name__)
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from medisent.data.classes import parse_classes
-from medisent.data.manifest import Row
+from medisent.data.manifests.classes import parse_classes
+from medisent.data.manifests.manifest import Row
 from medisent.errors import ImageError, SettingsError
+from medisent.inference.batch import Failures, noting_failure, refuse_if_all_failed
 from medisent.io import formats
 from medisent.io.discovery import LABEL_ENDING
 from medisent.io.names import relative_path, telling_name
@@ -21,7 +22,6 @@ from medisent.results.corrections import editable_files
 from medisent.results.folder import ResultsFolder
 from medisent.results.other_masks import read_other_mask
 from medisent.results.record import Record
-from medisent.tasks.batch import Failures, noting_failure, refuse_if_all_failed
 
 logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from medisent import limits
-from medisent.data.classes import (
+from medisent.data.manifests.classes import (
     check_values,
     class_names,
     label_values,

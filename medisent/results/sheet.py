@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from medisent.data.numbers import as_number
+from medisent.data.manifests.numbers import as_number
 from medisent.errors import ManifestError, OutputError
 from medisent.io.tables import column_names, read_lines, without_quote
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from medisent.data.classes import classes_text
-from medisent.data.importers.descriptor import Cells
 from medisent.data.loading import is_absent
-from medisent.data.manifest import COLUMNS
-from medisent.data.splits import SPLITS
+from medisent.data.manifests.classes import classes_text
+from medisent.data.manifests.importers.descriptor import Cells
+from medisent.data.manifests.manifest import COLUMNS
+from medisent.data.manifests.splits import SPLITS
 from medisent.errors import ManifestError
 from medisent.io.atomic import refuse_existing
 from medisent.io.names import name_key

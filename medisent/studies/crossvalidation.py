@@ -8,18 +8,18 @@ from typing import Any
 
 from medisent.apps.segmentation.cleaning import mean_gains, revised_cleanup
 from medisent.apps.segmentation.settings import SegmentationSettings
-from medisent.bundle import runs
-from medisent.bundle.catalogue import SECTIONS, find_bundle
-from medisent.bundle.settings import check_settings
-from medisent.bundle.tuning import bundle_or_donor
-from medisent.data.manifest import Manifests
+from medisent.catalogue.bundles import SECTIONS, find_bundle
+from medisent.catalogue.settings import check_settings
+from medisent.data.manifests.manifest import Manifests
 from medisent.errors import OutputError, RunError, SettingsError, suggest
+from medisent.inference.batch import listing
 from medisent.io.atomic import write_json
 from medisent.io.volume import PathLike
+from medisent.runs import folder as runs
+from medisent.runs.tuning import bundle_or_donor
 from medisent.studies.design import design_of
 from medisent.studies.schedule import RESULT
 from medisent.studies.study import MARKER, run_study
-from medisent.tasks.batch import listing
 
 logger = logging.getLogger(__name__)
 

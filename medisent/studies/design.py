@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import torch
 from pydantic import BeforeValidator, Field
 
-from medisent.bundle.catalogue import (
+from medisent.catalogue.bundles import (
     SECTIONS,
     Layer,
     find_bundle,
@@ -16,8 +16,8 @@ from medisent.bundle.catalogue import (
     read_recipe,
     read_yaml,
 )
-from medisent.bundle.settings import Settings, check_section, check_settings, merge, nest
-from medisent.data.classes import parse_classes
+from medisent.catalogue.settings import Settings, check_section, check_settings, merge, nest
+from medisent.data.manifests.classes import parse_classes
 from medisent.errors import MedisentError, SettingsError, suggest
 from medisent.resources import CONFIGS
 from medisent.settings import Count, Listed, Positive, Section

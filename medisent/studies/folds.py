@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from medisent.data.manifest import COLUMNS, Row
-from medisent.data.selection import shuffled_people
+from medisent.data.manifests.manifest import COLUMNS, Row
+from medisent.data.manifests.selection import shuffled_people
 from medisent.errors import ManifestError, suggest
 from medisent.io.names import relative_path
 from medisent.io.tables import write_csv

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from medisent.bundle.runs import read_run_file
 from medisent.errors import MedisentError
 from medisent.evaluation.summary import ALL
+from medisent.inference.batch import Failures, listing, noting_failure
 from medisent.metrics import factors
 from medisent.reports.runs import write_runs_report
+from medisent.runs.folder import read_run_file
 from medisent.studies.design import Design
 from medisent.studies.protocol import protocol_table
 from medisent.studies.results import Study, failure_notices, training_facts
 from medisent.studies.schedule import RESULT, Run
-from medisent.tasks.batch import Failures, listing, noting_failure
 
 logger = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from medisent.data.classes import IGNORED
 from medisent.data.loading import RowReader
-from medisent.data.manifest import Row
-from medisent.data.selection import stack_channels
+from medisent.data.manifests.classes import IGNORED
+from medisent.data.manifests.manifest import Row
+from medisent.data.manifests.selection import stack_channels
 from medisent.data.sparse import known_indices
 from medisent.errors import SettingsError
 from medisent.io.atomic import refuse_existing, write_json

@@ -8,9 +8,9 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from medisent.inference.batch import Failures
 from medisent.progress import Progress
 from medisent.studies.schedule import LOG, at_a_time, cores, trained_share
-from medisent.tasks.batch import Failures
 
 logger = logging.getLogger(__name__)
 

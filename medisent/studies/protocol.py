@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from medisent.bundle.runs import read_provenance
 from medisent.reports.typeset import Table
+from medisent.runs.folder import read_provenance
 from medisent.studies.design import Design
 from medisent.studies.schedule import Run
 

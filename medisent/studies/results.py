@@ -10,23 +10,23 @@ from typing import Any
 
 import pandas as pd
 
-from medisent.bundle.runs import read_run_file
 from medisent.data.loading import RowReader
 from medisent.errors import ImageError, MedisentError
 from medisent.evaluation.masks import MaskFolder
 from medisent.evaluation.request import EvaluationRequest
 from medisent.evaluation.scoring import IDENTITY, score_masks
+from medisent.inference.batch import Failures, listing, noting_failure
+from medisent.inference.channel_files import rows_of_masks
+from medisent.inference.inputs import Input, inputs_of_rows
 from medisent.io.names import without_folders
 from medisent.io.tables import write_table
 from medisent.reports.cases import CaseView, case_view
 from medisent.reports.study import StudyResults, write_study_report
+from medisent.runs.folder import read_run_file
 from medisent.studies import comparison
 from medisent.studies.design import Design
 from medisent.studies.protocol import protocol_table
 from medisent.studies.schedule import RESULT, Run
-from medisent.tasks.batch import Failures, listing, noting_failure
-from medisent.tasks.channel_files import rows_of_masks
-from medisent.tasks.inputs import Input, inputs_of_rows
 
 logger = logging.getLogger(__name__)
 

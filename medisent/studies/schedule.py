@@ -11,15 +11,16 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from medisent import limits
-from medisent.bundle.catalogue import Layer
-from medisent.bundle.runs import read_run_file
-from medisent.bundle.settings import merge
-from medisent.data.manifest import Row
-from medisent.data.selection import limit_labels, split_rows
-from medisent.data.survey import Facts
+from medisent.catalogue import shorthands
+from medisent.catalogue.bundles import Layer
+from medisent.catalogue.settings import merge
+from medisent.data.manifests.manifest import Row
+from medisent.data.manifests.selection import limit_labels, split_rows
+from medisent.data.planning.survey import Facts
 from medisent.errors import MedisentError, SettingsError
 from medisent.io.atomic import make_folder
 from medisent.io.names import name_key
+from medisent.runs.folder import read_run_file
 from medisent.studies.design import Contender, Design
 from medisent.studies.folds import Fold
 
@@ -142,6 +143,8 @@ def settings_digest(run: Run, design: Design) -> str:
         checked["training"]["weights"] = {term: weights[term] for term in terms}
         chosen = {
             f"{name}.{key}": checked[name][key]
+            if key in checked[name]
+            else shorthands.checked(name, key, section[key])
             for name, section in method.given.items()
             for key in section
             if key not in INCIDENTAL

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from medisent.errors import MedisentError, RunError, SettingsError, require_extra
+from medisent.inference.batch import Failures
 from medisent.progress import Progress
 from medisent.studies.design import Slurm
 from medisent.studies.schedule import LOG, RESULT, trained_share
-from medisent.tasks.batch import Failures
 
 logger = logging.getLogger(__name__)
 

@@ -15,18 +15,18 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from medisent.apps.representation.phantoms import write_sprites
-from medisent.bundle.runs import ENSEMBLE, FORMAT_VERSION, read_run_file
-from medisent.bundle.settings import merge, nest, relative_paths
-from medisent.data.factor_phantom import write_factor_phantom
+from medisent.catalogue.settings import merge, nest, relative_paths
 from medisent.data.loading import RowReader
-from medisent.data.manifest import Manifests, missing_files, read_manifest, refuse
-from medisent.data.phantom import write_phantoms
-from medisent.data.survey import Facts, survey_row
+from medisent.data.manifests.manifest import Manifests, missing_files, read_manifest, refuse
+from medisent.data.phantoms.factors import write_factor_phantom
+from medisent.data.phantoms.heart import write_phantoms
+from medisent.data.planning.survey import Facts, survey_row
 from medisent.engine.devices import choose_device, visible_gpus
 from medisent.errors import ManifestError, MedisentWarning, OutputError, RunError, SettingsError
 from medisent.io.atomic import make_folder, refuse_existing, write_json
 from medisent.io.volume import PathLike
 from medisent.progress import map_in_threads
+from medisent.runs.folder import ENSEMBLE, FORMAT_VERSION, read_run_file
 from medisent.studies import maskless
 from medisent.studies.design import Design, read_design
 from medisent.studies.folds import Fold, make_folds, write_rows

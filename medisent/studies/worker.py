@@ -19,11 +19,10 @@ from medisent.apps.segmentation.adaptation import with_reestimated_norms
 from medisent.apps.segmentation.cleaning import Gains, cleanup_gains
 from medisent.apps.segmentation.codes import code_scores
 from medisent.apps.segmentation.model import Segmenter
-from medisent.bundle import runs
 from medisent.bundle.launch import train_run
-from medisent.data.classes import ClassValues
 from medisent.data.loading import RowReader
-from medisent.data.manifest import Row, read_manifest
+from medisent.data.manifests.classes import ClassValues
+from medisent.data.manifests.manifest import Row, read_manifest
 from medisent.data.orientation import Orientation
 from medisent.engine.ranks import ALONE
 from medisent.errors import MedisentError, RunError
@@ -31,12 +30,13 @@ from medisent.evaluation.masks import MaskFolder
 from medisent.evaluation.predictions import compare
 from medisent.evaluation.request import EvaluationRequest, evaluate_model
 from medisent.evaluation.scoring import score_masks
+from medisent.inference.batch import Failures, for_each, refuse_if_all_failed
+from medisent.inference.inputs import Input
+from medisent.inference.loading import load
+from medisent.inference.transforms import ToMaskd
 from medisent.io.atomic import write_json
+from medisent.runs import folder as runs
 from medisent.studies.schedule import JOB, RESULT, TEST
-from medisent.tasks.batch import Failures, for_each, refuse_if_all_failed
-from medisent.tasks.inputs import Input
-from medisent.tasks.loading import load
-from medisent.tasks.transforms import ToMaskd
 
 logger = logging.getLogger("medisent.studies.worker")
 

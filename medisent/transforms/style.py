@@ -12,9 +12,15 @@ from monai.utils import convert_to_dst_type
 from torch import Tensor
 from torch.nn import functional
 
-from medisent.data.appearance import gin, match_bands, random_curve, swap_amplitudes, uniform
-from medisent.data.augmentation import FOURIER_WINDOW, restyle
-from medisent.data.settings import DataSettings
+from medisent.data.augmentation import RandGain, RandGamma, RandGIN, RandNoise
+from medisent.data.augmentation.appearance import (
+    gin,
+    match_bands,
+    random_curve,
+    swap_amplitudes,
+    uniform,
+)
+from medisent.data.augmentation.styles import FOURIER_WINDOW, STYLE_BANDS
 
 
 class StyleTransform(RandomizableTransform, MapTransform):
@@ -71,7 +77,8 @@ class RandStyled(StyleTransform):
     def restyled(self, image: Tensor) -> Tensor:
         """Other ranges are scaled there and back."""
         low, span = image.min().clamp(max=0), (image.max() - image.min().clamp(max=0)).clamp(min=1)
-        return restyle((image - low) / span, DataSettings(gain=2, gin=0.1)) * span + low
+        image = RandGamma(gamma=1.8)(RandNoise(deviation=0.03)((image - low) / span))
+        return RandGIN(prob=0.1)(RandGain(gain=2)(image)) * span + low
 
 
 class RandGINd(StyleTransform):
@@ -130,4 +137,4 @@ class RandDCTStyled(_FromReferences):
 
     def restyled(self, image: Tensor) -> Tensor:
         """The bands are the two lowest and the upper half, which hold least of the anatomy."""
-        return match_bands(image, self.reference(image), DataSettings().dct_bands)
+        return match_bands(image, self.reference(image), STYLE_BANDS)

@@ -9,9 +9,9 @@ import pytest
 
 import medisent
 from medisent import MedisentError
-from medisent.bundle import catalogue
-from medisent.bundle.render import write_configs
-from medisent.bundle.settings import check_settings
+from medisent.bundle.render import rendered
+from medisent.catalogue import bundles as catalogue
+from medisent.io.atomic import write_text
 from tests.apps import toy
 from tests.bundle.test_bundles import _restore_logging, bundle_run  # noqa: F401
 
@@ -23,7 +23,8 @@ def toy_bundle(tmp_path, monkeypatch):
     monkeypatch.setattr(catalogue, "CONFIGS", configs)
     monkeypatch.setattr(catalogue, "BUNDLES", tmp_path / "bundles")
     bundle = catalogue.find_bundle("toy")
-    write_configs(check_settings(bundle), bundle.folder)
+    for file, text in rendered("toy").items():
+        write_text(bundle.folder / file, text)
     (bundle.folder / "LICENSE").write_text("Any terms")
     return bundle
 

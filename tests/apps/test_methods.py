@@ -13,9 +13,9 @@ from medisent.apps.segmentation.batch import Batch, Streams
 from medisent.apps.segmentation.sdnet.explanation import encode, solidity
 from medisent.apps.translation.method import MUNITMethod
 from medisent.apps.translation.sampler import MUNITBatch, UnpairedBatch
-from medisent.bundle.catalogue import bundle_names, find_bundle, read_recipe
-from medisent.bundle.settings import check_settings
-from medisent.data.appearance import apply_gamma
+from medisent.catalogue.bundles import bundle_names, find_bundle, read_recipe
+from medisent.catalogue.settings import check_settings
+from medisent.data.augmentation.appearance import apply_gamma
 from medisent.data.view_sampler import ViewBatch
 from medisent.engine.view_method import ViewMethod
 from tests.helpers import TINY, TRAINED, blob, read_rows
@@ -130,16 +130,6 @@ def test_no_tensor_is_made_on_the_wrong_device(bundle, model, monkeypatch):
     monkeypatch.setattr(torch, "pdist", lambda rows: rows.sum(1))
     made = list(updates(method, batch_for(method, device="meta")))
     assert all(term.is_meta for update in made for term in update.terms.values())
-
-
-def test_dafnet_reads_further_modalities_in_only_its_share_of_the_steps():
-    method = build("dafnet", fused_steps=0.25)[1]
-    batch = batch_for(method)
-    batch.image.requires_grad_()
-    losses = (sum(next(method.step(batch, 0.5)).terms.values()) for _ in range(40))
-    read = np.array([torch.autograd.grad(x, batch.image)[0].any((0, 2, 3)) for x in losses])
-    assert read[:, 0].all()
-    assert 4 <= read[:, 1].sum() <= 16
 
 
 def test_the_published_recipe_has_the_published_terms():

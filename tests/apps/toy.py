@@ -2,18 +2,16 @@
 
 import pandas as pd
 import torch
-from torch import nn
 
 from medisent.engine.method import Update
 from medisent.engine.view_method import ViewMethod, ViewSettings
 from medisent.evaluation.request import Evaluation
+from medisent.inference.batch import Writer
+from medisent.inference.view_model import ViewModel
 from medisent.io.atomic import write_text
-from medisent.tasks.batch import Writer
-from medisent.tasks.view_model import ViewModel
 
 ENTRY = """\
 method: tests.apps.toy:ToyMethod
-wiring: unmasked
 options: [unit]
 description: Tells how bright a scan is
 references: []
@@ -26,17 +24,21 @@ class ToySettings(ViewSettings):
     TASK = "brightness"
     OUTPUT = "vector"
 
+    def network_def(self, data):
+        return {
+            "_target_": "torch.nn.Conv2d",
+            "in_channels": 1,
+            "out_channels": 1,
+            "kernel_size": 16,
+        }
+
 
 class ToyMethod(ViewMethod):
     Settings = ToySettings
     MODEL = "tests.apps.toy:ToyModel"
 
-    def __init__(self, model, data):
-        super().__init__(model, data)
-        self.network = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(1, 1))
-
     def error(self, image):
-        return (self.network(image)[:, 0] - image.mean((1, 2, 3))).square()
+        return (self.network(image).flatten() - image.mean((1, 2, 3))).square()
 
     def step(self, batch, progress):
         yield Update("network", {"error": self.error(batch.image).mean()})

@@ -3,6 +3,7 @@
 To pin a release, run `python -m tests.bundle.released FOLDER [BUNDLE...]` with its code installed.
 """
 
+import json
 import shutil
 import sys
 import tempfile
@@ -25,6 +26,17 @@ PSEUDO_HEALTHY = {
     "model.reconstructor_widths": [8],
     "model.critic_widths": [4, 4],
 }
+OWN_PARTS = {key: value for key, value in TINY.items() if key != "model.widths"} | {
+    "model.network": {
+        "_target_": "SegResNet", "init_filters": 8, "blocks_down": [1, 1], "blocks_up": [1]
+    },
+    "training.loss": {"_target_": "DiceFocalLoss", "gamma": 2},
+    "data.transforms": [
+        {"_target_": "NormalizeIntensityd", "keys": "image"},
+        {"_target_": "RandGibbsNoised", "keys": "image"},
+    ],
+}  # fmt: skip
+ONLY_LV = {"_target_": "LabelFilterd", "keys": "pred", "applied_labels": [2]}
 
 
 def write_blobs_and_healthy(folder):
@@ -54,6 +66,10 @@ RUNS = {
     "vae": (write_blobs, VIEWS),
     "infogan": (write_blobs, VIEWS),
     "sequential_vae": (partial(write_beating_phantom, count=12), VIEWS),
+    # After a hyphen stands what is special about a further run of a bundle.
+    "unet-folds": (write_blobs, TINY),
+    "sdnet-own": (write_blobs, OWN_PARTS | {"training.optimizer": "adamw", "data.cutmix": 0.2,
+        "data.artefacts": {"ghosting": 0.1}, "data.curve": 0.3, "data.swell": 0.2}),
 }  # fmt: skip
 
 
@@ -85,13 +101,18 @@ def outputs(bundle, model):
     return {"mask": model.segment(scan).array}
 
 
-def store(bundle, scratch, archive):
+def store(name, scratch, archive):
     """A checkpoint holds the same weights three times, so an archive is half the folder's size."""
-    write_data, settings = RUNS[bundle]
-    run = medisent.train(bundle, write_data(scratch), scratch / "run", overrides=settings | SHORT)
-    shutil.rmtree(run / "state/cache", ignore_errors=True)
-    for name in ("report.html", "LICENSE", "state/lock"):
-        (run / name).unlink(missing_ok=True)
+    (write_data, settings), (bundle, _, special) = RUNS[name], name.partition("-")
+    given = bundle, write_data(scratch), scratch / "run", None, settings | SHORT
+    run = medisent.train(*given, folds=2 if special == "folds" else None)
+    if special == "own":
+        config = json.loads((path := run / "configs/inference.json").read_text())
+        config["postprocessing"]["transforms"].append(ONLY_LV)
+        path.write_text(json.dumps(config))
+    for pattern in ("*.html", "LICENSE", "lock", "log.txt"):
+        for file in list(run.rglob(pattern)):
+            file.unlink()
     np.savez_compressed(run / "outputs.npz", **outputs(bundle, medisent.load(run)))
     shutil.make_archive(archive, "xztar", run)
 

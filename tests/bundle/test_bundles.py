@@ -12,9 +12,9 @@ import torch
 
 import medisent
 from medisent import MedisentError
-from medisent.bundle.catalogue import TRAINED, bundle_names, find_bundle, read_recipe, recipe_names
-from medisent.bundle.render import render
-from medisent.bundle.settings import check_settings, nest
+from medisent.bundle.render import rendered
+from medisent.catalogue.bundles import TRAINED, bundle_names, find_bundle, read_recipe, recipe_names
+from medisent.catalogue.settings import check_settings, nest
 from medisent.errors import unwrapped
 from medisent.metrics.segmentation import dice
 from medisent.resources import BUNDLES
@@ -50,7 +50,7 @@ def command(*arguments, cwd=None):
 @pytest.mark.parametrize("name", bundle_names())
 def test_bundles_are_rendered_from_the_configs(name):
     bundle = find_bundle(name)
-    for file, text in render(check_settings(bundle)).items():
+    for file, text in rendered(name).items():
         assert (bundle.folder / file).read_text() == text, "run `make bundles`"
     assert (bundle.folder / "docs/README.md").is_file()
     assert (bundle.folder / "LICENSE").is_file()
@@ -192,7 +192,8 @@ def test_the_command_line_beats_the_recipe_even_with_the_bundles_own_value(blobs
         **TYPED | typed,
     )
     config = json.loads((tmp_path / "run/configs/train.json").read_text())
-    wanted = {"seed": 0, "clip": 7, "minutes": None, "steps": 4, "learning_rate": 1e-4}
+    wanted = {"seed": 0, "clip": 7, "minutes": None, "steps": 4}
+    assert config["optimizer"]["lr"] == 1e-4
     assert wanted.items() <= config["training"].items()
     assert {"kl": 2, "tied": 1, "reconstruction": 1}.items() <= config["training"][
         "weights"
@@ -256,6 +257,7 @@ def test_inference_refuses_empty_folders_and_settings_that_the_weights_do_not_fi
     for options, words in [
         ({"manifest": None, "dataset_dir": str(tmp_path / "empty")}, "no scan was found"),
         ({"model::widths": [8, 32]}, "do not fit.*model.widths"),
+        ({"network_def::encoder::widths": [8, 32]}, "do not fit"),
         ({"data::spacing_mm": [3, 3]}, "do not fit.*data.spacing_mm"),
         ({"bundle_root": str(tmp_path)}, "is not a run"),
     ]:

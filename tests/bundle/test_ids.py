@@ -11,9 +11,8 @@ from ignite.engine import Events
 
 import medisent
 from medisent import MedisentError
-from medisent.bundle.catalogue import SECTIONS, bundle_names
-from medisent.bundle.ids import lookup
-from medisent.bundle.overlays import AS_SETTINGS
+from medisent.catalogue.bundles import PART_IDS, SECTIONS, bundle_names
+from medisent.components import lookup
 from medisent.resources import BUNDLES
 from tests.bundle.test_bundles import TYPED, _restore_logging, bundle_run  # noqa: F401
 from tests.helpers import provenance, read_rows
@@ -55,9 +54,9 @@ def test_each_id_in_turn_is_read_or_refused_by_name(name, file):
         id_ for id_ in ids_of(json.loads(path.read_text())) if id_ not in ("train", "validate")
     ]
     assert len(tried) > 15
-    if (name, file) == ("unet", "train"):  # these become settings, which the tests below train with
-        tried = [id_ for id_ in tried if id_ not in AS_SETTINGS]
-    for id_ in [*tried, "optimizer", "lr"]:
+    if file == "train":  # a run stores these, and other tests train with them
+        tried = [id_ for id_ in tried if id_ not in (*PART_IDS, "network_def")]
+    for id_ in [*tried, "lr"]:
         with pytest.raises((RuntimeError, MedisentError, ReadError)) as stop:
             monai.bundle.run(config_file=str(path), **{id_: trip})
         was_read = any(isinstance(error, ReadError) for error in causes(stop.value))
@@ -83,7 +82,7 @@ def test_a_loss_and_transforms_change_what_is_learnt_by_either_name(blobs, tmp_p
     compose = {"_target_": "Compose", "transforms": [noise | {"prob": 1}]}
     groups = [
         [{}, {"train::inferer": {"_target_": "SimpleInferer"}}],
-        [{"loss": loss}, {"train::loss": loss, "initialize": []}, {"training::loss": loss}],
+        [{"loss": loss}, {"train::loss": loss}, {"training::loss": loss}],
         [{"train::preprocessing": compose}, {"data::transforms": compose["transforms"]}],
     ]
     found = [
@@ -96,12 +95,14 @@ def test_a_loss_and_transforms_change_what_is_learnt_by_either_name(blobs, tmp_p
 @pytest.mark.parametrize(
     ("ids", "words"),
     [
-        ({"optimizer": {"_target_": "torch.optim.SGD"}}, "optimizer would have no.*learning_rate"),
-        ({"optimizer": 1, "initialize": []}, "optimizer would have no effect"),
+        ({"lr": 0.1}, "lr would have no.*optimizer::lr"),
+        ({"lr": 1, "initialize": []}, "lr would have no effect"),
+        ({"optimizer": 1, "lr_scheduler": "$None"}, "optimizer is none of torch's"),
+        ({"optimizer::lrr": 1}, "no argument 'lrr'. Did you mean 'lr'"),
         ({"train::inferer": {"_target_": "SlidingWindowInferer", "roi_size": 8}}, "train::inferer"),
-        ({"train::trainer::amp": True}, "trainer got an unexpected keyword argument 'amp'"),
+        ({"train::trainer::amp": True}, "amp cannot be changed.*training::precision"),
         ({"train::dataset::transform": {"_target_": "Identity"}}, "train::dataset::transform"),
-        ({"network_def::model": {}}, "network_def::model would have no effect"),
+        ({"network_def::model": {}}, "network_def::model is {}.*no such argument"),
         ({"network_def": "$torch.nn.Identity()"}, "network_def cannot be stored"),
         ({"train::dataset::data": [{"image": "a.nii"}]}, "Both --manifest and"),
     ],
@@ -113,9 +114,9 @@ def test_training_refuses(blobs, tmp_path, ids, words):
 
 
 def test_an_edit_of_the_file_itself_counts_too(blobs, tmp_path):
-    config = json.loads(UNET.read_text()) | {"lr_scheduler": {"_target_": "StepLR"}}
+    config = json.loads(UNET.read_text()) | {"scheduler": {"_target_": "StepLR"}}
     (tmp_path / "train.json").write_text(json.dumps(config))
-    with pytest.raises(MedisentError, match="lr_scheduler would have no effect"):
+    with pytest.raises(MedisentError, match=r"scheduler would have no effect.*lr_scheduler"):
         bundle_run(tmp_path / "train.json", manifest=str(blobs), output_dir=str(tmp_path / "run"))
 
 
@@ -152,7 +153,8 @@ def test_a_datalist_trains_in_place_and_keeps_the_earlier_model(blobs, run, tmp_
         bundle_run(root / "configs/train.json", bundle_root=str(root), **ids)
     found = provenance(root)
     assert found["subjects"] == {"training": 3, "labelled": 3, "validation": 2}
-    assert (found["steps"], listener.scores[-1]) == (6, found["validation"])
+    scores = found["validation"] | {"val_mean_dice": found["validation"]["dice"]}
+    assert (found["steps"], listener.scores[-1]) == (6, scores)
     assert (
         found["started_from"]["weights_sha256"]
         == provenance(root / "versions/1")["weights_sha256"][0]
@@ -209,7 +211,7 @@ def test_inference_refuses(infer, run):
         ({"inferer": {"_target_": "SlidingWindowInferer", "roi_size": [8] * 3}}, "inferer fails"),
         ({"postprocessing::transforms": [*steps(run, "postprocessing"), shift]}, "keep to the val"),
         ({"preprocessing": {"_target_": "Identity"}}, "preprocessing fails"),
-        ({"network_def": {"_target_": "SegResNet"}}, "network_def of the run"),
+        ({"network_def": {"_target_": "SegResNet"}}, "do not fit"),
         ({"evaluator::amp": True}, "evaluator::amp would have no effect"),
         ({"loss": {"_target_": "DiceLoss"}}, "loss would have no effect"),
     ]:

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import medisent
-from medisent.bundle.catalogue import bundle_names
-from medisent.data.manifest import read_manifest
-from tests.bundle.released import RUNS, outputs
+from medisent.catalogue.bundles import bundle_names
+from medisent.data.manifests.manifest import read_manifest
+from medisent.runs.upgrade import upgrade
+from tests.bundle.released import RUNS, SHORT, outputs
 from tests.bundle.test_bundles import _restore_logging, bundle_run  # noqa: F401
 from tests.helpers import provenance, read_rows
 
@@ -41,10 +42,10 @@ def manifest(released, tmp_path):
 
 
 def test_each_bundle_has_a_stored_run():
-    assert {path.name.removesuffix(".tar.xz") for path in RELEASED} == set(bundle_names())
+    assert {path.name.removesuffix(".tar.xz") for path in RELEASED} == set(RUNS) > {*bundle_names()}
 
 
-def test_a_released_run_gives_its_stored_output(released):
+def assert_gives_stored_output(released):
     found = outputs(released.name, medisent.load(released))
     with np.load(released / "outputs.npz") as stored:
         assert set(found) == set(stored)
@@ -55,7 +56,30 @@ def test_a_released_run_gives_its_stored_output(released):
             assert close.mean() > 0.995, name
 
 
-def test_a_released_run_infers_through_its_own_config(released, manifest, tmp_path):
+def one_run(folder):
+    """The run itself, or its first fold."""
+    return min(folder.rglob("provenance.json")).parent
+
+
+def files_of(run):
+    return {path.relative_to(run): path.read_bytes() for path in run.rglob("*") if path.is_file()}
+
+
+def test_a_released_run_gives_its_stored_output_as_it_is_and_upgraded(released, cli):
+    before, fingerprint = files_of(released), medisent.load(released).fingerprint
+    assert_gives_stored_output(released)
+    assert files_of(released) == before
+    assert cli("upgrade", released)[0] == 0
+    assert_gives_stored_output(released)
+    assert medisent.load(released).fingerprint == fingerprint
+    after = files_of(released)
+    assert {text for path, text in before.items() if "configs" in path.parts} < {*after.values()}
+    assert (cli("upgrade", released)[0], files_of(released)) == (0, after)
+
+
+def test_a_released_run_infers_through_its_upgraded_config(released, manifest, tmp_path):
+    upgrade(released)
+    released = one_run(released)
     options = {"bundle_root": str(released), "manifest": manifest}
     options |= {"do": "domain=b"} if released.name == "counterfactual" else {}
     options |= {} if released.name in WRITTEN else {"report": False}
@@ -73,12 +97,16 @@ def test_a_released_run_infers_through_its_own_config(released, manifest, tmp_pa
         np.testing.assert_allclose(written.array, wanted.array, atol=1e-3)
 
 
-def test_a_released_run_resumes_through_its_own_config(released, manifest):
-    before = provenance(released)
-    options = {"output_dir": str(released), "training::steps": before["steps"] + 2}
-    bundle_run(released / "configs/train.json", manifest=manifest, resume=True, **options)
-    assert provenance(released)["steps"] == before["steps"] + 2
-    assert read_rows(released / "history.csv")[0]["step"] == "1"
+def test_a_released_run_resumes_as_it_is(released, manifest):
+    bundle, _, special = released.name.partition("-")
+    run = one_run(released)
+    given, steps = (bundle, manifest, released, None), provenance(run)["steps"]
+    if special == "folds":  # whose budget cannot change
+        medisent.train(*given, RUNS[released.name][1] | SHORT, resume=True, folds=2)
+    else:
+        medisent.train(*given, {"training.steps": (steps := steps + 2)}, resume=True)
+    assert provenance(run)["steps"] == steps
+    assert read_rows(run / "history.csv")[0]["step"] == "1"
 
 
 @pytest.fixture
@@ -89,6 +117,9 @@ def earliest(tmp_path):
 
 def test_the_earliest_run_segments_through_its_own_configs_and_the_api(earliest, blobs, tmp_path):
     options = {"bundle_root": str(earliest), "manifest": str(blobs), "output_dir": str(tmp_path)}
+    with pytest.raises(medisent.MedisentError, match="medisent upgrade RUN"):
+        bundle_run(earliest / "configs/inference.json", **options)
+    upgrade(earliest)
     bundle_run(earliest / "configs/inference.json", **options)
     bundle_run(earliest / "configs/evaluate.json", split="val", **options)
     dice = [float(row["dice"]) for row in read_rows(tmp_path / "scores.csv")]
@@ -98,7 +129,7 @@ def test_the_earliest_run_segments_through_its_own_configs_and_the_api(earliest,
 
 
 def test_the_earliest_run_resumes(earliest, blobs):
-    steps = provenance(earliest)["steps"] + 2
+    steps = provenance(*upgrade(earliest))["steps"] + 2
     options = {"manifest": str(blobs), "output_dir": str(earliest), "training::steps": steps}
     bundle_run(earliest / "configs/train.json", resume=True, **options)
     assert provenance(earliest)["steps"] == steps

@@ -70,7 +70,10 @@ def test_it_says_where_it_started_holds_no_path_and_resumes_without_it(run, blob
     assert (provenance(out)["started_from"], provenance(out)["steps"]) == (started, 2)
     assert (out / "LICENSE").read_text() == "the donor's terms"
     config = json.loads((out / "configs/train.json").read_text())
-    assert (config["training"]["start_from"], config["model"]["widths"]) == (None, [8, 16])
+    assert (config["training"]["start_from"], config["network_def"]["encoder"]["widths"]) == (
+        None,
+        [8, 16],
+    )
 
 
 def test_a_start_that_does_not_fit_is_refused_and_nothing_is_lost(run, blobs, tmp_path):

@@ -5,11 +5,9 @@ import pytest
 import torch
 from scipy import fft, ndimage
 
-from medisent.data import appearance, augmentation
-from medisent.data.augmentation import stain
+from medisent.data import augmentation
+from medisent.data.augmentation import RandStain, RandWarp, appearance, warps
 from medisent.data.settings import DataSettings
-
-PLAIN = {"gamma": 1, "gain": 1, "noise": 0, "zoom": 1, "rotation_degrees": 0}
 
 
 @pytest.fixture(params=[(3, 2, 20, 16), (3, 1, 16, 20, 4)], ids=["2D", "3D"])
@@ -78,20 +76,18 @@ def test_the_blur_is_scipys(images):
     )
 
 
-@pytest.mark.parametrize("option", ["gin", "curve", "fourier", "dct", "bigaug"])
+@pytest.mark.parametrize("option", ["RandGIN", "RandCurve", "RandFourier", "RandDCT", "RandBigAug"])
 def test_an_option_changes_its_share_of_the_patches(option):
     image = torch.rand(200, 1, 16, 16, generator=torch.manual_seed(0))
-    changed = augmentation.restyle(image, DataSettings(**PLAIN, **{option: 0.2}))
+    changed = getattr(augmentation, option)(prob=0.2)(image)
     share = ((changed - image).abs().amax((1, 2, 3)) > 1e-4).float().mean()
-    assert share == pytest.approx(1 - 0.8**6 if option == "bigaug" else 0.2, abs=0.09)
+    assert share == pytest.approx(1 - 0.8**6 if option == "RandBigAug" else 0.2, abs=0.09)
 
 
 def test_resolution_takes_the_scans_own_spacings_or_a_range():
     def sizes(**data):
-        settings = DataSettings(**PLAIN, spacing_mm=[2, 2], resolution=1, **data)
-        return (
-            2 * augmentation.random_warps(99, settings, np.random.default_rng(0), [1, 3])[:, 0, 0]
-        )
+        given = DataSettings(spacing_mm=[2, 2]), np.random.default_rng(0), [1, 3]
+        return 2 * RandWarp(resolution=1, **data).matrices(99, *given)[:, 0, 0]
 
     assert set(sizes()) == {1, 3}
     drawn = sizes(resolution_mm=(0.8, 1.4))
@@ -107,12 +103,12 @@ def rings(count):
 def test_bends_move_image_and_label_together_and_do_not_fold(kind):
     torch.manual_seed(0)
     label = rings(40)
-    bends = augmentation.random_bends(40, [64, 80], 1)
-    bends = augmentation.random_swellings(label, 1) if kind == "swell" else bends
+    bends = warps.random_bends(40, [64, 80], 1)
+    bends = warps.random_swellings(label, 1) if kind == "swell" else bends
     (xx, yx), (xy, yy) = (slope.unbind(1) for slope in torch.gradient(bends, dim=(2, 3)))
     assert ((1 + xx) * (1 + yy) - xy * yx > 0).float().mean() > 0.999
     same = torch.eye(2).expand(40, 2, 2)
-    image, moved = augmentation.warp(label[:, None].float(), label, same, [64, 80], bends)
+    image, moved = warps.warp(label[:, None].float(), label, same, [64, 80], bends)
     assert (image[:, 0].round() != moved).float().mean() < 0.005
     assert (moved != label).float().mean() > 0.01
 
@@ -120,22 +116,11 @@ def test_bends_move_image_and_label_together_and_do_not_fold(kind):
 def test_swelling_changes_a_cavity_against_its_wall():
     torch.manual_seed(0)
     label, same = rings(60), torch.eye(2).expand(60, 2, 2)
-    bends = augmentation.random_swellings(label, 1)
-    moved = augmentation.warp(label[:, None].float(), label, same, [64, 80], bends)[1]
+    bends = warps.random_swellings(label, 1)
+    moved = warps.warp(label[:, None].float(), label, same, [64, 80], bends)[1]
     ratios = (moved == 2).sum((1, 2)) / (moved == 1).sum((1, 2))  # 0.7, under any affine warp
     assert ratios.min() < 0.4
     assert ratios.max() > 1.1
-
-
-def test_cutmix_moves_labels_with_their_voxels_and_only_between_like_rows():
-    torch.manual_seed(0)
-    label = torch.arange(8).view(8, 1, 1).repeat(1, 16, 16)
-    image, annotated = label[:, None].float(), torch.ones(8, 2, dtype=bool)
-    annotated[0, 1] = False
-    augmentation.cut_and_mix(image, label, annotated, 1)
-    assert image[:, 0].equal(label.float())
-    assert (label == 0).sum((1, 2)).tolist() == [256] + [0] * 7
-    assert sum(len(patch.unique()) == 2 for patch in label) >= 4
 
 
 def test_stains_move_blobs_of_a_class_towards_another_and_leave_the_background():
@@ -143,9 +128,9 @@ def test_stains_move_blobs_of_a_class_towards_another_and_leave_the_background()
     label = torch.zeros(64, 48, 48, dtype=torch.long)
     label[:, 8:24], label[:, 24:40] = 1, 2
     image = torch.tensor([0.5, 0.2, 0.8])[label][:, None]
-    change = (stain(image, label, 3, 1.0) - image)[:, 0]
+    change = (RandStain(prob=1)(image, label, 3) - image)[:, 0]
     assert change[:, :3].abs().max() < 1e-4
     assert change[:, 12:20].min() > -1e-4
     assert 0.5 < change[:, 12:20].max() < 0.8
     assert change[:, 28:36].max() < 1e-4
-    assert torch.equal(stain(image, label, 3, 0), image)
+    assert torch.equal(RandStain(prob=0)(image, label, 3), image)

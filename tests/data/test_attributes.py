@@ -8,9 +8,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from medisent import MedisentError
-from medisent.data.attributes import cell, describe, moment
-from medisent.data.manifest import Row, read_manifest
-from medisent.data.numbers import as_number
+from medisent.data.manifests.attributes import cell, describe, moment
+from medisent.data.manifests.manifest import Row, read_manifest
+from medisent.data.manifests.numbers import as_number
 
 
 def rows(*cells):

@@ -11,9 +11,9 @@ from PIL import Image
 import medisent
 from medisent import MedisentError, Volume
 from medisent.data.loading import RowReader
-from medisent.data.manifest import read_manifest
-from medisent.tasks.channel_files import rows_of_masks
-from medisent.tasks.inputs import find_inputs
+from medisent.data.manifests.manifest import read_manifest
+from medisent.inference.channel_files import rows_of_masks
+from medisent.inference.inputs import find_inputs
 from tests.bodies import AFFINE, BODY, as_ct, disc, lesion, write_bodies
 from tests.data.test_choices import planned
 from tests.data.test_suv import pet

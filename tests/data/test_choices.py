@@ -10,16 +10,17 @@ import torch
 
 import medisent
 from medisent import MedisentError, Volume
-from medisent.bundle.catalogue import find_bundle
-from medisent.bundle.preparation import Request
-from medisent.bundle.settings import check_settings, nest
+from medisent.catalogue.bundles import find_bundle
+from medisent.catalogue.settings import check_settings, nest
+from medisent.catalogue.shorthands import value_of
 from medisent.data.grid import NetworkGrid
-from medisent.data.manifest import read_manifest
-from medisent.data.structures import describe_structures
+from medisent.data.manifests.manifest import read_manifest
+from medisent.data.planning.structures import describe_structures
 from medisent.data.units import units_of
+from medisent.inference.transforms import ToMaskd
 from medisent.metrics.segmentation import dice
 from medisent.networks.inference import LogitsInferer
-from medisent.tasks.transforms import ToMaskd
+from medisent.runs.preparation import Request
 from tests.bodies import AFFINE, SHAPE, as_ct, as_mr, disc, kidneys, lesion, write_bodies
 from tests.dicom_files import export, images
 from tests.helpers import TINY, oblique, read_rows, save, write_rows
@@ -60,8 +61,9 @@ def test_a_structure_has_the_measures_of_its_geometry():
     ],
 )
 def test_mirroring_follows_where_labels_lie_and_not_their_names(tmp_path, draw, classes, free):
-    _, model, data, _ = planned(write_bodies(tmp_path, draw, classes=classes))
-    assert (data.mirror, model.flips, data.rotation_degrees) == (free, free, 180 if free else 15)
+    _, model, data, _, parts = planned(write_bodies(tmp_path, draw, classes=classes))
+    assert (data.mirror, model.flips) == (free, free)
+    assert value_of(parts, "rotation_degrees") == (180 if free else 15)
 
 
 def test_sided_classes_are_learnt_in_any_language(tmp_path):
@@ -85,8 +87,9 @@ def test_faint_ct_lesions_are_found_with_any_padding_and_a_second_one_is_kept(tm
 
 @pytest.mark.parametrize("padding", [-3024, -2000, -1024, 0])
 def test_ct_is_known_by_its_voxels_and_its_window_fits_the_labels(tmp_path, padding):
-    data = planned(write_bodies(tmp_path, lesion, partial(as_ct, padding=padding))).data
-    assert (data.normalisation, data.gin, data.artefacts) == ("window", 0, {})
+    _, _, data, _, parts = planned(write_bodies(tmp_path, lesion, partial(as_ct, padding=padding)))
+    assert data.normalisation == "window"
+    assert (value_of(parts, "gin"), value_of(parts, "artefacts")) == (None, {})
     assert 0 < data.window[0] < 40 < 65 < data.window[1] < 110
 
 

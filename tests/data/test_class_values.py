@@ -8,7 +8,7 @@ from PIL import Image
 
 import medisent
 from medisent import MedisentError, Volume
-from medisent.data.classes import classes_text, parse_cell, parse_classes
+from medisent.data.manifests.classes import classes_text, parse_cell, parse_classes
 from medisent.io.pictures import read_mask, write_mask
 from tests import label_files as files
 from tests.bodies import AFFINE, as_mr, kidneys, write_bodies

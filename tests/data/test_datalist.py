@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from medisent.data.datalist import datalist_rows
-from medisent.data.manifest import read_manifest
+from medisent.data.manifests.datalist import datalist_rows
+from medisent.data.manifests.manifest import read_manifest
 
 
 def rows_of(folder, **content):

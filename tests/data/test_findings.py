@@ -9,8 +9,8 @@ from medisent import MedisentWarning, Volume
 from medisent.apps.segmentation.ensemble import Ensemble
 from medisent.data.cache import cache_rows
 from medisent.data.grid import normalise
-from medisent.data.manifest import read_manifest
-from medisent.data.plan import make_plan
+from medisent.data.manifests.manifest import read_manifest
+from medisent.data.planning.plan import make_plan
 from medisent.data.settings import DataSettings
 from tests.bodies import AFFINE, as_mr, disc, lesion, write_bodies
 from tests.data.test_choices import planned

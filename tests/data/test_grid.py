@@ -8,7 +8,7 @@ from medisent import MedisentError, Volume
 from medisent.data.cleanup import largest_component
 from medisent.data.grid import NetworkGrid, normalise
 from medisent.data.orientation import Orientation
-from medisent.data.phantom import VENDORS, cine_phantom
+from medisent.data.phantoms.heart import VENDORS, cine_phantom
 from medisent.data.settings import DataSettings
 from medisent.metrics.segmentation import dice
 from tests.helpers import blob, oblique, ramp, reorder, seeds

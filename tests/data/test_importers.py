@@ -7,7 +7,7 @@ import openpyxl
 import pytest
 from PIL import Image
 
-from medisent.data.manifest import read_manifest
+from medisent.data.manifests.manifest import read_manifest
 from tests import label_files as files
 from tests.dicom_files import export, images
 from tests.helpers import blob, oblique, save

@@ -7,9 +7,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from medisent import MedisentError, limits
-from medisent.data.classes import parse_classes
-from medisent.data.manifest import read_manifest
-from medisent.data.selection import limit_labels, rows_of_split, split_rows, stack_channels
+from medisent.data.manifests.classes import parse_classes
+from medisent.data.manifests.manifest import read_manifest
+from medisent.data.manifests.selection import (
+    limit_labels,
+    rows_of_split,
+    split_rows,
+    stack_channels,
+)
 from tests.helpers import write_rows
 
 TABLE = [

@@ -9,7 +9,7 @@ import torch
 
 import medisent
 from medisent import MedisentError, MedisentWarning, Volume
-from medisent.data.checks import check_manifest
+from medisent.data.manifests.checks import check_manifest
 from medisent.networks.inference import LogitsInferer
 from tests.bodies import AFFINE, BODY, as_ct, as_mr, disc, kidneys, lesion, write_bodies
 from tests.data.test_choices import planned

@@ -4,7 +4,7 @@ import torch
 from scipy import ndimage
 from skimage.exposure import match_histograms
 
-from medisent.data.regions import LEVELS, in_style, style_of
+from medisent.data.augmentation.regions import LEVELS, in_style, style_of
 
 
 def scan(seed, means, radius=14, dims=2, noise=0.04, blur=0.0):

@@ -4,11 +4,11 @@ import pytest
 import medisent
 from medisent import MedisentError, MedisentWarning
 from medisent.data.cache import cache_rows
-from medisent.data.checks import check_manifest
-from medisent.data.classes import IGNORED, to_indices
 from medisent.data.loading import RowReader
-from medisent.data.manifest import read_manifest
-from medisent.data.plan import make_plan
+from medisent.data.manifests.checks import check_manifest
+from medisent.data.manifests.classes import IGNORED, to_indices
+from medisent.data.manifests.manifest import read_manifest
+from medisent.data.planning.plan import make_plan
 from medisent.data.settings import DataSettings
 from medisent.data.sparse import gaps_of
 from medisent.studies.folds import write_rows

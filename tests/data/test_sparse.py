@@ -5,7 +5,7 @@ import pytest
 
 import medisent
 from medisent import MedisentError, MedisentWarning
-from medisent.data.checks import check_manifest
+from medisent.data.manifests.checks import check_manifest
 from tests.helpers import save, write_rows
 
 X, Y, Z = np.indices((24, 24, 30))

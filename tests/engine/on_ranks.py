@@ -12,7 +12,7 @@ import torch
 
 import medisent
 from medisent.apps.segmentation.method import SegmentationMethod
-from medisent.bundle.catalogue import find_bundle
+from medisent.catalogue.bundles import find_bundle
 from medisent.cli.main import main
 from medisent.engine.learner import Learner
 from tests.apps.pseudo_healthy.test_pseudo_healthy import SMALL
@@ -36,7 +36,7 @@ BUNDLES = {
     "munit": ("modalities", MUNIT | {"model.shared": False, "data.source": "a"}),
     "registration": ("pairs", REGISTRATION | {"data.source": "a", "data.target": "b"}),
     "pseudo_healthy": ("heads", SMALL | {"model.critic_steps": 2, "training.steps": 6}),
-    "dafnet": ("pairs", TINY | {"model.fused_steps": 0.5}),
+    "dafnet": ("pairs", TINY),
     "harmonisation": ("blobs", TINY),
     "midnet": ("blobs", TINY | {"model.target": "domain", "model.independence": "mine"}),
     "counterfactual": ("blobs", TINY | {"model.graph": {"image": ["domain"]}}),

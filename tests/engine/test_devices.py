@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import medisent
 from medisent import MedisentError
 from medisent.apps.representation.phantoms import write_beating_phantom
-from medisent.bundle.catalogue import bundle_names
+from medisent.catalogue.bundles import bundle_names
 from medisent.engine.feed import _tensors
 from medisent.metrics.segmentation import dice
 from medisent.networks import inference
@@ -36,7 +36,7 @@ WRITERS = {
     "pairs": write_pairs,
     "heads": write_heads,
 }
-CHANGES = "elastic", "swell", "cutmix", "stains", "gin", "curve", "fourier", "dct", "bigaug"
+CHANGES = "elastic", "swell", "stains", "gin", "curve", "fourier", "dct", "bigaug"
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -52,7 +52,6 @@ def test_every_augmentation_runs_on_the_device_without_waiting(tmp_path, name, d
 def test_drawing_a_batch_during_the_step_before_changes_nothing(blobs, tmp_path):
     overrides = TINY | {"model.adversary": True, "model.binarisation": "gumbel"}
     early, late = (trainer_of("sdnet", blobs, tmp_path / name, overrides) for name in "ab")
-    early._begin()
     early.feed.overlaps = True
     early.run()
     late.run()

@@ -13,15 +13,15 @@ import medisent
 from medisent import MedisentError
 from medisent.apps.segmentation.batch import Batch
 from medisent.apps.segmentation.sdnet.method import SDNetMethod
-from medisent.bundle import preparation
-from medisent.bundle.catalogue import find_bundle
-from medisent.bundle.settings import check_settings, nest
+from medisent.catalogue.bundles import find_bundle
+from medisent.catalogue.settings import check_settings, nest
 from medisent.data import resident
 from medisent.data.cutting import cut
-from medisent.data.manifest import read_manifest
+from medisent.data.manifests.manifest import read_manifest
 from medisent.engine.devices import choose_device
 from medisent.engine.learner import Learner, _clip
-from medisent.engine.optimizers import orthogonalise, orthogonalise_together
+from medisent.optimizers import Muon, is_wide, orthogonalise, orthogonalise_together
+from medisent.runs import preparation
 from tests.apps.segmentation.test_generalisation import draw, trainer_of
 from tests.helpers import TINY, save, seeds, write_rows
 
@@ -61,13 +61,14 @@ def test_an_sdnet_step_waits_for_nothing_and_muon_multiplies_in_one_stack(
     blobs, tmp_path, monkeypatch
 ):
     trainer = trainer_of("sdnet", blobs, tmp_path, {"training.steps": 1})
-    learner = Learner(trainer.job.method, trainer.settings, META, trainer.ranks)
+    method = trainer.learner.method.to(META)
+    muon = Muon(method.network.parameters())
+    learner = Learner(method, muon, None, trainer.settings, META, trainer.ranks)
     learner._autocast = nullcontext  # which the meta device lacks
     monkeypatch.setattr(torch, "is_autocast_enabled", lambda *_: False)
     learner.step(trainer.dataset.draw(np.random.default_rng(0), META), 0.5, lambda: None)
     learner.step(trainer.dataset.draw(np.random.default_rng(1), META), 0.5, lambda: None)
-    muon = learner.optimizers["network"][1]
-    for weight in (weights := muon.param_groups[0]["params"]):
+    for weight in (weights := list(filter(is_wide, method.parameters()))):
         weight.grad = torch.zeros_like(weight)
     with Operations() as operations:
         muon.step()

@@ -13,7 +13,7 @@ import torch
 
 import medisent
 from medisent.apps.representation.phantoms import write_beating_phantom
-from medisent.bundle.catalogue import bundle_names
+from medisent.catalogue.bundles import bundle_names
 from medisent.engine.feed import Feed
 from tests.apps.pseudo_healthy.test_pseudo_healthy import write_heads
 from tests.engine.on_ranks import BUNDLES, JOINED, without_noise

@@ -13,8 +13,8 @@ from medisent import MedisentError
 from medisent.apps.segmentation.sdnet.method import SDNetMethod
 from medisent.apps.segmentation.unet import UNetMethod
 from medisent.engine import trainer
-from medisent.engine.optimizers import Muon
 from medisent.engine.settings import TrainingSettings
+from medisent.optimizers import Muon
 from tests.helpers import TINY, provenance, read_rows, write_rows
 
 #: Every source of randomness and state: two optimizers, Gumbel noise, TorchIO and unlabelled rows.
@@ -230,7 +230,7 @@ def test_ramps():
 def test_muon_steps_along_the_gradients_polar_factor(shape):
     weight = torch.nn.Parameter(torch.zeros(shape))
     weight.grad = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * 50
-    Muon([weight], lr=1, momentum=0.9, weight_decay=0).step()
+    Muon([weight], muon_lr=1, momentum=0.9, weight_decay=0).step()
     left, _, right = torch.linalg.svd(weight.grad.flatten(1), full_matrices=False)
     core = left.T @ -weight.detach().flatten(1) @ right.T
     torch.testing.assert_close(core, torch.eye(16), atol=0.35, rtol=0)

@@ -9,8 +9,8 @@ from monai.fl.utils.exchange_object import ExchangeObject
 from torch.testing import assert_close
 
 import medisent
-from medisent.bundle.catalogue import bundle_names, find_bundle
-from medisent.data.manifest import read_manifest
+from medisent.catalogue.bundles import bundle_names, find_bundle
+from medisent.data.manifests.manifest import read_manifest
 from medisent.federation.job import describe_job
 from medisent.federation.site import Site
 from tests.apps.test_methods import build
@@ -92,7 +92,10 @@ def test_monai_algo_trains_and_evaluates_a_bundle_as_it_is(blobs, run, tmp_path)
     assert (
         0 < max(change.abs().max() for name, change in changes.items() if "weight" in name) < 0.05
     )
-    assert algo.evaluate(trained).metrics == pytest.approx(provenance(run)["validation"])
+    scores = provenance(run)["validation"]
+    assert algo.evaluate(trained).metrics == pytest.approx(
+        scores | {"val_mean_dice": scores["dice"]}
+    )
 
 
 @pytest.mark.parametrize("name", bundle_names())

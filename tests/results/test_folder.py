@@ -10,7 +10,7 @@ from PIL import Image
 import medisent
 from medisent import read_volume
 from medisent.apps.segmentation.writer import MaskWriter
-from medisent.data.manifest import read_manifest
+from medisent.data.manifests.manifest import read_manifest
 from tests.dicom_files import export, images
 from tests.helpers import TINY, blob, oblique, read_rows, save, write_rows
 from tests.results.edits import edit_mask, erase, rewrite_table

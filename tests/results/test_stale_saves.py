@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 
 import medisent
-from medisent.data.manifest import read_manifest
+from medisent.data.manifests.manifest import read_manifest
 from tests.bodies import AFFINE, lesion
 from tests.data.test_suv import SUV, pet
 from tests.helpers import TINY, blob, oblique, read_rows, save, write_rows

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import medisent
 from medisent import MedisentError
-from medisent.data.manifest import Row
+from medisent.data.manifests.manifest import Row
 from medisent.studies import processes
 from medisent.studies.design import StudyFile
 from medisent.studies.folds import make_folds

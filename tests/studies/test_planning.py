@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from medisent import MedisentError
-from medisent.data.manifest import read_manifest
+from medisent.catalogue.shorthands import value_of
+from medisent.data.manifests.manifest import read_manifest
 from medisent.resources import CONFIGS
 from medisent.studies.design import StudyFile, read_design
 from medisent.studies.folds import make_folds, write_rows
@@ -89,7 +90,7 @@ def test_overrides_reach_every_method_and_beat_its_own_values(tmp_path):
     assert design.levels == {"0.5": 0.5, "2": 2, "3": ["x", "y", "z"]}
     budgets = [method.settings.training for method in design.methods.values()]
     assert [(budget.minutes, budget.steps) for budget in budgets] == [(None, 7)] * 2
-    assert design.methods["more"].settings.data.gin == 0.9
+    assert value_of(design.methods["more"].settings.parts, "gin") == 0.9
     assert read_design(path, {"data.labelled": "1", "training.seed": 5})[-2:] == ({"1": 1}, [5])
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from medisent.apps.cardiac.checks import RESTYLED, STYLE
-from medisent.data.appearance import apply_gamma
+from medisent.data.augmentation.appearance import apply_gamma
 from medisent.data.cutting import cut_mirrored
 from medisent.networks.sdnet import SDNet
 

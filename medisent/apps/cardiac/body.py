@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pydicom
 
-from medisent.data.numbers import as_number
+from medisent.data.manifests.numbers import as_number
 from medisent.errors import ManifestError, MedisentWarning
 from medisent.io import archives, formats
 from medisent.io.dicom.fields import Fields

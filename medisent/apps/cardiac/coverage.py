@@ -19,7 +19,7 @@ OF_THE_EXAM = "Missing images", "Doubtful view"
 WIDEST_STEP_MM = 12.0
 #: A slice's structure flickers if it twice vanishes and returns with this share of the volume.
 FLICKER_SHARE = 0.05
-#: For each end, the weights of `end_signs` and their limit. `tests/benchmarks/cut_stacks.py` fits
+#: For each end, the weights of `end_signs` and their limit. `benchmarks/cut_stacks.py` fits
 #: them, by logistic regression on ACDC's training and validation patients.
 CUT = {
     "base": ([2.1, 4.4, -1.1, -1.4, -7.1, -7.2, 6.3], 4.8),

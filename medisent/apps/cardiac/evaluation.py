@@ -13,13 +13,13 @@ from medisent.apps.cardiac.coverage import end_signs
 from medisent.apps.cardiac.heart import Measured, intervals_of
 from medisent.apps.cardiac.measures import LV, TITLES, measure_pair, volume_curves
 from medisent.apps.cardiac.pairs import SingleFrame, phase_pairs, with_pair_flags
-from medisent.data.manifest import Row
+from medisent.data.manifests.manifest import Row
 from medisent.evaluation.predictions import Pair
 from medisent.evaluation.request import Evaluation
 from medisent.evaluation.scoring import Supplement
+from medisent.inference.inputs import Input
 from medisent.io.volume import Volume
 from medisent.reports.page import Block
-from medisent.tasks.inputs import Input
 
 #: Of the differences, if they are normal, 95% lie within so many deviations of their mean.
 DEVIATIONS = 1.96

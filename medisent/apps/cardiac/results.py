@@ -10,7 +10,7 @@ from medisent.apps.cardiac.measures import CHAMBERS, LV, Phases
 from medisent.apps.cardiac.pairs import PHASES, SingleFrame, phase_pairs, with_pair_flags
 from medisent.apps.cardiac.papillary import MUSCLE
 from medisent.apps.cardiac.report import heart_page, named_phases
-from medisent.data.manifest import Row
+from medisent.data.manifests.manifest import Row
 from medisent.errors import ManifestError, SettingsError
 from medisent.io.dicom.stack import Stack
 from medisent.io.names import name_key

@@ -17,7 +17,6 @@ from medisent.apps.cardiac.styles import write_style_range
 from medisent.apps.segmentation.doubt import EXPECTED
 from medisent.apps.segmentation.model import Segmenter
 from medisent.apps.segmentation.review import Review
-from medisent.bundle import runs
 from medisent.data.cache import Case
 from medisent.data.settings import DataSettings
 from medisent.io.series import Series
@@ -25,6 +24,7 @@ from medisent.io.volume import Volume
 from medisent.metrics.segmentation import dice
 from medisent.networks.fast import surround
 from medisent.networks.sdnet import SDNet
+from medisent.runs import folder as runs
 
 #: How many voxels around the heart are segmented again in another style.
 CONTEXT = 24
@@ -47,7 +47,8 @@ class CardiacReview(Review):
         """Store the range of the training scans' styles."""
         write_style_range(folder, network, data, cases)
 
-    def series(self, given: Series) -> Series:
+    @staticmethod
+    def series(given: Series) -> Series:
         """The short-axis cine is found by what it is, also for one who asks for it in words."""
         return choose_cine if given is None or str(given).lower() in SHORT_AXIS_WORDS else given
 

@@ -7,12 +7,12 @@ import numpy as np
 from torch import nn
 
 from medisent.apps.cardiac.appearance import FEWEST_SCANS, MOST_SCANS, StyleRange, heart_style
-from medisent.bundle import runs
 from medisent.data.cache import Case
 from medisent.data.settings import DataSettings
 from medisent.engine.weights import copy_weights, weights_sha256
 from medisent.networks.sdnet import SDNet
 from medisent.progress import track
+from medisent.runs import folder as runs
 
 
 def write_style_range(

@@ -10,10 +10,10 @@ from medisent.apps.cardiac.results import ANALYSIS, apply_options
 from medisent.apps.segmentation.writer import MaskWriter, Written
 from medisent.engine.ranks import ALONE, Ranks
 from medisent.errors import MedisentWarning, SettingsError
+from medisent.inference.batch import Failures
+from medisent.inference.inputs import Input
 from medisent.results.exports import ALL_PHASES, NAMED_PHASES
 from medisent.results.record import Record
-from medisent.tasks.batch import Failures
-from medisent.tasks.inputs import Input
 
 #: Reading, the network and the pages overlap by having so many scans in work at most.
 MOST_AT_ONCE = 4

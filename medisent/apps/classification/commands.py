@@ -1,6 +1,6 @@
 """The command that classifies scans."""
 
-from medisent.tasks.commands import AnyModality, BatchOptions, Run, batch_command
+from medisent.inference.commands import AnyModality, BatchOptions, Run, batch_command
 
 
 @batch_command

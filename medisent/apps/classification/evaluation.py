@@ -15,10 +15,10 @@ from medisent.errors import ManifestError
 from medisent.evaluation.findings import Findings, publish
 from medisent.evaluation.request import Evaluation, EvaluationRequest
 from medisent.evaluation.summary import ALL
+from medisent.inference.batch import for_each, refuse_if_all_failed
+from medisent.inference.inputs import Input
+from medisent.inference.view_model import view_table
 from medisent.metrics.classification import class_scores
-from medisent.tasks.batch import for_each, refuse_if_all_failed
-from medisent.tasks.inputs import Input
-from medisent.tasks.view_model import view_table
 
 TEXT = (
     "Over slices: the area under the ROC curve, and the mean share of each class that is named "

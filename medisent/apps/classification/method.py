@@ -28,15 +28,13 @@ class MIDNetMethod(ViewMethod):
     model: MIDNetSettings
     network: MIDNet
 
-    def __init__(self, model: MIDNetSettings, data: DataSettings) -> None:
-        super().__init__(model, data)
+    def __init__(self, model: MIDNetSettings, data: DataSettings, network: MIDNet) -> None:
+        super().__init__(model, data, network)
         self.levels, code = len(model.outputs(data)), model.code_channels
-        sizes = model.spatial_dims, model.channels(data), model.widths, code, self.levels
-        self.network = MIDNet(*sizes, plain=model.plain)
         self.mine = Mine(code, code) if model.independence == "mine" and not model.plain else None
 
     def groups(self) -> dict[str, list[nn.Module]]:
-        """MINE's critic has an optimizer of its own."""
+        """MINE's critic learns in a step of its own."""
         return super().groups() | ({"critic": [self.mine]} if self.mine else {})
 
     def step(self, batch: ViewBatch, progress: float) -> Iterator[Update]:

@@ -8,9 +8,9 @@ import torch
 
 from medisent.data.grid import NetworkGrid
 from medisent.data.views import Framing, ScanViews
+from medisent.inference.transforms import Scan
+from medisent.inference.view_model import ViewModel
 from medisent.io.volume import Volume
-from medisent.tasks.transforms import Scan
-from medisent.tasks.view_model import ViewModel
 
 
 class Classification(NamedTuple):

@@ -5,11 +5,12 @@ from typing import Literal, Self
 
 from pydantic import Field
 
-from medisent.data.manifest import Row
-from medisent.data.plan import Plan
+from medisent.components import Entry
+from medisent.data.manifests.manifest import Row
+from medisent.data.planning.plan import Plan
 from medisent.data.settings import DataSettings
 from medisent.data.views import Sampling
-from medisent.engine.model_settings import Width
+from medisent.engine.model_settings import Width, entry
 from medisent.engine.view_method import ViewSettings
 from medisent.errors import SettingsError
 from medisent.settings import Name, from_config
@@ -49,6 +50,17 @@ class MIDNetSettings(ViewSettings):
         """Name the classes."""
         levels = self.attributes[0].levels if self.attributes else ("absent", "present")
         return list(levels)
+
+    def network_def(self, data: DataSettings) -> Entry:
+        """Return the entry of the MIDNet."""
+        return entry(
+            "networks.midnet.MIDNet",
+            *("widths", "plain"),
+            dims="@model::spatial_dims",
+            channels=self.channels(data),
+            code="@model::code_channels",
+            levels=len(self.outputs(data)),
+        )
 
     def plan(self, rows: Sequence[Row], data: DataSettings, seed: int) -> Plan:
         """The default target is part of what a run may be resumed on."""

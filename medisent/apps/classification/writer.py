@@ -10,10 +10,10 @@ import torch
 
 from medisent.apps.classification.model import ClassificationModel
 from medisent.apps.classification.report import Evidence, write_classification_report
+from medisent.inference.batch import Failures, Writer
+from medisent.inference.inputs import Input
+from medisent.inference.view_model import view_table
 from medisent.io.tables import write_table
-from medisent.tasks.batch import Failures, Writer
-from medisent.tasks.inputs import Input
-from medisent.tasks.view_model import view_table
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from medisent.tasks.commands import AnyModality, BatchOptions, Run, batch_command
+from medisent.inference.commands import AnyModality, BatchOptions, Run, batch_command
 
 
 @batch_command

@@ -12,14 +12,17 @@ from torch import Tensor, nn
 from medisent.apps.counterfactual.method import as_inputs
 from medisent.apps.counterfactual.model import CounterfactualModel
 from medisent.apps.counterfactual.writer import counterfactual_of, label_of
-from medisent.data.attributes import with_volumes
 from medisent.data.loading import RowReader
+from medisent.data.manifests.attributes import with_volumes
 from medisent.engine.ranks import ALONE
 from medisent.errors import ManifestError
 from medisent.evaluation.findings import Findings, publish
 from medisent.evaluation.patches import middle_slices
 from medisent.evaluation.readers import fit_reader
 from medisent.evaluation.request import Evaluation, EvaluationRequest
+from medisent.inference.batch import Failures, for_each, refuse_if_all_failed
+from medisent.inference.inputs import Input, thinned
+from medisent.inference.model import Model
 from medisent.io.colours import colour
 from medisent.io.volume import Volume, voxel_ml
 from medisent.networks.vectors import Encoder
@@ -27,9 +30,6 @@ from medisent.progress import track
 from medisent.reports.changes import Change, changes_block
 from medisent.reports.drawing import panels, tidy
 from medisent.reports.page import Block, as_rows
-from medisent.tasks.batch import Failures, for_each, refuse_if_all_failed
-from medisent.tasks.inputs import Input, thinned
-from medisent.tasks.model import Model
 
 #: The most voxels of views that are held, for testing and for fitting the reader.
 MOST_VOXELS = 50_000_000

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from medisent.apps.counterfactual.settings import CounterfactualSettings
-from medisent.data.attributes import Attribute
+from medisent.data.manifests.attributes import Attribute
 from medisent.data.settings import DataSettings
 from medisent.data.view_sampler import ViewBatch
 from medisent.engine.method import Update
@@ -16,7 +16,7 @@ from medisent.engine.view_method import ViewMethod
 from medisent.losses.disentanglement import Posterior, gaussian_kl, hsic
 from medisent.losses.latent import gaussian_error
 from medisent.metrics.similarity import psnr
-from medisent.networks.causal import CausalModel, brightness
+from medisent.networks.causal import brightness
 
 
 def as_inputs(values: Tensor, attributes: Sequence[Attribute]) -> list[Tensor]:
@@ -37,11 +37,9 @@ class CounterfactualMethod(ViewMethod):
     model: CounterfactualSettings
     network: Any
 
-    def __init__(self, model: CounterfactualSettings, data: DataSettings) -> None:
-        super().__init__(model, data)
+    def __init__(self, model: CounterfactualSettings, data: DataSettings, network: Any) -> None:
+        super().__init__(model, data, network)
         self.about = model.attributes or [Attribute(name=n, kind="number") for n in model.names()]
-        levels = [len(attribute.levels) for attribute in self.about]
-        self.network = CausalModel(levels, model.parents(), self.shape, model.latents)
 
     def groups(self) -> dict[str, list[nn.Module]]:
         """The reader learns from real images alone."""

@@ -11,15 +11,15 @@ from torch import Tensor
 from medisent.apps.counterfactual.method import as_inputs
 from medisent.apps.counterfactual.settings import CounterfactualSettings
 from medisent.apps.counterfactual.swelling import swelling
-from medisent.data.attributes import Attribute
 from medisent.data.grid import NetworkGrid, intensity_scale, resize
+from medisent.data.manifests.attributes import Attribute
 from medisent.data.views import Framing, ScanViews
 from medisent.errors import ManifestError, SettingsError, suggest
+from medisent.inference.transforms import Scan, load_label
+from medisent.inference.view_model import ViewModel
 from medisent.io.resample import resample
 from medisent.io.volume import Volume, synthetic_like
 from medisent.settings import from_config
-from medisent.tasks.transforms import Scan, load_label
-from medisent.tasks.view_model import ViewModel
 
 #: Where a view is a part of its slice, the change fades out over so many voxels.
 RIM = 4

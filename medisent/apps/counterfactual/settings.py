@@ -6,10 +6,12 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from medisent.data.attributes import cell
-from medisent.data.manifest import Row
-from medisent.data.plan import Plan
+from medisent.components import Entry
+from medisent.data.manifests.attributes import cell
+from medisent.data.manifests.manifest import Row
+from medisent.data.planning.plan import Plan
 from medisent.data.settings import DataSettings
+from medisent.engine.model_settings import entry
 from medisent.engine.view_method import ViewSettings
 from medisent.errors import ManifestError, SettingsError
 from medisent.settings import Listed, Name, NonNegative, Positive
@@ -77,6 +79,12 @@ class CounterfactualSettings(ViewSettings):
         """Return the indices of each attribute's causes, and last the image's."""
         names, graph = self.names(), {IMAGE: self.names()} | self.graph
         return [[names.index(cause) for cause in graph.get(name, ())] for name in [*names, IMAGE]]
+
+    def network_def(self, data: DataSettings) -> Entry:
+        """Return the causal model's entry. Until a manifest is read, all causes are numbers."""
+        levels = [len(each.levels) for each in self.attributes or ()] or [0] * len(self.names())
+        graph = {"levels": levels, "parents": self.parents()}
+        return entry("networks.causal.CausalModel", "latents", **graph, **self.shape(data))
 
     def choose(self, rows: Sequence[Row], data: DataSettings) -> tuple[list[Row], DataSettings]:
         """A counterfactual is one image, with no value below 0."""

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from medisent.apps.counterfactual.model import Counterfactual, CounterfactualModel
-from medisent.data.attributes import cell, parse_values, with_volumes
-from medisent.data.classes import to_indices
 from medisent.data.loading import RowReader
-from medisent.data.manifest import Row
+from medisent.data.manifests.attributes import cell, parse_values, with_volumes
+from medisent.data.manifests.classes import to_indices
+from medisent.data.manifests.manifest import Row
 from medisent.errors import SettingsError
+from medisent.inference.inputs import Input
+from medisent.inference.rendering import SyntheticScanWriter
 from medisent.io.volume import Volume
-from medisent.tasks.inputs import Input
-from medisent.tasks.rendering import SyntheticScanWriter
 
 
 def counterfactual_of(

@@ -24,14 +24,14 @@ from medisent.errors import ManifestError
 from medisent.evaluation.findings import Findings, publish
 from medisent.evaluation.readers import fit_domain_reader
 from medisent.evaluation.request import Evaluation, EvaluationRequest
+from medisent.inference.batch import for_each, refuse_if_all_failed
+from medisent.inference.inputs import Input, thinned
+from medisent.inference.model import Model
+from medisent.inference.transforms import load_scan
 from medisent.io.volume import Volume
 from medisent.losses.texture import band_energies
 from medisent.metrics.segmentation import dice
 from medisent.reports.changes import change_of, changes_block
-from medisent.tasks.batch import for_each, refuse_if_all_failed
-from medisent.tasks.inputs import Input, thinned
-from medisent.tasks.model import Model
-from medisent.tasks.transforms import load_scan
 
 VERSIONS = ("original", "outline", "histogram matching", "harmonised")
 #: The slices of each scan that the classifiers see, their size, and the most scans of a split.

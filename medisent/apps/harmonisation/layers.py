@@ -13,7 +13,7 @@ import numpy as np
 from scipy import ndimage
 
 from medisent.apps.harmonisation.sampler import THRESHOLD
-from medisent.data.regions import FEWEST_VOXELS, LEVELS
+from medisent.data.augmentation.regions import FEWEST_VOXELS, LEVELS
 
 #: Where each layer begins, under the skin.
 DEPTHS_MM = (0.1, 14.0, 30.0)

@@ -12,13 +12,11 @@ from torch.nn.functional import l1_loss, one_hot
 from medisent.apps.harmonisation.layers import FEWEST_SUBJECTS, Layered, SiteStyle
 from medisent.apps.harmonisation.sampler import DARK, SitePatches, SiteSampler, draw_tiles, rescan
 from medisent.apps.harmonisation.settings import HarmonisationSettings
-from medisent.bundle import runs
 from medisent.data.cache import Case, cache_rows
 from medisent.data.cutting import cut_mirrored
-from medisent.data.plan import Plan
+from medisent.data.planning.plan import Plan
 from medisent.data.settings import DataSettings
 from medisent.engine.method import Mapper, Method, Update
-from medisent.engine.model_settings import level_strides
 from medisent.engine.record import Record
 from medisent.engine.weights import weights_sha256
 from medisent.fields import smooth
@@ -27,8 +25,8 @@ from medisent.losses.alignment import structure_distance
 from medisent.metrics.similarity import psnr
 from medisent.networks.critics import patch_critic
 from medisent.networks.harmoniser import HarmonisingNet, measure_tiles
-from medisent.networks.unet import UNet
 from medisent.progress import track
+from medisent.runs import folder as runs
 
 #: The most scans that a site's style is read from.
 MOST_SCANS = 40
@@ -43,21 +41,12 @@ class HarmonisationMethod(Method):
     seen: Tensor
     alike: Tensor
 
-    def __init__(self, model: HarmonisationSettings, data: DataSettings) -> None:
-        super().__init__()
-        self.model, self.data, dims = model, data, model.spatial_dims
-        sites = tuple(site.key for site in model.sites or ()) or (("a", ""), ("b", ""))
-        self.sites = sites
-        strides = level_strides(len(model.widths), data, dims, stem_stride=2)
-        self.network = HarmonisingNet(
-            UNet(dims, model.anatomy_channels, 5, widths=model.widths, strides=strides, norm=None),
-            dims,
-            anatomy=model.anatomy_channels,
-            contrast=model.contrast_dims,
-            width=model.width,
-            sites=len(sites),
-        )
-        self.critic = patch_critic(dims, 2, [16, 32, 48], len(sites), bounded=False)
+    def __init__(
+        self, model: HarmonisationSettings, data: DataSettings, network: HarmonisingNet
+    ) -> None:
+        super().__init__(model, data, network)
+        self.sites = sites = tuple(site.key for site in model.sites or ()) or (("a", ""), ("b", ""))
+        self.critic = patch_critic(model.spatial_dims, 2, [16, 32, 48], len(sites), bounded=False)
         self.register_buffer("seen", torch.zeros(len(sites), 1))
         alike = [[float(a[1] == b[1]) * (1 if a != b else 0.2) for b in sites] for a in sites]
         self.register_buffer("alike", torch.tensor(alike), persistent=False)
@@ -65,7 +54,7 @@ class HarmonisationMethod(Method):
     def sampler(self, plan: Plan, cache: Path, batch_size: int) -> SiteSampler:
         """Return what draws its patches."""
         return SiteSampler(
-            cache_rows(plan.training, plan, cache), plan.data, self.sites, batch_size
+            cache_rows(plan.training, plan, cache), self.augmentation, self.sites, batch_size
         )
 
     def finish(
@@ -82,7 +71,7 @@ class HarmonisationMethod(Method):
         return SiteStyle.of(Layered.of(case.image()[0], spacing_mm[:2]) for case in some)._asdict()
 
     def groups(self) -> dict[str, list[nn.Module]]:
-        """The critic has an optimizer of its own."""
+        """The critic learns in a step of its own."""
         return super().groups() | {"critic": [self.critic]}
 
     def step(self, batch: SitePatches, progress: float) -> Iterator[Update]:

@@ -16,17 +16,17 @@ from medisent.apps.harmonisation.layers import (
     restyled,
 )
 from medisent.apps.harmonisation.sampler import DARK, draw_tiles
-from medisent.bundle import runs
-from medisent.bundle.settings import Settings
+from medisent.catalogue.settings import Settings
 from medisent.data.grid import NetworkGrid, intensity_scale
 from medisent.data.orientation import Orientation
 from medisent.errors import SettingsError, suggest
+from medisent.inference.model import Model
+from medisent.inference.transforms import Scan, load_scan
 from medisent.io.volume import Volume, synthetic_like
 from medisent.networks.harmoniser import LEVELS, levels_of, measure_tiles
 from medisent.networks.inference import blend_widely
 from medisent.progress import track
-from medisent.tasks.model import Model
-from medisent.tasks.transforms import Scan, load_scan
+from medisent.runs import folder as runs
 
 #: How many sets of tiles a scan's contrast is the mean of.
 DRAWS = 16

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from medisent.data.appearance import blur, uniform
+from medisent.data.augmentation import Augmentation
+from medisent.data.augmentation.appearance import blur, uniform
 from medisent.data.cache import Case
 from medisent.data.cutting import Cutter, choose
 from medisent.data.sampler import Sampler
-from medisent.data.settings import DataSettings
 from medisent.data.transfer import send
 
 #: A tile's side; how many are of tissue; how many more are of the darkest parts, such as air.
@@ -50,11 +50,11 @@ class SiteSampler(Sampler):
     def __init__(
         self,
         cases: Sequence[Case],
-        data: DataSettings,
+        augmentation: Augmentation,
         sites: Sequence[tuple[str, str]],
         batch_size: int,
     ) -> None:
-        self.cutter, self.batch_size = Cutter(cases, data), batch_size
+        self.cutter, self.batch_size = Cutter(cases, augmentation), batch_size
         self.pools = [
             [case for case in cases if (case.domain, case.modality) == site] for site in sites
         ]

@@ -8,10 +8,12 @@ from typing import Self
 import numpy as np
 from pydantic import Field
 
-from medisent.data.manifest import Row
-from medisent.data.plan import Plan, plan_without_masks
+from medisent.components import Entry
+from medisent.data.augmentation import Augmentation
+from medisent.data.manifests.manifest import Row
+from medisent.data.planning.plan import Plan, plan_without_masks
 from medisent.data.settings import DataSettings
-from medisent.engine.model_settings import ModelSettings, Width, Widths
+from medisent.engine.model_settings import ModelSettings, Width, Widths, entry, level_strides
 from medisent.errors import ManifestError, SettingsError
 from medisent.settings import Count, NonNegative, Section, Text, from_config, to_config
 
@@ -50,6 +52,27 @@ class HarmonisationSettings(ModelSettings):
     translated: Count = Field(4, description="Patches of a batch rendered for another site")
     match_levels: bool = Field(True, description="Take tissue to the site's levels by curves")
     sites: list[Site] | None = Field(None, description="Default: the training rows' domains")
+
+    def network_def(self, data: DataSettings) -> Entry:
+        """Return the entry of the harmoniser."""
+        strides = level_strides(len(self.widths), data, self.spatial_dims, stem_stride=2)
+        sizes = {"in_channels": "@model::anatomy_channels", "out_channels": 5, "strides": strides}
+        return entry(
+            "networks.harmoniser.HarmonisingNet",
+            "width",
+            dims="@model::spatial_dims",
+            anatomy="@model::anatomy_channels",
+            contrast="@model::contrast_dims",
+            sites=len(self.sites or "ab"),
+            context=entry("networks.UNet", "spatial_dims", "widths", **sizes, norm=None),
+        )
+
+    def check_augmentation(self, augmentation: Augmentation) -> None:
+        """A site's appearance is what the network learns, so it must stay as it is."""
+        if augmentation.on_crops or augmentation.on_patches:
+            raise SettingsError(
+                "Harmonisation takes no augmentation but RandWarp. Remove the rest."
+            )
 
     def plan(self, rows: Sequence[Row], data: DataSettings, seed: int) -> Plan:
         """No label is read. With one modality in `data.channels`, the others are left out."""

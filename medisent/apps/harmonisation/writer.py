@@ -6,11 +6,11 @@ from typing import Any
 
 from medisent.apps.harmonisation.model import HarmonisationModel
 from medisent.errors import SettingsError
+from medisent.inference.inputs import Input, files_of
+from medisent.inference.rendering import SyntheticScanWriter
+from medisent.inference.transforms import load_scan
 from medisent.io.names import relative_path
 from medisent.io.volume import PathLike, Volume
-from medisent.tasks.inputs import Input, files_of
-from medisent.tasks.rendering import SyntheticScanWriter
-from medisent.tasks.transforms import load_scan
 
 
 @dataclass

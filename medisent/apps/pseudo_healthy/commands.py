@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 import medisent
-from medisent.tasks.commands import (
+from medisent.inference.commands import (
     BatchOptions,
     Device,
     Modality,
@@ -38,8 +38,8 @@ def paint_lesion(
     trust: Trust = False,
 ) -> None:
     """Paint a mask's lesion into a scan, marked as synthetic."""
+    from medisent.inference.inputs import files_of, refuse_replacing
     from medisent.io.atomic import refuse_existing
-    from medisent.tasks.inputs import files_of, refuse_replacing
 
     refuse_replacing([output := output.expanduser()], files_of([], scan, mask))
     refuse_existing(output, overwrite=overwrite)

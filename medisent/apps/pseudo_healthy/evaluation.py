@@ -21,20 +21,20 @@ from medisent.apps.pseudo_healthy.report import (
 from medisent.apps.pseudo_healthy.symmetry import find_reflection
 from medisent.apps.segmentation.evaluation import evaluate as evaluate_masks
 from medisent.apps.segmentation.model import Segmenter
-from medisent.data.classes import to_indices
 from medisent.data.grid import intensity_scale
 from medisent.data.loading import RowReader
-from medisent.data.manifest import Row
+from medisent.data.manifests.classes import to_indices
+from medisent.data.manifests.manifest import Row
 from medisent.data.orientation import Orientation
 from medisent.errors import RunError
 from medisent.evaluation.request import Evaluation, EvaluationRequest
 from medisent.evaluation.scoring import Supplement, best_to_worst
+from medisent.inference.inputs import Input
+from medisent.inference.model import Model
 from medisent.io.volume import Volume
 from medisent.metrics.similarity import slice_ssim
 from medisent.progress import track
 from medisent.reports.page import Block
-from medisent.tasks.inputs import Input
-from medisent.tasks.model import Model
 
 OURS, COPY, INPAINTED, REAL = "pseudo-healthy", "copy", "inpainting", "real lesion-free slices"
 UNDEFORMED = "pseudo-healthy, no deformation"

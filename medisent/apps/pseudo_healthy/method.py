@@ -15,18 +15,16 @@ from medisent.apps.pseudo_healthy.sampler import (
 )
 from medisent.apps.pseudo_healthy.settings import PseudoHealthySettings
 from medisent.apps.segmentation.method import SegmentationMethod
-from medisent.data.appearance import uniform
-from medisent.data.plan import Plan
+from medisent.data.augmentation.appearance import uniform
+from medisent.data.planning.plan import Plan
 from medisent.data.settings import DataSettings
 from medisent.engine.method import Update
-from medisent.engine.model_settings import level_strides
 from medisent.errors import SettingsError
 from medisent.fields import smooth
 from medisent.losses.adversarial import gradient_penalty
 from medisent.losses.texture import band_energies, weighted_mean
 from medisent.networks.critics import patch_critic
 from medisent.networks.pseudo_healthy import PseudoHealthy, gate_of
-from medisent.networks.unet import UNet
 
 
 class Comparison(NamedTuple):
@@ -46,8 +44,10 @@ class PseudoHealthyMethod(SegmentationMethod):
     model: PseudoHealthySettings
     network: PseudoHealthy
 
-    def __init__(self, model: PseudoHealthySettings, data: DataSettings) -> None:
-        super().__init__(model, data)
+    def __init__(
+        self, model: PseudoHealthySettings, data: DataSettings, network: PseudoHealthy
+    ) -> None:
+        super().__init__(model, data, network)
         if self.in_channels > 1:
             raise SettingsError("pseudo_healthy draws one image. Give one name in data.channels.")
         if data.normalisation == "zscore":
@@ -57,20 +57,6 @@ class PseudoHealthyMethod(SegmentationMethod):
             )
         dims, classes = model.spatial_dims, len(self.classes)
 
-        def painter(inputs: int, outputs: int, widths: list[int]) -> UNet:
-            # With no norm, whole slices and patches, with a mask or none, are treated alike.
-            strides = level_strides(len(widths), data, dims, stem_stride=1 + model.gated)
-            return UNet(dims, inputs, outputs, widths=widths, strides=strides, norm=None)
-
-        self.network = PseudoHealthy(
-            dims,
-            1,
-            1 + classes,
-            gated=model.gated,
-            segmentor=self.unet(1 + classes),
-            generator=painter(*((4, 2) if model.gated else (1, 1)), model.generator_widths),
-            reconstructor=painter(1 + classes, 1, model.reconstructor_widths),
-        )
         inputs = {"image": 1} if model.paired else {"image": 1, "mask": classes}
         self.critics = nn.ModuleDict(
             {
@@ -88,7 +74,7 @@ class PseudoHealthyMethod(SegmentationMethod):
         """Return what draws its patches."""
         cases = self.training_cases(plan, cache)
         return PseudoHealthySampler(
-            cases, plan.data, self.model, batch_size=batch_size, streams=self.streams
+            cases, self.augmentation, self.model, batch_size=batch_size, streams=self.streams
         )
 
     def groups(self) -> dict[str, list[nn.Module]]:

@@ -15,15 +15,15 @@ from medisent.apps.pseudo_healthy.mass_effect import mass_effect, pulled_back
 from medisent.apps.pseudo_healthy.settings import PseudoHealthySettings
 from medisent.apps.pseudo_healthy.symmetry import Reflection, find_reflection
 from medisent.apps.segmentation.model import Segmenter
-from medisent.data.classes import label_values
 from medisent.data.grid import NetworkGrid, for_scan, intensity_scale, resize
+from medisent.data.manifests.classes import label_values
 from medisent.errors import ImageError
 from medisent.fields import smooth
+from medisent.inference.transforms import Scan, load_label, load_scan
 from medisent.io.volume import Volume, synthetic_like
 from medisent.networks.inference import blend_widely, placed
 from medisent.networks.pseudo_healthy import PseudoHealthy, gate_of
 from medisent.progress import track
-from medisent.tasks.transforms import Scan, load_label, load_scan
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,10 +12,9 @@ from medisent.apps.pseudo_healthy.settings import PseudoHealthySettings
 from medisent.apps.pseudo_healthy.symmetry import Reflection, find_reflection
 from medisent.apps.segmentation.batch import Batch
 from medisent.apps.segmentation.sampler import PatchSampler
-from medisent.data.augmentation import restyle
+from medisent.data.augmentation import Augmentation
 from medisent.data.cache import Case
 from medisent.data.cutting import Cutter, choose, cut
-from medisent.data.settings import DataSettings
 from medisent.errors import ManifestError
 
 
@@ -115,9 +114,10 @@ class CycleSampler:
             centre = [place[a] + (case.shape[1 + a] - donor.shape[1 + a]) // 2 for a in (0, 1)]
             mask = torch.from_numpy(cut(donor.label(), place, size).clip(0))
             crops.append((self._image(case, [*centre, number], size, random), mask))
-        image, label = cutter.warp(crops, warps, device)
+        image, label = cutter.augmentation.transform(*cutter.warp(crops, warps, device), random)
         # Side by side, an image and its hints get one appearance.
-        image = torch.cat(restyle(torch.cat(image.chunk(3, 1), 2), cutter.data).chunk(3, 2), 1)
+        side_by_side = cutter.augmentation.restyle(torch.cat(image.chunk(3, 1), 2))
+        image = torch.cat(side_by_side.chunk(3, 2), 1)
         known = torch.tensor(certain, device=device)
         return CyclePatches(image[:count], known, image[count:], label[count:])
 
@@ -156,11 +156,11 @@ class PseudoHealthySampler(PatchSampler):
     def __init__(
         self,
         cases: Sequence[Case],
-        data: DataSettings,
+        augmentation: Augmentation,
         model: PseudoHealthySettings,
         **options: Any,
     ) -> None:
-        super().__init__(cases, data, **options)
+        super().__init__(cases, augmentation, **options)
         self.paired, self.cycle_sampler = model.paired, CycleSampler(cases, self.cutter, model)
 
     def draw(self, random: np.random.Generator, device: torch.device) -> PseudoHealthyBatch:

@@ -5,7 +5,9 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from medisent.apps.segmentation.settings import SegmentationSettings
-from medisent.engine.model_settings import Widths
+from medisent.components import Entry
+from medisent.data.settings import DataSettings
+from medisent.engine.model_settings import Widths, entry, level_strides
 from medisent.settings import Share
 
 
@@ -25,9 +27,9 @@ class PseudoHealthySettings(SegmentationSettings):
     margin: int = Field(2, ge=0, le=32, description="Voxels beyond the mask that are filled too")
     faint: Share = Field(0.2, description="So is what adjoins the mask, down to this probability")
     mirrored: bool = Field(True, description="Show the generator the other side of the body")
-    deformed: bool = Field(False, description="Move back the tissue that a lesion has pushed aside")
+    deformed: bool = Field(True, description="Move back the tissue that a lesion has pushed aside")
     blended: bool = Field(
-        False, description="Match the fill to the slices beside it, and its grain to real tissue"
+        True, description="Match the fill to the slices beside it, and its grain to real tissue"
     )
     generator_widths: Widths = Field([16, 32, 64, 96], description="The generator's channels")
     reconstructor_widths: Widths = Field([16, 32], description="The reconstructor's")
@@ -43,3 +45,23 @@ class PseudoHealthySettings(SegmentationSettings):
         if not self.paired and (self.pseudo_labels or self.consistency or self.domain_adversary):
             raise ValueError("pseudo_labels, consistency and domain_adversary need paired masks")
         return self
+
+    def network_def(self, data: DataSettings) -> Entry:
+        """Return the entry of the three networks."""
+
+        def painter(inputs: int, outputs: int, widths: str) -> Entry:
+            # With no norm, whole slices and patches, with a mask or none, are treated alike.
+            levels, stem_stride = len(getattr(self, widths)), 1 + self.gated
+            strides = level_strides(levels, data, self.spatial_dims, stem_stride=stem_stride)
+            sizes = {"in_channels": inputs, "out_channels": outputs, "widths": f"@model::{widths}"}
+            return entry("networks.UNet", "spatial_dims", **sizes, strides=strides, norm=None)
+
+        outputs = len(self.outputs(data))
+        return entry(
+            "networks.PseudoHealthy",
+            **self.sizes(data),
+            gated="@model::gated",
+            segmentor=self.unet_def(data, 1, outputs),
+            generator=painter(*((4, 2) if self.gated else (1, 1)), "generator_widths"),
+            reconstructor=painter(outputs, 1, "reconstructor_widths"),
+        )

@@ -12,9 +12,9 @@ from medisent.apps.pseudo_healthy.report import (
     synthesis_view,
     write_synthesis_report,
 )
+from medisent.inference.batch import Failures, Writer
+from medisent.inference.inputs import Input
 from medisent.io.tables import write_table
-from medisent.tasks.batch import Failures, Writer
-from medisent.tasks.inputs import Input
 
 logger = logging.getLogger(__name__)
 

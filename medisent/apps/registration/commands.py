@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import medisent
 from medisent.errors import SettingsError
-from medisent.tasks.commands import Device, Output, Overwrite, Set, Trust, parse_overrides
+from medisent.inference.commands import Device, Output, Overwrite, Set, Trust, parse_overrides
 
 
 def register(

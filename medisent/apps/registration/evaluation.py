@@ -1,13 +1,13 @@
 """Scoring a registration by the moving scan's warped label."""
 
 from medisent.apps.registration.model import RegistrationModel
-from medisent.data.classes import label_values, numbered_classes
 from medisent.data.loading import RowReader
+from medisent.data.manifests.classes import label_values, numbered_classes
 from medisent.evaluation.predictions import Pair, compare
 from medisent.evaluation.request import Evaluation, EvaluationRequest
 from medisent.evaluation.scoring import Supplement, score_masks
+from medisent.inference.inputs import Input
 from medisent.metrics.segmentation import dice
-from medisent.tasks.inputs import Input
 
 
 class BeforeAndFolds(Supplement):

@@ -5,13 +5,13 @@ from pathlib import Path
 from torch import nn
 
 from medisent.apps.translation.settings import ARCHITECTURE, TranslatorSettings
-from medisent.bundle import runs
-from medisent.bundle.catalogue import Layer, find_bundle
-from medisent.bundle.settings import Settings, as_stored, check_settings
+from medisent.catalogue.bundles import Layer
+from medisent.catalogue.settings import Settings, check_settings
 from medisent.data.settings import DataSettings
 from medisent.engine.weights import load_tensors, load_weights
 from medisent.errors import RunError, SettingsError
 from medisent.networks.munit import Translator
+from medisent.runs import folder as runs
 
 #: The `data` settings that decide what a translator has seen.
 PREPARATION = ("spacing_mm", "normalisation", "percentiles", "window", "channel_windows")
@@ -19,8 +19,8 @@ PREFIX = "translator."
 
 
 def _settings(run: str) -> Settings:
-    name, values = runs.trained_values(Path(run).expanduser())
-    settings = check_settings(find_bundle(name), as_stored(find_bundle(name), values))
+    settings = runs.trained_settings(Path(run).expanduser())
+    name = settings.bundle.name
     if not isinstance(settings.model, TranslatorSettings):
         raise RunError(f"{run} is a {name} run, which has no translator. Give a munit run.")
     return settings

@@ -12,16 +12,15 @@ from medisent.apps.registration.sampler import RegistrationBatch, RegistrationSa
 from medisent.apps.registration.settings import RegistrationSettings
 from medisent.apps.translation.critics import Critics
 from medisent.apps.translation.sampler import UnpairedBatch
-from medisent.data.appearance import uniform
+from medisent.data.augmentation.appearance import uniform
 from medisent.data.cache import Case, cache_pairs, cache_rows
-from medisent.data.modalities import pair_rows
-from medisent.data.plan import Plan
+from medisent.data.manifests.modalities import pair_rows
+from medisent.data.planning.plan import Plan
 from medisent.data.settings import DataSettings
 from medisent.engine.method import Mapper, Method, Update
-from medisent.engine.model_settings import level_strides
 from medisent.fields import cubic_field, in_view, per_component, random_fields, regrid, warp
 from medisent.losses.alignment import huber_penalty, structure_distance, warped_error
-from medisent.networks.matcher import Matcher, RegistrationNetwork
+from medisent.networks.matcher import RegistrationNetwork
 from medisent.networks.munit import SOURCE, TARGET
 from medisent.settings import per_axis
 
@@ -33,26 +32,11 @@ class RegistrationMethod(Method):
     MODEL = "medisent.apps.registration.model:RegistrationModel"
     network: RegistrationNetwork
 
-    def __init__(self, model: RegistrationSettings, data: DataSettings) -> None:
-        super().__init__()
-        self.model, self.data, dims = model, data, model.spatial_dims
-        self.spacing_mm = per_axis(data.spacing_mm or [1.0], dims)
-        strides = level_strides(model.levels, data, dims, stem_stride=2)
-        matcher = Matcher(
-            [[1] * dims, *strides[1:]],
-            content=model.content_channels,
-            width=model.matcher_width,
-            features=model.features,
-            steps=model.level_steps,
-            diffeomorphic=model.diffeomorphic,
-        )
-        self.network = RegistrationNetwork(
-            dims,
-            spacing_mm=self.spacing_mm,
-            strides=strides,
-            translator=model.make_translator(data),
-            matcher=matcher,
-        )
+    def __init__(
+        self, model: RegistrationSettings, data: DataSettings, network: RegistrationNetwork
+    ) -> None:
+        super().__init__(model, data, network)
+        self.spacing_mm = per_axis(data.spacing_mm or [1.0], model.spatial_dims)
         self.critics = Critics(model)
 
     def sampler(self, plan: Plan, cache: Path, batch_size: int) -> RegistrationSampler:
@@ -61,7 +45,7 @@ class RegistrationMethod(Method):
         modalities = data.source or "", data.target or ""
         paired = pair_rows(plan.training, *modalities) if self.model.pairs else []
         cases, pairs = cache_rows(plan.training, plan, cache), cache_pairs(paired, plan, cache)
-        return RegistrationSampler(cases, pairs, data, self.model)
+        return RegistrationSampler(cases, pairs, self.augmentation, self.model)
 
     def load_borrowed(self) -> None:
         """Load the translator of the run that `model.translator` names."""

@@ -10,14 +10,12 @@ from medisent.apps.registration.direct import find_displacement
 from medisent.apps.registration.result import Registration, load_pair
 from medisent.apps.registration.settings import RegistrationSettings
 from medisent.apps.translation.model import TranslationModel
-from medisent.bundle.settings import Settings
-from medisent.data.manifest import Row
+from medisent.data.manifests.manifest import Row
+from medisent.inference.inputs import Input, inputs_of_pairs
+from medisent.inference.transforms import Scan
 from medisent.io.resample import resample
 from medisent.io.volume import Volume
 from medisent.networks.munit import SOURCE
-from medisent.tasks.inputs import Input, inputs_of_pairs
-from medisent.tasks.model import Transform
-from medisent.tasks.transforms import Scan, ToDisplacementd, ToPairGridd
 
 #: After a deformable start, the network's errors are as large as what is left to find. So only
 #: this share of its field counts, after a Gaussian of this deviation.
@@ -31,11 +29,6 @@ class RegistrationModel(TranslationModel):
     WRITER = "medisent.apps.registration.writer:RegistrationWriter"
     EVALUATION = "medisent.apps.registration.evaluation:evaluate"
     USUAL_SIDE = SOURCE
-
-    @classmethod
-    def transforms(cls, settings: Settings) -> tuple[list[Transform], Transform]:
-        """A pair goes onto one grid, and the field comes back in mm."""
-        return [ToPairGridd(settings.values()["data"])], ToDisplacementd()
 
     def inputs(self, rows: Sequence[Row], split: str | None, modality: str | None) -> list[Input]:
         """Return the pairs. `modality` is the moving scans'."""

@@ -10,13 +10,13 @@ import numpy as np
 from medisent import limits
 from medisent.apps.registration.inverse import inverted
 from medisent.errors import ImageError, MedisentWarning, OutputError
+from medisent.inference.transforms import Scan, load_label, load_scan
 from medisent.io.atomic import refuse_existing
 from medisent.io.geometry import is_sheared
 from medisent.io.nifti import write_displacement
 from medisent.io.resample import resample
 from medisent.io.volume import PathLike, Volume
 from medisent.metrics.deformation import jacobian_determinant
-from medisent.tasks.transforms import Scan, load_label, load_scan
 
 
 def load_pair(moving: Scan, fixed: Scan) -> tuple[Volume, Volume]:

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from medisent.apps.registration.settings import RegistrationSettings
 from medisent.apps.translation.sampler import UnpairedBatch, UnpairedSampler
+from medisent.data.augmentation import Augmentation
 from medisent.data.cache import Case
 from medisent.data.cutting import Cutter, choose
 from medisent.data.sampler import Sampler
-from medisent.data.settings import DataSettings
 from medisent.fields import random_fields, warp
 
 
@@ -30,10 +30,10 @@ class RegistrationSampler(Sampler):
         self,
         cases: Sequence[Case],
         pairs: Sequence[Case],
-        data: DataSettings,
+        augmentation: Augmentation,
         model: RegistrationSettings,
     ) -> None:
-        self.cutter, self.pairs, self.model = Cutter(cases, data), pairs, model
+        self.cutter, self.pairs, self.model = Cutter(cases, augmentation), pairs, model
         self.unpaired = UnpairedSampler(cases, self.cutter, model.translated)
 
     def draw(self, random: np.random.Generator, device: torch.device) -> RegistrationBatch:

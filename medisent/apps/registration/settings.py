@@ -6,11 +6,12 @@ from pydantic import Field
 
 from medisent.apps.registration.inherit import inherited_layer
 from medisent.apps.translation.settings import TranslatorSettings
+from medisent.components import Entry
+from medisent.data.augmentation import Augmentation
 from medisent.data.settings import DataSettings
-from medisent.engine.model_settings import Width
-from medisent.networks.inference import Inferer
-from medisent.networks.refinement import FieldInferer
-from medisent.settings import NonNegative, Positive, Share
+from medisent.engine.model_settings import Width, entry, level_strides
+from medisent.errors import SettingsError
+from medisent.settings import NonNegative, Positive, Share, per_axis
 
 
 class RegistrationSettings(TranslatorSettings):
@@ -45,7 +46,7 @@ class RegistrationSettings(TranslatorSettings):
         description="Of real pairs: local squared `correlation`, or mean `difference`",
     )
     start: Literal["headers", "rigid", "affine", "deformable"] = Field(
-        "headers",
+        "deformable",
         description="What the network improves on: the `headers`' places, or a `rigid`, `affine` "
         "or `deformable` registration that needs no training",
     )
@@ -66,6 +67,35 @@ class RegistrationSettings(TranslatorSettings):
         """Name the components of the field."""
         return list("xyz"[: self.spatial_dims])
 
-    def inferer(self) -> Inferer:
-        """Return the inferer that these settings describe."""
-        return FieldInferer(steps=self.refine_steps, smoothness=self.refine_smoothness)
+    def network_def(self, data: DataSettings) -> Entry:
+        """Return the entry of the translator with its matcher."""
+        dims = self.spatial_dims
+        strides = level_strides(self.levels, data, dims, stem_stride=2)
+        return entry(
+            "networks.RegistrationNetwork",
+            "spatial_dims",
+            spacing_mm=per_axis(data.spacing_mm or [1.0], dims),
+            strides=strides,
+            matcher=entry(
+                "networks.matcher.Matcher",
+                *("features", "diffeomorphic"),
+                strides=[[1] * dims, *strides[1:]],
+                content="@model::content_channels",
+                width="@model::matcher_width",
+                steps="@model::level_steps",
+            ),
+            translator=self.translator_def(data),
+        )
+
+    def inferer_def(self) -> Entry:
+        """The field may be refined for each pair."""
+        refining = {"steps": "@model::refine_steps", "smoothness": "@model::refine_smoothness"}
+        return entry("networks.refinement.FieldInferer", **refining)
+
+    def check_augmentation(self, augmentation: Augmentation) -> None:
+        """The patches of pairs are cut with no step between crop and warp."""
+        if augmentation.on_crops:
+            raise SettingsError(
+                "Registration takes TorchIO's transforms after RandWarp. Give them as "
+                "data.transforms, or move them in train::augmentation."
+            )

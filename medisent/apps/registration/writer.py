@@ -9,6 +9,9 @@ import numpy as np
 from medisent.apps.registration.model import RegistrationModel
 from medisent.apps.registration.report import Alignment, write_registration_report
 from medisent.apps.registration.result import Registration
+from medisent.inference.batch import Failures, Writer
+from medisent.inference.inputs import Input, files_of, refuse_replacing
+from medisent.inference.transforms import load_scan
 from medisent.io import formats
 from medisent.io.atomic import refuse_existing, write_json
 from medisent.io.labels import read_label
@@ -16,9 +19,6 @@ from medisent.io.names import unique_names
 from medisent.io.resample import resample
 from medisent.io.volume import Volume
 from medisent.metrics.similarity import normalised_mutual_information
-from medisent.tasks.batch import Failures, Writer
-from medisent.tasks.inputs import Input, files_of, refuse_replacing
-from medisent.tasks.transforms import load_scan
 
 logger = logging.getLogger(__name__)
 

@@ -23,12 +23,12 @@ from medisent.engine.ranks import ALONE
 from medisent.errors import ImageError, ManifestError
 from medisent.evaluation.findings import Findings
 from medisent.evaluation.patches import middle_slices
+from medisent.inference.batch import for_each, refuse_if_all_failed
+from medisent.inference.inputs import Input, thinned
+from medisent.inference.transforms import Scan
 from medisent.io.volume import Volume, synthetic_like
 from medisent.metrics.similarity import psnr
 from medisent.reports.page import Block
-from medisent.tasks.batch import for_each, refuse_if_all_failed
-from medisent.tasks.inputs import Input, thinned
-from medisent.tasks.transforms import Scan
 
 #: The most cines that are probed, and the parts of the cycle that a probe tells apart.
 MOST_SCANS, PHASES = 60, 4

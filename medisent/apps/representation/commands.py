@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 import medisent
-from medisent.tasks.commands import (
+from medisent.inference.commands import (
     AnyModality,
     BatchOptions,
     Device,
@@ -34,8 +34,8 @@ def swap_beat(
     trust: Trust = False,
 ) -> None:
     """Give one cine another's beat, with a sequential_vae run. It is marked as synthetic."""
+    from medisent.inference.inputs import files_of, refuse_replacing
     from medisent.io.atomic import refuse_existing
-    from medisent.tasks.inputs import files_of, refuse_replacing
 
     refuse_replacing([output := output.expanduser()], files_of([], scan, beat))
     refuse_existing(output, overwrite=overwrite)

@@ -14,19 +14,19 @@ from torch import Tensor
 from medisent import metrics
 from medisent.apps.representation.model import RepresentationModel
 from medisent.apps.representation.report import Walks, vector_blocks
-from medisent.data.attributes import attribute_names, cell, describe, with_volumes
 from medisent.data.loading import RowReader
-from medisent.data.numbers import as_number
+from medisent.data.manifests.attributes import attribute_names, cell, describe, with_volumes
+from medisent.data.manifests.numbers import as_number
 from medisent.engine.ranks import ALONE
 from medisent.errors import ManifestError, MedisentError, MedisentWarning
 from medisent.evaluation.findings import Findings, publish
 from medisent.evaluation.patches import middle_slices
 from medisent.evaluation.request import Evaluation, EvaluationRequest
+from medisent.inference.batch import Failures, for_each, refuse_if_all_failed
+from medisent.inference.inputs import Input, thinned
 from medisent.metrics import factors
 from medisent.metrics.similarity import psnr
 from medisent.progress import track
-from medisent.tasks.batch import Failures, for_each, refuse_if_all_failed
-from medisent.tasks.inputs import Input, thinned
 
 #: The most scans that are read, and the most voxels of views that are kept of them.
 MOST_SCANS, MOST_VOXELS = 5000, 50_000_000

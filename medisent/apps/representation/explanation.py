@@ -6,7 +6,7 @@ from pathlib import Path
 
 from medisent.apps.representation.evaluation import MODEL
 from medisent.apps.representation.model import RepresentationModel
-from medisent.data.manifest import Row
+from medisent.data.manifests.manifest import Row
 from medisent.evaluation import findings
 from medisent.evaluation.explain import Explanation
 from medisent.io.atomic import write_json

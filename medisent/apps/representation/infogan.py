@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -50,6 +51,21 @@ def simplicity(
     return torch.lerp(errors.mean(0).square(), errors.square().mean(0), changed).sum(1).mean()
 
 
+def infogan_network(
+    generator: str, latents: int, categories: int, noise_dims: int, bottleneck: bool, **shape: Any
+) -> InfoGAN:
+    """Return an InfoGAN with a kind of generator. `shape` has `channels`, `size` and `widths`."""
+    kinds: dict[str, Callable[..., nn.Module]] = {
+        "plain": Generator,
+        "style": StyleGenerator,
+        "constricted": ConstrictedGenerator,
+        "fine": partial(FineGenerator, latents, noise_dims),
+    }
+    counts: dict[str, Any] = {"latents": latents, "categories": categories, "noise": noise_dims}
+    drawing = kinds[generator](sum(counts.values()), **shape)
+    return InfoGAN(**shape, **counts, generator=drawing, bottleneck=bottleneck)
+
+
 class InfoGANMethod(ViewMethod):
     """The critic's trunk also reads the codes back, and so serves as the encoder."""
 
@@ -58,20 +74,9 @@ class InfoGANMethod(ViewMethod):
     model: InfoGANSettings
     network: InfoGAN
 
-    def __init__(self, model: InfoGANSettings, data: DataSettings) -> None:
-        super().__init__(model, data)
-        channels, size, widths = self.shape
-        counts = model.latents, model.categories, model.noise_dims
-        kinds: dict[str, Callable[..., nn.Module]] = {
-            "plain": Generator,
-            "style": StyleGenerator,
-            "constricted": ConstrictedGenerator,
-            "fine": partial(FineGenerator, model.latents, model.noise_dims),
-        }
-        generator = kinds[model.generator](sum(counts), size, widths, channels)
-        self.network = InfoGAN(
-            *self.shape, *counts, generator=generator, bottleneck=model.bottleneck
-        )
+    def __init__(self, model: InfoGANSettings, data: DataSettings, network: InfoGAN) -> None:
+        super().__init__(model, data, network)
+        channels, size, widths = model.channels(data), model.size(data), model.widths
         self.shape_reader = None
         if model.generator == "fine":
             self.shape_reader = Encoder(1, size, widths, model.latents - 1)

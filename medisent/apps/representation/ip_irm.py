@@ -6,20 +6,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from medisent.data.appearance import blur, uniform
+from medisent.data.augmentation.appearance import blur, uniform
 from medisent.engine.method import Update
+from medisent.networks.graphs import Traceable
 from medisent.networks.vectors import Encoder, dense
 
 TEMPERATURE, PARTITIONS = 0.2, 4
 
 
-class ContrastiveEncoder(nn.Module):
+class ContrastiveEncoder(Traceable):
     """Gives a code. It has no decoder."""
 
     def __init__(
         self, channels: int, size: Sequence[int], widths: Sequence[int], latents: int
     ) -> None:
         super().__init__()
+        self.example = channels, *size
         self.encoder, self.head = Encoder(channels, size, widths, latents), dense(latents, 64, 32)
 
     def forward(self, image: Tensor) -> Tensor:

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from medisent.data.views import ScanViews
 from medisent.errors import RunError
+from medisent.inference.transforms import Scan
+from medisent.inference.view_model import ViewModel
 from medisent.metrics.arrays import as_array
-from medisent.tasks.transforms import Scan
-from medisent.tasks.view_model import ViewModel
 
 
 class RepresentationModel(ViewModel):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from medisent.data.factor_phantom import FACTORS, SPACING_MM, draw_hearts, splits_of, write_frames
+from medisent.data.phantoms.factors import FACTORS, SPACING_MM, draw_hearts, splits_of, write_frames
 from medisent.io.tables import write_csv
 from medisent.io.volume import Volume
 

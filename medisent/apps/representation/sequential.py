@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from medisent.apps.representation.settings import SequentialSettings
-from medisent.data.plan import Plan
+from medisent.data.planning.plan import Plan
 from medisent.data.settings import DataSettings
 from medisent.data.view_sampler import ViewBatch, ViewSampler
 from medisent.data.views import Views, cache_views
@@ -18,13 +18,14 @@ from medisent.engine.view_method import ViewMethod
 from medisent.losses.disentanglement import Posterior, gaussian_kl
 from medisent.losses.latent import gaussian_error
 from medisent.metrics.similarity import psnr
+from medisent.networks.graphs import Traceable
 from medisent.networks.vae import bounded
 from medisent.networks.vectors import Encoder, Generator, dense
 
 FEATURES, MEMORY = 64, 32
 
 
-class SequentialVAE(nn.Module):
+class SequentialVAE(Traceable):
     """Takes the frames of one slice as its batch, and gives each the static and its dynamic code.
 
     Frames meet only through their mean and their neighbours, so a cine may begin anywhere.
@@ -34,6 +35,7 @@ class SequentialVAE(nn.Module):
         self, channels: int, size: Sequence[int], widths: Sequence[int], static: int, dynamic: int
     ) -> None:
         super().__init__()
+        self.example = channels, *size
         self.encoder = Encoder(channels, size, widths, FEATURES)
         self.static = dense(FEATURES, FEATURES, 2 * static)
         self.dynamic = dense(3 * FEATURES, FEATURES, 2 * dynamic)
@@ -110,9 +112,10 @@ class SequentialMethod(ViewMethod):
     model: SequentialSettings
     network: SequentialVAE
 
-    def __init__(self, model: SequentialSettings, data: DataSettings) -> None:
-        super().__init__(model, data)
-        self.network = SequentialVAE(*self.shape, model.static, model.dynamic)
+    def __init__(
+        self, model: SequentialSettings, data: DataSettings, network: SequentialVAE
+    ) -> None:
+        super().__init__(model, data, network)
         self.memory = nn.GRU(model.dynamic, MEMORY, batch_first=True)
         self.prior = nn.Linear(MEMORY, 2 * model.dynamic)
 

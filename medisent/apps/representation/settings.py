@@ -5,12 +5,14 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from medisent.data.attributes import attribute_names
-from medisent.data.manifest import Row
-from medisent.data.plan import Plan
+from medisent.components import Entry
+from medisent.data.manifests.attributes import attribute_names
+from medisent.data.manifests.manifest import Row
+from medisent.data.planning.plan import Plan
 from medisent.data.settings import DataSettings
 from medisent.data.views import Sampling
 from medisent.engine import regularisers
+from medisent.engine.model_settings import entry
 from medisent.engine.view_method import ViewSettings
 from medisent.errors import ManifestError, SettingsError
 from medisent.settings import Count, Listed, Name, NonNegative, Positive
@@ -73,6 +75,16 @@ class VAESettings(CodeSettings):
         """Only the supervised objectives read attributes."""
         return self.concepts or [] if self.objective in SUPERVISED else []
 
+    def network_def(self, data: DataSettings) -> Entry:
+        """Return the entry of the objective's network."""
+        return entry(
+            "apps.representation.vae.vae_network",
+            *("objective", "latents", "categories"),
+            concepts=len(self.names()) or 2,
+            has_time=bool(self.time),
+            **self.shape(data),
+        )
+
     def sampling(self) -> Sampling:
         """ML-VAE takes groups."""
         if self.objective == "ml":
@@ -133,6 +145,11 @@ class InfoGANSettings(CodeSettings):
         """Name the code's dimensions."""
         return [f"z{n}" for n in range(self.latents)] + ["category"] * bool(self.categories)
 
+    def network_def(self, data: DataSettings) -> Entry:
+        """Return the entry of the generator with its critic."""
+        settings = "generator", "latents", "categories", "noise_dims", "bottleneck"
+        return entry("apps.representation.infogan.infogan_network", *settings, **self.shape(data))
+
 
 class SequentialSettings(CodeSettings):
     """The `model` section of the `sequential_vae` bundle."""
@@ -148,6 +165,11 @@ class SequentialSettings(CodeSettings):
         """Name the code's dimensions."""
         counts = {"static": self.static, "dynamic": self.dynamic}
         return [f"{name}{n}" for name, count in counts.items() for n in range(count)]
+
+    def network_def(self, data: DataSettings) -> Entry:
+        """Return the entry of the sequential VAE."""
+        target = "apps.representation.sequential.SequentialVAE"
+        return entry(target, "static", "dynamic", **self.shape(data))
 
     def plan(self, rows: Sequence[Row], data: DataSettings, seed: int) -> Plan:
         """Each row must be a whole cine."""

@@ -34,6 +34,24 @@ NETWORKS: dict[str, type[nn.Module]] = {
 }
 
 
+def vae_network(
+    objective: str, latents: int, categories: int, concepts: int, has_time: bool, **shape: Any
+) -> nn.Module:
+    """Return the network of an objective. `shape` has its `channels`, `size` and `widths`."""
+    network: nn.Module
+    if supervised := {"causal": CausalVAE, "dear": DearVAE}.get(objective):
+        network = supervised(**shape, latents=latents, concepts=concepts)
+    elif kind := NETWORKS.get(objective):
+        network = kind(**shape, latents=latents)
+    else:
+        network = VAE(**shape, latents=latents, categories=categories * (objective == "joint"))
+    if objective == "rf":
+        network.relevance = nn.Parameter(torch.zeros(latents))
+    if has_time:
+        network.direction = nn.Parameter(torch.randn(latents) / latents**0.5)
+    return network
+
+
 class VAEMethod(ViewMethod):
     """Each objective with a structure of its own is a method here; the rest are regularisers."""
 
@@ -42,19 +60,9 @@ class VAEMethod(ViewMethod):
     model: VAESettings
     network: Any
 
-    def __init__(self, model: VAESettings, data: DataSettings) -> None:
-        super().__init__(model, data)
-        objective, given = model.objective, (*self.shape, model.latents)
-        if supervised := {"causal": CausalVAE, "dear": DearVAE}.get(objective):
-            self.network = supervised(*given, len(model.names()) or 2)
-        elif kind := NETWORKS.get(objective):
-            self.network = kind(*given)
-        else:
-            self.network = VAE(*given, categories=model.categories * (objective == "joint"))
-        if objective == "rf":
-            self.network.relevance = nn.Parameter(torch.zeros(model.latents))
-        if model.time:
-            self.network.direction = nn.Parameter(torch.randn(model.latents) / model.latents**0.5)
+    def __init__(self, model: VAESettings, data: DataSettings, network: nn.Module) -> None:
+        super().__init__(model, data, network)
+        objective = model.objective
         self.is_regulariser = objective in get_args(regularisers.Kind)
         borrowed = {"rf": "factor", "groupified": "tc"}.get(objective, "plain")
         regulariser: Any = objective if self.is_regulariser else borrowed

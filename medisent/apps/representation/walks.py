@@ -14,13 +14,13 @@ from medisent.apps.representation.directions import Decoder
 from medisent.apps.representation.evaluation import read_views
 from medisent.apps.representation.model import RepresentationModel
 from medisent.apps.representation.report import strips
-from medisent.data.manifest import Row
+from medisent.data.manifests.manifest import Row
 from medisent.errors import ManifestError, RunError
 from medisent.evaluation.patches import middle_slices, sample_patches
+from medisent.inference.inputs import thinned
+from medisent.inference.model import Model
 from medisent.networks.sdnet import SDNet
 from medisent.reports.page import Block, write_page
-from medisent.tasks.inputs import thinned
-from medisent.tasks.model import Model
 
 #: How many directions each method gives, the most scans that are read, and the steps of a walk.
 COUNT, MOST_SCANS, WALK = 4, 300, torch.linspace(-2.5, 2.5, 7)

@@ -6,10 +6,10 @@ from pathlib import Path
 import pandas as pd
 
 from medisent.apps.representation.model import RepresentationModel
+from medisent.inference.batch import Failures, Writer
+from medisent.inference.inputs import Input
+from medisent.inference.view_model import view_table
 from medisent.io.tables import write_table
-from medisent.tasks.batch import Failures, Writer
-from medisent.tasks.inputs import Input
-from medisent.tasks.view_model import view_table
 
 logger = logging.getLogger(__name__)
 

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from medisent.apps.segmentation.model import Segmenter
-from medisent.bundle import runs
 from medisent.data.cache import class_points
 from medisent.data.cutting import cut
 from medisent.data.loading import RowReader, at_row
 from medisent.engine.weights import copy_weights, save_tensors, weights_sha256
 from medisent.errors import ImageError, OutputError, RunError
+from medisent.inference.inputs import Input
 from medisent.io.atomic import refuse_existing, write_bytes, write_json, write_text
 from medisent.networks.adaptation import batch_norms, reestimate_norms
 from medisent.progress import track
-from medisent.tasks.inputs import Input
+from medisent.runs import folder as runs
 
 logger = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from scipy.optimize import nnls
 from torch import Tensor
 
 from medisent.apps.segmentation.doubt import Calibration, Signs, signs_of
-from medisent.data.appearance import blur, gin, random_curve, uniform
+from medisent.data.augmentation.appearance import blur, gin, random_curve, uniform
 from medisent.data.cache import Case
-from medisent.data.classes import IGNORED
+from medisent.data.manifests.classes import IGNORED
 from medisent.metrics.segmentation import dice
 from medisent.progress import track
 

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from medisent.apps.segmentation.settings import SegmentationSettings
-from medisent.data.classes import IGNORED
 from medisent.data.cleanup import largest_component, largest_of_each, without_far_pieces
+from medisent.data.manifests.classes import IGNORED
 from medisent.metrics.segmentation import dice
 
 logger = logging.getLogger(__name__)

@@ -9,11 +9,11 @@ from torch import Tensor
 from medisent import metrics
 from medisent.apps.segmentation.model import Segmenter
 from medisent.apps.segmentation.sdnet.explanation import Codes, solidity
-from medisent.data.appearance import apply_gamma
+from medisent.data.augmentation.appearance import apply_gamma
 from medisent.evaluation.measures import GAMMAS, style_moved
 from medisent.evaluation.patches import sample_patches
+from medisent.inference.inputs import Input
 from medisent.networks.blocks import every_other
-from medisent.tasks.inputs import Input
 
 SCANS = 12
 

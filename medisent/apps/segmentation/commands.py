@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import medisent
 from medisent.errors import SettingsError
-from medisent.tasks.commands import (
+from medisent.inference.commands import (
     BatchOptions,
     DatasetDir,
     Device,
@@ -48,7 +48,7 @@ def segment(
 ) -> None:
     """Write masks, volumes and pages to review. A rerun keeps finished and corrected masks."""
     from medisent.apps.segmentation.model import Segmenter
-    from medisent.bundle.catalogue import DEFAULT_MODEL
+    from medisent.catalogue.bundles import DEFAULT_MODEL
 
     segmenter = batch.load(model or DEFAULT_MODEL, "segment")
     if modality and segmenter.modalities:
@@ -77,8 +77,8 @@ def adapt(
     """Re-estimate a run's batch norms on a new site's unlabelled scans."""
     from medisent.apps.segmentation.adaptation import adapt_run
     from medisent.apps.segmentation.model import Segmenter
-    from medisent.bundle.catalogue import find_run
-    from medisent.tasks.loading import load_run
+    from medisent.catalogue.bundles import find_run
+    from medisent.inference.loading import load_run
 
     model = load_run(find_run(run), device, {}, trust=trust).needs(Segmenter)
     found = model.find(inputs, series=series, split=split, dataset_dir=dataset_dir)
@@ -102,9 +102,9 @@ def mix(
     trust: Trust = False,
 ) -> None:
     """Render a new labelled scan from two, with an sdnet run; marked as synthetic."""
+    from medisent.inference.inputs import files_of, refuse_replacing
     from medisent.io.atomic import refuse_existing
     from medisent.reports.changes import write_mix_report
-    from medisent.tasks.inputs import files_of, refuse_replacing
 
     names = "mixed.nii.gz", "mixed_gt.nii.gz", "report.html"
     paths = [output.expanduser() / name for name in names]

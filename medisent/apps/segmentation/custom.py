@@ -1,35 +1,41 @@
-"""Building `model.network` and `training.loss`, with what the data decide filled in."""
+"""A user's network and loss, with the sizes that the data decide."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from medisent.components import CLASS, OUTPUTS, build, parameters_of
+from medisent.components import CLASS, OUTPUTS, Entry, as_entry, build, parameters_of
 from medisent.engine.method import ClassAxis
 from medisent.errors import SettingsError
 from medisent.networks.blocks import main_output
 
-NETWORK, LOSS = "model.network (network_def)", "training.loss"
+NETWORK = "model.network (network_def)"
+
+
+def sized(
+    description: Mapping[str, Any], in_channels: int, out_channels: int, patch_size: Sequence[int]
+) -> Entry:
+    """Return a network's entry, with those of these sizes that its class takes."""
+    sizes = {"spatial_dims": len(patch_size), "in_channels": in_channels}
+    known = sizes | dict.fromkeys(OUTPUTS, out_channels) | {"img_size": list(patch_size)}
+    taken = parameters_of(description, NETWORK)
+    return as_entry(description) | {name: size for name, size in known.items() if name in taken}
 
 
 def build_network(
     description: Mapping[str, Any], in_channels: int, out_channels: int, patch_size: Sequence[int]
 ) -> nn.Module:
     """Return the network, and refuse an argument that contradicts the data."""
-    sizes = {"spatial_dims": len(patch_size), "in_channels": in_channels}
-    sizes |= dict.fromkeys(OUTPUTS, out_channels)
-    for name, size in sizes.items():
-        if description.get(name, size) != size:
+    complete = sized(description, in_channels, out_channels, patch_size)
+    for name in ("spatial_dims", "in_channels", *OUTPUTS):
+        if description.get(name, size := complete.get(name)) != size:
             raise SettingsError(
                 f"{NETWORK} has {name}={description[name]}, but this run needs {size}. Leave it "
                 "out, and it is filled in."
             )
-    taken, known = parameters_of(description, NETWORK), sizes | {"img_size": tuple(patch_size)}
-    filled = {name: value for name, value in known.items() if name in taken}
-    if not isinstance(network := build(description, NETWORK, **filled), nn.Module):
+    if not isinstance(network := build(complete, NETWORK), nn.Module):
         raise SettingsError(f"{NETWORK}: {description[CLASS]} is no torch module. Give a network.")
     return network
 
@@ -66,11 +72,6 @@ def fitting_patch(
     )
 
 
-def size_multiple(patch_size: Sequence[int]) -> list[int]:
-    """A network that takes this patch takes any multiple of the powers of two that divide it."""
-    return [math.gcd(size, 64) for size in patch_size]
-
-
 def output_axes(network: nn.Module, wider: nn.Module, *, first: int) -> dict[str, ClassAxis]:
     """Return the weights that grow by one in a copy of the network with one more output."""
     found, shapes = {}, {name: weight.shape for name, weight in wider.state_dict().items()}
@@ -83,21 +84,11 @@ def output_axes(network: nn.Module, wider: nn.Module, *, first: int) -> dict[str
 class CustomLoss(nn.Module):
     """A user's loss, as a function of logits and one-hot labels."""
 
-    def __init__(self, description: Mapping[str, Any], classes: int, dims: int) -> None:
+    def __init__(self, loss: Any, classes: int, dims: int) -> None:
         super().__init__()
-        taken = parameters_of(description, LOSS)
-        softmax = dict.fromkeys(taken & {"softmax", "use_softmax"}, True)
-        if description.get("sigmoid") or not all(description.get(name, True) for name in softmax):
-            raise SettingsError(
-                f"{LOSS}: a voxel has one class, so the loss must use a softmax. Leave `sigmoid` "
-                "and `softmax` out."
-            )
-        filled: dict[str, Any] = dict(softmax)
-        if isinstance(description.get("weight"), list):
-            filled["weight"] = torch.tensor(description["weight"], dtype=torch.float32)
-        self.loss = build(description, LOSS, **filled)
-        self.takes_indices = bool(getattr(self.loss, "to_onehot_y", description.get("to_onehot_y")))
-        self._try(description[CLASS], torch.eye(classes).repeat(2, 1), dims)
+        self.loss = loss
+        self.takes_indices = any(getattr(part, "to_onehot_y", False) for part in self.modules())
+        self._try(type(loss).__name__, torch.eye(classes).repeat(2, 1), dims)
 
     def forward(self, logits: Tensor, one_hot: Tensor) -> Tensor:
         """Return the mean loss. Both are `(B, 1 + classes, *spatial)`."""
@@ -110,7 +101,7 @@ class CustomLoss(nn.Module):
             self(one_hot.clone().requires_grad_(), one_hot).backward()
         except Exception as error:  # another library's loss raises many kinds
             raise SettingsError(
-                f"{LOSS}: {name} does not take logits and one-hot labels of {rows.shape[1]} "
+                f"The loss {name} does not take logits and one-hot labels of {rows.shape[1]} "
                 f"channels ({error}). Correct its arguments, or choose another."
             ) from error
         self.zero_grad()

@@ -13,7 +13,8 @@ from torch.nn.functional import cross_entropy, l1_loss
 from medisent.apps.segmentation.batch import Batch
 from medisent.apps.segmentation.method import SegmentationMethod
 from medisent.apps.segmentation.settings import EncoderSettings
-from medisent.data.plan import Plan
+from medisent.components import Entry
+from medisent.data.planning.plan import Plan
 from medisent.data.settings import DataSettings
 from medisent.engine.method import Update
 from medisent.engine.model_settings import Width
@@ -37,6 +38,11 @@ class DGNetSettings(EncoderSettings):
     def encoder_channels(self, classes: int) -> int:
         """Return the content's channels."""
         return self.content_channels or classes + 5
+
+    def network_def(self, data: DataSettings) -> Entry:
+        """Return the entry of the DGNet."""
+        settings = "content_channels", "style_dims"
+        return self.with_encoder("networks.DGNet", data, *settings, domains=self.domains or 2)
 
     def resolved(self, plan: Plan) -> Self:
         """Fill in the defaults that depend on the data."""
@@ -69,8 +75,8 @@ class DGNetMethod(SegmentationMethod):
     model: DGNetSettings
     network: DGNet
 
-    def __init__(self, model: DGNetSettings, data: DataSettings) -> None:
-        super().__init__(model, data)
+    def __init__(self, model: DGNetSettings, data: DataSettings, network: DGNet) -> None:
+        super().__init__(model, data, network)
         classes = 1 + len(self.classes)
         content = model.encoder_channels(len(self.classes))
         if content <= classes:
@@ -78,15 +84,6 @@ class DGNetMethod(SegmentationMethod):
                 f"model.content_channels is {content}, which leaves no rank to penalise beyond the "
                 f"classes and the background. Raise it to at least {classes + 1}."
             )
-        self.network = DGNet(
-            model.spatial_dims,
-            self.in_channels,
-            classes,
-            domains=model.domains or 2,
-            content_channels=content,
-            style_dims=model.style_dims,
-            encoder=self.encoder(content),
-        )
         self.streams = self.streams._replace(unlabelled=model.unlabelled, episodes=True)
 
     def step(self, batch: Batch, progress: float) -> Iterator[Update]:

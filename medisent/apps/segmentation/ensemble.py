@@ -11,21 +11,22 @@ from torch import Tensor
 
 from medisent.apps.segmentation.doubt import Calibration
 from medisent.apps.segmentation.model import Segmenter
-from medisent.data.classes import BACKGROUND
 from medisent.data.grid import resize
-from medisent.data.manifest import Row
+from medisent.data.manifests.classes import BACKGROUND
+from medisent.data.manifests.manifest import Row
 from medisent.errors import RunError
+from medisent.inference.inputs import Input
+from medisent.inference.model import Model, WrongVerbError
+from medisent.inference.transforms import ToMaskd
 from medisent.io.series import Series
 from medisent.io.volume import Volume
-from medisent.tasks.inputs import Input
-from medisent.tasks.model import Model, WrongVerbError
 
 
 class Ensemble(Segmenter):
     """Each member prepares the scan in its own way, so they may be of any bundle, 2D or 3D.
 
     It takes scans, and numbers its classes, as its first member does. It removes stray pieces only
-    in the ways that all members do.
+    in the ways that all members do. If any member is a model of hearts, so is the ensemble.
 
     Args:
         members: Loaded runs that segment.
@@ -36,13 +37,14 @@ class Ensemble(Segmenter):
 
     def __init__(self, members: Sequence[Model], name: str = "", *, of_folds: bool = False) -> None:
         segmenters = [member.needs(Segmenter) for member in members]
-        self.members = sorted(segmenters, key=lambda member: -len(member.classes))
+        by_size = sorted(segmenters, key=lambda member: -len(member.classes))
+        self.members = sorted(by_size, key=lambda member: not member.options.cardiac)
         first = self.members[0]
         for member in self.members[1:]:
             _check_alike(first, member, may_lack_classes=of_folds)
         vars(self).update(vars(first), members=self.members)
-        options = first.options.model_copy(update=_common_cleanup(self.members))
-        self.classes = dict(first.classes)
+        options = first.options.model_copy(update=(cleanup := _common_cleanup(self.members)))
+        self.classes = dict(by_size[0].classes)
         for name, value in (pair for member in self.members for pair in member.classes.items()):
             taken = self.classes.values()
             self.classes.setdefault(name, max(taken) + 1 if value in taken else value)
@@ -50,7 +52,7 @@ class Ensemble(Segmenter):
         data = first.settings.data.model_copy(update=classes)
         self.settings = first.settings._replace(model=options, data=data)
         if "postprocessing" not in first.edits:
-            self.postprocessing = self.transforms(self.settings)[1]
+            self.postprocessing = ToMaskd(**cleanup, classes=list(self.classes))
         self.review = copy.copy(first.review)
         self.review.calibration = _mean_calibration([m.review.calibration for m in self.members])
         self.cohorts = [cohort for member in self.members for cohort in member.cohorts]

@@ -3,13 +3,13 @@
 import pkgutil
 
 from medisent.apps.segmentation.model import Segmenter
-from medisent.data.classes import ClassValues
 from medisent.data.loading import RowReader
+from medisent.data.manifests.classes import ClassValues
 from medisent.evaluation.predictions import Certainty, Pair, compare
 from medisent.evaluation.request import Evaluation, EvaluationRequest
 from medisent.evaluation.scoring import Supplement, score_masks
 from medisent.evaluation.uncertainty import UncertaintyScores
-from medisent.tasks.inputs import Input
+from medisent.inference.inputs import Input
 
 
 def evaluate(model: Segmenter, request: EvaluationRequest, *supplements: Supplement) -> Evaluation:

@@ -1,7 +1,7 @@
 """What all segmenting methods share: the encoder, its options, and validation by 3D Dice."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,28 +14,32 @@ from torch.nn.functional import cross_entropy
 from medisent.apps.segmentation.batch import Batch, Streams
 from medisent.apps.segmentation.calibration import MOST_SCANS, calibrate
 from medisent.apps.segmentation.cleaning import cleanup_gains, mean_gains, revised_cleanup
-from medisent.apps.segmentation.custom import CustomLoss, build_network, output_axes, size_multiple
+from medisent.apps.segmentation.custom import CustomLoss, build_network, output_axes
 from medisent.apps.segmentation.deep_supervision import DeepSupervision
 from medisent.apps.segmentation.pseudo_labels import MISTAKEN
 from medisent.apps.segmentation.sampler import PatchSampler
 from medisent.apps.segmentation.settings import EncoderSettings, SegmentationSettings
-from medisent.bundle import runs
 from medisent.data.cache import Case, cache_rows
-from medisent.data.classes import IGNORED
 from medisent.data.cleanup import GAP_MM, largest_component, largest_of_each, without_far_pieces
-from medisent.data.plan import Plan
+from medisent.data.manifests.classes import IGNORED
+from medisent.data.planning.plan import Plan
 from medisent.data.settings import DataSettings
 from medisent.engine.method import ClassAxis, Mapper, Method
-from medisent.engine.model_settings import level_strides
 from medisent.engine.record import Record
 from medisent.engine.weights import copy_weights, weights_sha256
-from medisent.losses.segmentation import dice_cross_entropy, on_partial_labels, soft_dice_distance
+from medisent.losses.segmentation import (
+    DiceCELoss,
+    dice_cross_entropy,
+    on_partial_labels,
+    soft_dice_distance,
+)
 from medisent.metrics.segmentation import dice
 from medisent.networks.blocks import reverse_gradient
 from medisent.networks.critics import domain_critic
 from medisent.networks.encoders import WrappedEncoder
 from medisent.networks.inference import placed
 from medisent.networks.unet import UNet
+from medisent.runs import folder as runs
 from medisent.settings import per_axis
 
 
@@ -45,14 +49,14 @@ class SegmentationMethod(Method):
     Until a manifest is read, there is taken to be one class and one channel of cubic voxels.
     """
 
-    Settings: ClassVar[type[SegmentationSettings]] = SegmentationSettings
+    Settings: ClassVar[type[SegmentationSettings]]
     MODEL = "medisent.apps.segmentation.model:Segmenter"
     #: The part of the network that ends in the class logits.
     OUTPUT: ClassVar[str] = "segmentor"
+    model: SegmentationSettings
 
-    def __init__(self, model: SegmentationSettings, data: DataSettings) -> None:
-        super().__init__()
-        self.model, self.data = model, data
+    def __init__(self, model: SegmentationSettings, data: DataSettings, network: nn.Module) -> None:
+        super().__init__(model, data, network)
         self.classes = data.classes or ["class_1"]
         self.in_channels = len(data.channels or [0])
         self.patch_size = per_axis(data.patch_size or [64], model.spatial_dims)
@@ -83,7 +87,7 @@ class SegmentationMethod(Method):
     def sampler(self, plan: Plan, cache: Path, batch_size: int) -> PatchSampler:
         """Return what draws its patches."""
         cases = self.training_cases(plan, cache)
-        return PatchSampler(cases, plan.data, batch_size=batch_size, streams=self.streams)
+        return PatchSampler(cases, self.augmentation, batch_size=batch_size, streams=self.streams)
 
     def revision(
         self, record: Record, validation: Sequence[Case], planned: Collection[str]
@@ -188,12 +192,13 @@ class SegmentationMethod(Method):
         losses = [weight * self.mask_loss(masks, *truth) for weight, masks in weighted]
         return logits, levels[-1], {"deep_supervision": torch.stack(losses).sum()}
 
-    def use_loss(self, description: Mapping[str, Any]) -> None:
+    def use_loss(self, loss: Any) -> None:
         """Take this loss wherever masks are compared with labels."""
-        self.custom_loss = CustomLoss(description, 1 + len(self.classes), self.model.spatial_dims)
+        if type(loss) is not DiceCELoss:
+            self.custom_loss = CustomLoss(loss, 1 + len(self.classes), self.model.spatial_dims)
 
     def mask_loss(self, probabilities: Tensor, label: Tensor, annotated: Tensor) -> Tensor:
-        """Return `training.loss`, or by default Dice loss plus cross-entropy."""
+        """Return the config's `loss` of class probabilities."""
         if self.custom_loss is None:
             return dice_cross_entropy(probabilities, label, annotated)
         return on_partial_labels(self.custom_loss, probabilities, label, annotated)
@@ -205,61 +210,18 @@ class SegmentationMethod(Method):
             probabilities[labelled], batch.label[labelled], batch.annotated[labelled]
         )
 
-    def custom_network(self, out_channels: int) -> nn.Module | None:
-        """Return a new `model.network` with so many outputs, if the settings have one."""
-        description = getattr(self.model, "network", None)
-        return description and build_network(
-            description, self.in_channels, out_channels, self.patch_size
-        )
-
-    def encoder(self, out_channels: int) -> nn.Module:
-        """Return a new encoder: the U-Net, or `model.network` made to look like it."""
-        if (network := self.custom_network(out_channels)) is None:
-            return self.unet(out_channels)
-        return WrappedEncoder(network, size_multiple(self.patch_size))
-
     def encoder_axes(self, encoder: nn.Module, *, first: int) -> dict[str, ClassAxis]:
         """Return the axes of the outputs of the network's encoder, or of all of it."""
         if isinstance(encoder, UNet):
             return self.output_axes(encoder.head, first=first)
         assert isinstance(self.model, EncoderSettings)
         inner = encoder.network if isinstance(encoder, WrappedEncoder) else encoder
+        sizes = self.in_channels, self.model.encoder_channels(len(self.classes)) + 1
         with torch.random.fork_rng([]):
-            wider = self.custom_network(self.model.encoder_channels(len(self.classes)) + 1)
-        assert wider is not None
+            wider = build_network(self.model.network or {}, *sizes, self.patch_size)
         prefix = next(name for name, module in self.network.named_modules() if module is inner)
         axes = output_axes(inner, wider, first=first)
         return {f"{prefix}.{name}".lstrip("."): axis for name, axis in axes.items()}
-
-    def unet(
-        self,
-        out_channels: int,
-        *,
-        in_channels: int = 0,
-        widths: Sequence[int] = (),
-        halved: bool = False,
-    ) -> UNet:
-        """Return a new U-Net. By default it is the same for every method but for its outputs.
-
-        With `halved`, its input is at half the resolution already.
-        """
-        model, dims = self.model, self.model.spatial_dims
-        stem_stride = 2 if halved else model.stem_stride
-        strides = level_strides(
-            len(widths or model.widths), self.data, dims, stem_stride=stem_stride
-        )
-        if halved:
-            strides[0] = [1] * dims
-        return UNet(
-            dims,
-            in_channels or self.in_channels,
-            out_channels,
-            widths=widths or model.widths,
-            strides=strides,
-            norm=model.norm,
-            mixstyle=model.mixstyle,
-            local_contrast=model.local_contrast,
-        )
 
     def update_sampler(self, sampler: PatchSampler, progress: float) -> None:
         """Renew the pseudo-labels, once the labels alone have had their share of the run."""
@@ -309,6 +271,17 @@ class SegmentationMethod(Method):
             if not np.isnan(class_scores).all()
         }
         return {"dice": float(np.mean(list(means.values()))), **means} if means else {}
+
+    def one_hot_masks(self, case: Case) -> dict[str, Tensor]:
+        """Return a case's `pred` and `label`, `(1 + classes, x, y, z)`, for MONAI's metrics.
+
+        Ignored voxels, and the classes that the case does not label, are background in both.
+        """
+        mask, label = self._cleaned(*self._predict(case.image(), labelled=True)), case.label()
+        counted = np.array([False, *case.annotated])[mask] & (label != IGNORED)
+        indices = np.arange(1 + len(self.classes)).reshape(-1, 1, 1, 1)
+        masks = {"pred": mask * counted, "label": label.clip(min=0)}
+        return {key: torch.from_numpy(array == indices).float() for key, array in masks.items()}
 
     def _score(self, case: Case) -> list[float]:
         mask, label = self._cleaned(*self._predict(case.image(), labelled=True)), case.label()

@@ -17,20 +17,20 @@ from medisent.apps.segmentation.doubt import EXPECTED, mean_dice, signs_of
 from medisent.apps.segmentation.review import REMOVED, UNCALIBRATED, Review
 from medisent.apps.segmentation.settings import SegmentationSettings
 from medisent.apps.segmentation.soft import SoftMask, stacked
-from medisent.bundle import runs
-from medisent.bundle.settings import Settings
+from medisent.catalogue.settings import Settings
 from medisent.data.loading import first_channel, is_absent
 from medisent.data.orientation import Orientation
-from medisent.data.profile import Profile
+from medisent.data.planning.profile import Profile
 from medisent.data.units import units_of
 from medisent.errors import ImageError, SettingsError
+from medisent.inference.model import Model
+from medisent.inference.transforms import Scan, ToMaskd, removal
 from medisent.io.objects import as_frames
 from medisent.io.series import Series
 from medisent.io.volume import Doubt, Volume, frame_digests, voxel_ml
 from medisent.networks.inference import Inferer, LogitsInferer, placed
 from medisent.progress import track
-from medisent.tasks.model import Model, Transform
-from medisent.tasks.transforms import Scan, ToMaskd, removal
+from medisent.runs import folder as runs
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +50,10 @@ class Segmenter(Model):
     inferer: Inferer
 
     def __init__(self, folder: Path, settings: Settings, **parts: Any) -> None:
+        # What post-processing does is for its entry to say, whatever the settings are.
+        steps = getattr(parts["postprocessing"], "transforms", [parts["postprocessing"]])
+        cleanup = next((step for step in steps if isinstance(step, ToMaskd)), ToMaskd())
+        settings = settings._replace(model=settings.model.model_copy(update=cleanup.settings))
         super().__init__(folder, settings, **parts)
         self.options.check_classes(list(self.classes))
         if not isinstance(self.inferer, Inferer):
@@ -66,14 +70,6 @@ class Segmenter(Model):
             raise SettingsError("The inferer must cut along the last axis. Give it spatial_dim: 2.")
         return LogitsInferer(inferer, by_slice=self.options.spatial_dims == 2 and not takes_slices)
 
-    @classmethod
-    def transforms(cls, settings: Settings) -> tuple[list[Transform], Transform]:
-        """The postprocessing turns probabilities into a clean mask on the scan's grid."""
-        model = settings.model
-        assert isinstance(model, SegmentationSettings)
-        cleaning = model.largest_component, model.each_class, model.organs, settings.data.classes
-        return super().transforms(settings)[0], ToMaskd(*cleaning)
-
     def output_settings(self) -> list[object]:
         """Stored masks are known by these, so what is off adds nothing."""
         values = self.settings.values()["model"]
@@ -85,10 +81,6 @@ class Segmenter(Model):
     def writer_class(self) -> type[Any]:
         """The review says what goes beside the masks."""
         return pkgutil.resolve_name(self.review.WRITER)
-
-    def series(self, given: Series = None) -> Series:
-        """The review may know which scan of an exam is needed."""
-        return self.review.series(given)
 
     @property
     def options(self) -> SegmentationSettings:
@@ -230,13 +222,11 @@ class Segmenter(Model):
     def finish(self, item: dict[str, Any], output: Tensor) -> dict[str, Any]:
         """Run the postprocessing. Whatever it leaves in `pred` becomes the item's `mask`."""
         item = super().finish(item, output)
-        if "postprocessing" not in self.edits:
+        if "postprocessing" not in self.edits and "mask" in item:
             return item
         with self._running("postprocessing"):
             if "mask" not in item:  # it is still on the network's grid
                 return ToMaskd()(item)
-            if isinstance(item["pred"], Volume):
-                return item
             labels, mask = np.asarray(item["pred"]), item["mask"]
             if labels.shape != (1, *mask.array.shape):
                 raise ValueError("after ToMaskd, `pred` must keep its shape")

@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 from torch import nn
 
 from medisent.apps.segmentation.doubt import EXPECTED, Calibration
-from medisent.bundle import runs
 from medisent.data.cache import Case
 from medisent.data.settings import DataSettings
 from medisent.io.series import Series
 from medisent.io.volume import Volume
+from medisent.runs import folder as runs
 
 #: Among a mask's checks: the most that the clean-up took out of any frame.
 REMOVED = "removed_ml"
@@ -52,7 +52,8 @@ class Review:
     ) -> None:
         """When training ends, store in the run's folder what is needed of its labelled scans."""
 
-    def series(self, given: Series) -> Series:
+    @staticmethod
+    def series(given: Series) -> Series:
         """Return what chooses among the scans of a DICOM exam."""
         return given
 

@@ -11,16 +11,13 @@ from torch import Tensor
 from medisent.apps.segmentation.batch import Batch, Motion, Streams
 from medisent.apps.segmentation.cycles import Cycles
 from medisent.apps.segmentation.pseudo_labels import PseudoLabel, PseudoLabels
-from medisent.data.artefacts import Artefacts
-from medisent.data.augmentation import cut_and_mix, restyle, stain
+from medisent.data.augmentation import Augmentation
+from medisent.data.augmentation.regions import in_style, style_of
 from medisent.data.cache import Case
-from medisent.data.classes import IGNORED
-from medisent.data.custom_transforms import Augmentations
 from medisent.data.cutting import Cutter, choose, cut
-from medisent.data.regions import in_style, style_of
+from medisent.data.manifests.classes import IGNORED
 from medisent.data.resident import ResidentScans
 from medisent.data.sampler import Sampler
-from medisent.data.settings import DataSettings
 from medisent.data.transfer import send
 
 
@@ -35,17 +32,20 @@ class PatchSampler(Sampler):
     """Draws labelled, pseudo-labelled and unlabelled patches, as `streams` asks."""
 
     def __init__(
-        self, cases: Sequence[Case], data: DataSettings, *, batch_size: int, streams: Streams
+        self,
+        cases: Sequence[Case],
+        augmentation: Augmentation,
+        *,
+        batch_size: int,
+        streams: Streams,
     ) -> None:
-        assert data.spacing_mm is not None
+        data = augmentation.data
         self.labelled = [case for case in cases if any(case.annotated)]
         of_target = [case for case in cases if case.modality == data.target]
         self.unlabelled = of_target or [case for case in cases if not any(case.annotated)]
         self.domains = sorted({case.domain for case in cases})
         self.data, self.batch_size, self.streams = data, batch_size, streams
-        self.cutter = Cutter(cases, data)
-        self.artefacts = Artefacts(data.artefacts or {}, data.spacing_mm)
-        self.augmentations = Augmentations(data, len(data.spacing_mm), len(data.channels or [0]))
+        self.augmentation, self.cutter = augmentation, Cutter(cases, augmentation)
         self.cines = [case for case in self.unlabelled if case.frames > 1]
         self.cycles, self.pseudo_labels = Cycles(), PseudoLabels(self.unlabelled)
         self.resident: dict[torch.device, ResidentScans] = {}
@@ -85,18 +85,14 @@ class PatchSampler(Sampler):
         size, resident = self.cutter.reach(warps), self.resident[device]
         crops = [self._crop(source, size, random, resident) for source in sources]
         image, label = self.cutter.warp(crops, warps, device)
-        image, label = self.augmentations(image, label, random)
-        label[:unlabelled] = IGNORED
         annotated = torch.tensor([case.annotated for case in cases])
         if pseudo_labelled and streams.real_styles:
             self._lend_styles(image[unlabelled:], label[unlabelled:], pseudo_labelled, random)
-        if data.cutmix:
-            cut_and_mix(image[unlabelled:], label[unlabelled:], annotated[unlabelled:], data.cutmix)
         axes = tuple(range(2, image.ndim))
         present = image.abs().amax(axes, True) > 0 if data.loose_channels else None
-        image = stain(image, label, annotated.shape[1], data.stains)
         copies = min(unlabelled + streams.restyled, len(cases)) if streams.restyled else 0
-        styled = restyle(torch.cat([image, image[:copies]]), data)
+        styled, label = self.augmentation(image, label, random, copies)
+        label[:unlabelled] = IGNORED
         image, restyled = styled.split([len(cases), copies])
         return Batch(
             image=image if present is None else image * present,  # a missing modality stays 0
@@ -145,7 +141,7 @@ class PatchSampler(Sampler):
             crops.append((torch.from_numpy(both).float(), torch.zeros(size)))
             times.append((phases[0], phases[1] - phases[0]))
         earlier, later = self.cutter.warp(crops, warps, device)[0].chunk(2, 1)
-        earlier, later = restyle(torch.cat([earlier, later], 2), self.data).chunk(2, 2)
+        earlier, later = self.augmentation.restyle(torch.cat([earlier, later], 2)).chunk(2, 2)
         return Motion(earlier, later, earlier.new_tensor(times))
 
     def _crop(
@@ -153,7 +149,7 @@ class PatchSampler(Sampler):
     ) -> tuple[Tensor, Tensor]:
         case, pseudo_label = source
         frame = pseudo_label.frame if pseudo_label else int(random.integers(case.frames))
-        centre, artefacts = self.cutter.centre(case, random), self.artefacts.draw(random)
+        centre, artefacts = self.cutter.centre(case, random), self.augmentation.draw(random)
         if case in resident and not (artefacts or pseudo_label):  # TorchIO works on the CPU
             return resident.crop(case, centre, size)
         label = np.zeros(size, np.int16)
@@ -161,4 +157,4 @@ class PatchSampler(Sampler):
             whole = pseudo_label.label(case.shape[1:]) if pseudo_label else case.label()
             label = cut(whole, centre, size)
         patch = torch.from_numpy(cut(case.image(frame), centre, size)).float()
-        return self.artefacts.apply(artefacts, patch, torch.from_numpy(label))
+        return self.augmentation.on_crop(patch, torch.from_numpy(label), artefacts)

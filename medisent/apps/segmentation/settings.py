@@ -1,26 +1,28 @@
 """The `model` section that the segmenting bundles share."""
 
+import math
 import pkgutil
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import Field, model_validator
 
-from medisent.apps.segmentation.custom import fitting_patch
-from medisent.components import Component, without_sizes
-from medisent.data.choices import Choice
-from medisent.data.choices.anatomy import UNDECIDED, VENTRICLES
-from medisent.data.choices.growth import Machine, choose_growth
-from medisent.data.manifest import Row
-from medisent.data.plan import Plan, make_plan
+from medisent.apps.cardiac.planning import UNDECIDED, VENTRICLES, choose_cardiac
+from medisent.apps.segmentation.custom import fitting_patch, sized
+from medisent.components import Component, Entry, without_sizes
+from medisent.data.manifests.manifest import Row
+from medisent.data.planning.choices import Choice
+from medisent.data.planning.choices.growth import Machine, choose_growth
+from medisent.data.planning.plan import Plan, make_plan
+from medisent.data.planning.stacking import choose_stacking
 from medisent.data.settings import DataSettings
-from medisent.data.stacking import choose_stacking
-from medisent.engine.model_settings import ModelSettings, Widths
+from medisent.engine.model_settings import ModelSettings, Widths, entry, level_strides
 from medisent.errors import SettingsError, suggest
-from medisent.networks.adaptation import AdaptingInferer
+from medisent.io.series import Series
+from medisent.networks import sliding_windows
 from medisent.networks.blocks import NormKind
-from medisent.networks.fast import FastInferer
-from medisent.networks.inference import Inferer, PaddingInferer, WindowInferer
+from medisent.networks.inference import WindowInferer
 from medisent.settings import Count, Listed, NonNegative, Positive, Share, Text, per_axis
 
 
@@ -139,6 +141,10 @@ class SegmentationSettings(ModelSettings):
         cardiac = "medisent.apps.cardiac.review:CardiacReview"
         return pkgutil.resolve_name(cardiac if self.cardiac else general)
 
+    def series(self, given: Series) -> Series:
+        """The review may know which scan of an exam is needed."""
+        return self.review().series(given)
+
     def outputs(self, data: DataSettings) -> list[str]:
         """Name the classes."""
         return ["background", *(data.classes or ["class_1"])]
@@ -146,8 +152,9 @@ class SegmentationSettings(ModelSettings):
     def plan(self, rows: Sequence[Row], data: DataSettings, seed: int) -> Plan:
         """Check the rows, and choose what this section and `data` leave open."""
         values = self.model_dump()
-        given = {key: values[key] for key in ("spatial_dims", "stem_stride", "cardiac")}
-        return make_plan(*self.choose(rows, data), seed=seed, **given)
+        given = {key: values[key] for key in ("spatial_dims", "stem_stride")}
+        hearts = partial(choose_cardiac, given=values["cardiac"])
+        return make_plan(*self.choose(rows, data), seed=seed, further=hearts, **given)
 
     def grown(self, plan: Plan, data: DataSettings, machine: Machine) -> Plan:
         """The patch and the network must suit each other, so they grow only if both are open."""
@@ -202,28 +209,45 @@ class SegmentationSettings(ModelSettings):
             raise SettingsError(f"model.domains is below the manifest's {count}. Leave it unset.")
         return count
 
-    def inferer(self) -> Inferer:
-        """Return the inferer that these settings describe."""
-        if not self.fast:
-            return self.windows()
+    def unet_def(
+        self, data: DataSettings, inputs: int, outputs: int, *, halved: bool = False
+    ) -> Entry:
+        """Return the entry of the U-Net. With `halved`, its input has half the resolution."""
+        dims, stem_stride = self.spatial_dims, 2 if halved else self.stem_stride
+        strides = level_strides(len(self.widths), data, dims, stem_stride=stem_stride)
+        return entry(
+            "networks.UNet", "spatial_dims", in_channels=inputs, out_channels=outputs
+        ) | entry(
+            "networks.UNet",
+            *("widths", "norm", "mixstyle", "local_contrast"),
+            strides=[[1] * dims, *strides[1:]] if halved else strides,
+        )
+
+    def sizes(self, data: DataSettings) -> dict[str, Any]:
+        """Return the arguments that all segmentation networks have."""
+        channels = {"in_channels": self.channels(data), "out_channels": len(self.outputs(data))}
+        return {"spatial_dims": "@model::spatial_dims"} | channels
+
+    def inferer_def(self) -> Entry:
+        """Return sliding windows, with the fast path for cines where the network allows it."""
+        windows = entry("networks.sliding_windows", "window", "overlap", "flips")
+        windows["spatial_dims"] = self.spatial_dims
+        if not (self.is_local and self.spatial_dims == 2):
+            return windows
         stride = self.stem_stride * 2 ** (len(self.widths) - 1)
-        one_piece = bool(self.largest_component)
-        return FastInferer(self.windows(), margin=self.margin, multiple=stride, one_piece=one_piece)
+        fast = {"one_piece": "@model::largest_component", "multiple": stride}
+        return windows | entry("networks.sliding_windows", "fast", "margin", **fast)
 
     def windows(self, *, flips: bool = True) -> WindowInferer:
-        """Return the sliding windows."""
-        window = self.window or [256 if self.spatial_dims == 2 else 96]
-        return WindowInferer(
-            per_axis(window, self.spatial_dims),
-            overlap=self.overlap,
-            flips=flips and bool(self.flips),
-        )
+        """Return the plain sliding windows."""
+        arguments = self.window, self.overlap, flips and self.flips, self.spatial_dims
+        return cast(WindowInferer, sliding_windows(*arguments, padded=self.has_fixed_size))
 
 
 class EncoderSettings(SegmentationSettings):
     """The `model` section of a bundle whose U-Net may be any segmentation network."""
 
-    CUSTOMISABLE = True
+    CUSTOMISABLE = PREPROCESSES = True
     #: The settings that reach into the project's own U-Net.
     OF_THE_UNET: ClassVar[tuple[str, ...]] = (
         "widths", "stem_stride", "norm", "local_contrast", "mixstyle", "domain_adversary", "fast",
@@ -285,12 +309,26 @@ class EncoderSettings(SegmentationSettings):
         changes = {"network": network, "window": window, "widths": None, "stem_stride": None}
         return self.model_validate(model.model_dump() | changes)
 
-    def windows(self, *, flips: bool = True) -> WindowInferer:
-        """Return the sliding windows, which for another network always have their full size."""
-        windows = super().windows(flips=flips)
+    def encoder_def(self, data: DataSettings) -> Entry:
+        """Return the entry of the U-Net or the user's network, with the sizes filled in."""
+        sizes = self.channels(data), self.encoder_channels(len(self.outputs(data)) - 1)
         if not self.network:
-            return windows
-        return PaddingInferer(windows.window, overlap=self.overlap, flips=len(windows.views) > 1)
+            return self.unet_def(data, *sizes)
+        return sized(self.network, *sizes, per_axis(data.patch_size or [64], self.spatial_dims))
+
+    def with_encoder(self, target: str, data: DataSettings, *settings: str, **more: Any) -> Entry:
+        """Return the entry of a content-style network around the `encoder_def`."""
+        encoder = self.encoder_def(data)
+        if self.network:
+            # A network that takes this patch takes multiples of the powers of 2 that divide it.
+            patch = per_axis(data.patch_size or [64], self.spatial_dims)
+            multiple = [math.gcd(size, 64) for size in patch]
+            encoder = entry("networks.WrappedEncoder", network=encoder, multiple=multiple)
+        return entry(target, **self.sizes(data)) | entry(target, *settings, **more, encoder=encoder)
+
+    def inferer_def(self) -> Entry:
+        """Every window of a user's network has the full size."""
+        return super().inferer_def() | ({"padded": True} if self.network else {})
 
 
 class RebuildingSettings(EncoderSettings):
@@ -303,11 +341,10 @@ class RebuildingSettings(EncoderSettings):
     )
     adapt_rate: Positive = Field(1e-4, description="Adam's rate in those steps")
 
-    def inferer(self) -> Inferer:
-        """Return the inferer that these settings describe."""
-        if not self.adapt_steps:
-            return super().inferer()
-        return AdaptingInferer(self.windows(), steps=self.adapt_steps, rate=self.adapt_rate)
+    def inferer_def(self) -> Entry:
+        """The network may be adapted to each scan first."""
+        adapting = entry("networks.sliding_windows", "adapt_steps", "adapt_rate")
+        return super().inferer_def() | adapting
 
 
 class DeepSettings(EncoderSettings):
@@ -324,3 +361,7 @@ class DeepSettings(EncoderSettings):
         if self.deep_supervision and len(self.widths) < 3:
             raise ValueError("deep_supervision needs three widths or more")
         return self
+
+    def network_def(self, data: DataSettings) -> Entry:
+        """A user's network is not wrapped, so that the run's weights load into its own class."""
+        return self.encoder_def(data)

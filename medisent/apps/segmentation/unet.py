@@ -7,7 +7,6 @@ from torch import Tensor
 from medisent.apps.segmentation.batch import Batch
 from medisent.apps.segmentation.method import SegmentationMethod
 from medisent.apps.segmentation.settings import DeepSettings
-from medisent.data.settings import DataSettings
 from medisent.engine.method import ClassAxis, Update
 from medisent.networks.blocks import main_output
 from medisent.networks.unet import UNet
@@ -17,12 +16,6 @@ class UNetMethod(SegmentationMethod):
     """Segments the image directly. By default it learns from the labels alone."""
 
     Settings = DeepSettings
-
-    def __init__(self, model: DeepSettings, data: DataSettings) -> None:
-        super().__init__(model, data)
-        # Another network is not wrapped, so that the run's weights load into its own class.
-        network = self.custom_network(outputs := 1 + len(self.classes))
-        self.network = self.unet(outputs) if network is None else network
 
     def class_axes(self) -> dict[str, ClassAxis]:
         """Those of the network's outputs, which give the background first."""

@@ -10,6 +10,7 @@ from torch.nn.functional import l1_loss
 from medisent.apps.segmentation.batch import Batch
 from medisent.apps.segmentation.method import SegmentationMethod
 from medisent.apps.segmentation.settings import RebuildingSettings
+from medisent.components import Entry
 from medisent.data.settings import DataSettings
 from medisent.engine.method import Update
 from medisent.engine.model_settings import Width
@@ -36,6 +37,11 @@ class VMFNetSettings(RebuildingSettings):
         """Return the features' length."""
         return self.features
 
+    def network_def(self, data: DataSettings) -> Entry:
+        """Return the entry of the vMFNet."""
+        settings = "features", "kernels", "concentration", "norm"
+        return self.with_encoder("networks.VMFNet", data, *settings)
+
 
 class VMFNetMethod(SegmentationMethod):
     """Clusters features on the unit sphere, and keeps only which cluster each voxel is near."""
@@ -46,18 +52,8 @@ class VMFNetMethod(SegmentationMethod):
     network: VMFNet
     usage: Tensor
 
-    def __init__(self, model: VMFNetSettings, data: DataSettings) -> None:
-        super().__init__(model, data)
-        self.network = VMFNet(
-            model.spatial_dims,
-            self.in_channels,
-            1 + len(self.classes),
-            features=model.features,
-            kernels=model.kernels,
-            concentration=model.concentration,
-            norm=model.norm,
-            encoder=self.encoder(model.features),
-        )
+    def __init__(self, model: VMFNetSettings, data: DataSettings, network: VMFNet) -> None:
+        super().__init__(model, data, network)
         self.register_buffer("usage", torch.zeros(model.kernels))  # all zero until they are fitted
         self.streams = self.streams._replace(unlabelled=model.unlabelled)
 

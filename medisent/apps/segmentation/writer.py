@@ -12,6 +12,8 @@ from medisent.apps.segmentation.review import REMOVED, removal_notice
 from medisent.apps.segmentation.soft import SoftMask, write_probabilities, write_uncertainty
 from medisent.data.loading import first_channel
 from medisent.errors import OutputError, SettingsError
+from medisent.inference.batch import Failures, Writer, noting_failure
+from medisent.inference.inputs import Input
 from medisent.io import archives
 from medisent.io.volume import PICTURE, Volume, voxel_digest
 from medisent.results import exports
@@ -22,8 +24,6 @@ from medisent.results.files import CaseFiles
 from medisent.results.intake import Intake, attempt_of, persons_files
 from medisent.results.record import Record
 from medisent.results.refresh import refresh_case
-from medisent.tasks.batch import Failures, Writer, noting_failure
-from medisent.tasks.inputs import Input
 
 logger = logging.getLogger(__name__)
 

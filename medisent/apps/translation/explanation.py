@@ -11,8 +11,8 @@ from torch import Tensor
 
 from medisent.apps.translation.model import TranslationModel
 from medisent.apps.translation.report import Renderings, write_translator_report
-from medisent.data.appearance import apply_gamma
-from medisent.data.manifest import Row
+from medisent.data.augmentation.appearance import apply_gamma
+from medisent.data.manifests.manifest import Row
 from medisent.errors import ManifestError
 from medisent.evaluation.explain import Explanation, explain_patches
 from medisent.evaluation.measures import GAMMAS, dependence, information, style_moved

@@ -11,8 +11,7 @@ from medisent.apps.segmentation.method import SegmentationMethod
 from medisent.apps.translation.critics import Critics
 from medisent.apps.translation.sampler import MUNITBatch, MUNITSampler
 from medisent.apps.translation.settings import MUNITSettings
-from medisent.data.augmentation import stain
-from medisent.data.plan import Plan
+from medisent.data.planning.plan import Plan
 from medisent.data.settings import DataSettings
 from medisent.engine.method import Update
 from medisent.networks.munit import MUNIT, SOURCE, TARGET
@@ -37,22 +36,8 @@ class MUNITMethod(SegmentationMethod):
     model: MUNITSettings
     network: MUNIT
 
-    def __init__(self, model: MUNITSettings, data: DataSettings) -> None:
-        super().__init__(model, data)
-        from_content = model.strategy == "content"
-        segmentor = self.unet(
-            1 + len(self.classes),
-            in_channels=model.content_channels if from_content else 1,
-            halved=from_content,
-        )
-        self.network = MUNIT(
-            model.spatial_dims,
-            1,
-            1 + len(self.classes),
-            from_content=from_content,
-            translator=model.make_translator(data),
-            segmentor=segmentor,
-        )
+    def __init__(self, model: MUNITSettings, data: DataSettings, network: MUNIT) -> None:
+        super().__init__(model, data, network)
         self.critics = Critics(model)
 
     @property
@@ -64,7 +49,7 @@ class MUNITMethod(SegmentationMethod):
         """Return what draws its patches."""
         return MUNITSampler(
             self.training_cases(plan, cache),
-            plan.data,
+            self.augmentation,
             translated=self.model.translated,
             batch_size=batch_size,
             streams=self.streams,
@@ -83,9 +68,7 @@ class MUNITMethod(SegmentationMethod):
         patches, unpaired = batch
         translation = self.critics.translate(self.network.translator, unpaired)
         source_count = len(unpaired.label)
-        translations = stain(
-            translation.images[:source_count], unpaired.label, len(self.classes), self.data.stains
-        )
+        translations = self.augmentation.stain(translation.images[:source_count], unpaired.label)
         sides = torch.cat([_sides_of(patches), unpaired.side.new_full([source_count], TARGET)])
         images = torch.cat([patches.all_images(), translations])
         logits, bottleneck = self.network.with_bottleneck(images, sides)

@@ -16,12 +16,12 @@ from medisent.data.grid import NetworkGrid, for_scan, intensity_scale
 from medisent.data.settings import ANY_CT
 from medisent.data.units import WORDS
 from medisent.errors import SettingsError
+from medisent.inference.model import Model
+from medisent.inference.transforms import Scan, load_scan
 from medisent.io.volume import Volume, synthetic_like
 from medisent.networks import munit
 from medisent.networks.inference import blend_widely
 from medisent.progress import track
-from medisent.tasks.model import Model
-from medisent.tasks.transforms import Scan, load_scan
 
 logger = logging.getLogger(__name__)
 

@@ -9,11 +9,10 @@ from torch import Tensor
 
 from medisent.apps.segmentation.batch import Batch
 from medisent.apps.segmentation.sampler import PatchSampler
-from medisent.data.augmentation import restyle
+from medisent.data.augmentation import Augmentation
 from medisent.data.cache import Case
 from medisent.data.cutting import Cutter, choose
 from medisent.data.sampler import Sampler
-from medisent.data.settings import DataSettings
 
 
 class UnpairedBatch(NamedTuple):
@@ -50,9 +49,8 @@ class UnpairedSampler(Sampler):
         image, label = self.cutter.plain(cases, random, device)
         side = torch.arange(2, device=device).repeat_interleave(count)
         annotated = torch.tensor([case.annotated for case in cases[:count]], device=device)
-        return UnpairedBatch(
-            image, restyle(image, self.cutter.data), side, label[:count], annotated
-        )
+        restyled = self.cutter.augmentation.restyle(image)
+        return UnpairedBatch(image, restyled, side, label[:count], annotated)
 
 
 class MUNITBatch(NamedTuple):
@@ -66,9 +64,9 @@ class MUNITSampler(PatchSampler):
     """Draws a `MUNITBatch`, with `translated` unpaired patches of each modality."""
 
     def __init__(
-        self, cases: Sequence[Case], data: DataSettings, *, translated: int, **options: Any
+        self, cases: Sequence[Case], augmentation: Augmentation, *, translated: int, **options: Any
     ) -> None:
-        super().__init__(cases, data, **options)
+        super().__init__(cases, augmentation, **options)
         self.unpaired = UnpairedSampler(cases, self.cutter, translated)
 
     def draw(self, random: np.random.Generator, device: torch.device) -> MUNITBatch:

@@ -5,10 +5,11 @@ from typing import Annotated, Literal, Self
 from pydantic import Field
 
 from medisent.apps.segmentation.settings import SegmentationSettings
-from medisent.data.plan import Plan
+from medisent.components import Entry
+from medisent.data.planning.plan import Plan
 from medisent.data.settings import DataSettings
-from medisent.engine.model_settings import ModelSettings, Width, Widths, level_strides
-from medisent.networks.munit import DecoderKind, Translator
+from medisent.engine.model_settings import ModelSettings, Width, Widths, entry, level_strides
+from medisent.networks.munit import DecoderKind
 from medisent.settings import Listed
 
 Blocks = Annotated[int, Field(ge=0, le=16)]
@@ -39,17 +40,15 @@ class TranslatorSettings(ModelSettings):
         2, ge=1, le=1024, description="Patches of each modality that a step translates"
     )
 
-    def make_translator(self, data: DataSettings) -> Translator:
-        """Return the translator, untrained."""
-        return Translator(
-            self.spatial_dims,
+    def translator_def(self, data: DataSettings) -> Entry:
+        """Return the entry of the translator."""
+        return entry(
+            "networks.Translator",
+            *("spatial_dims", "blocks", "decoder", "shared"),
+            content="@model::content_channels",
+            style="@model::style_size",
+            width="@model::decoder_width",
             strides=level_strides(2, data, self.spatial_dims, stem_stride=2),
-            content=self.content_channels,
-            style=self.style_size,
-            width=self.decoder_width,
-            blocks=self.blocks,
-            decoder=self.decoder,
-            shared=self.shared,
         )
 
 
@@ -63,6 +62,18 @@ class MUNITSettings(TranslatorSettings, SegmentationSettings):
         "content",
         description="Segment the shared `content`, or the image, as taught by `translation`",
     )
+
+    def network_def(self, data: DataSettings) -> Entry:
+        """Return the entry of the translator with its segmentation network."""
+        from_content, sizes = self.strategy == "content", self.sizes(data) | {"in_channels": 1}
+        inputs = self.content_channels if from_content else 1
+        return entry(
+            "networks.MUNIT",
+            **sizes,
+            from_content=from_content,
+            segmentor=self.unet_def(data, inputs, sizes["out_channels"], halved=from_content),
+            translator=self.translator_def(data),
+        )
 
     def resolved(self, plan: Plan) -> Self:
         """The content's instance norms must see as much as they did in training."""

@@ -9,13 +9,13 @@ import numpy as np
 from medisent.apps.segmentation.model import Segmenter
 from medisent.apps.translation.model import TranslationModel
 from medisent.apps.translation.report import write_translation_report
-from medisent.data.classes import class_names, label_values, numbered_classes, to_indices
 from medisent.data.loading import RowReader
+from medisent.data.manifests.classes import class_names, label_values, numbered_classes, to_indices
+from medisent.inference.batch import Failures, Writer
+from medisent.inference.inputs import Input, files_of, of_modality
+from medisent.inference.transforms import load_scan
 from medisent.io.volume import Volume
 from medisent.reports.cases import CaseView, case_view
-from medisent.tasks.batch import Failures, Writer
-from medisent.tasks.inputs import Input, files_of, of_modality
-from medisent.tasks.transforms import load_scan
 
 logger = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ import torch
 
 import medisent
 from medisent import MedisentError, Volume, read_volume
-from medisent.bundle.catalogue import DEFAULT_MODEL, read_recipe
-from medisent.bundle.render import render_trained
-from medisent.bundle.settings import check_settings
+from medisent.bundle.render import rendered
+from medisent.catalogue.bundles import DEFAULT_MODEL, read_recipe
+from medisent.catalogue.settings import check_settings
 from medisent.metrics.segmentation import dice
 from tests.dicom_files import export, images
 from tests.hearts import phantom_cine
@@ -39,7 +39,7 @@ def kinds(mask):
 
 
 def test_the_bundle_is_current_small_and_states_its_terms(trained):
-    for file, text in render_trained("cardiac_cine").items():
+    for file, text in rendered("cardiac_cine").items():
         assert (DEFAULT_MODEL / file).read_text() == text, "run `make bundles`"
     recipe = check_settings(trained.settings.bundle, read_recipe("cardiac_cine")).values()
     for key, value in recipe["model"].items():

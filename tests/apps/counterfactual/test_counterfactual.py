@@ -141,7 +141,7 @@ def test_a_category_changes_only_to_one_that_gained_on_it():
 
 
 def test_sparsity_presses_on_numbers_and_spares_categories():
-    network = CausalModel([3, 0], [[], [], [0, 1]], (1, [8, 8], [4]), 2)
+    network = CausalModel([3, 0], [[], [], [0, 1]], 1, [8, 8], [4], 2)
     network.reliance().backward()
     pressed = network.generator.seed[0].weight.grad.any(0)
     assert pressed.tolist() == [False] * (2 + 3) + [True]

@@ -6,7 +6,7 @@ import pytest
 import medisent
 from medisent import MedisentError
 from medisent.apps.harmonisation.layers import Layered, SiteStyle, level_curve, restyled
-from medisent.data.manifest import read_manifest
+from medisent.data.manifests.manifest import read_manifest
 from tests.helpers import TINY, blob, oblique, reorder, save, write_rows
 
 SMALL = TINY | {"model.width": 8, "model.translated": 2, "data.patch_size": 16}

@@ -7,8 +7,8 @@ import SimpleITK as sitk
 
 import medisent
 from medisent import MedisentError, Volume, limits
-from medisent.bundle.catalogue import find_bundle
-from medisent.bundle.settings import check_settings
+from medisent.catalogue.bundles import find_bundle
+from medisent.catalogue.settings import check_settings
 from tests.bundle.test_bundles import _restore_logging, bundle_run  # noqa: F401
 from tests.helpers import provenance, read_rows, reorder, write_rows
 from tests.modalities import REGISTRATION, centred, inverted_pair, marble, points, write_pairs

@@ -6,7 +6,7 @@ import pytest
 
 import medisent
 from medisent import MedisentError
-from medisent.data import factor_phantom
+from medisent.data.phantoms import factors as factor_phantom
 from tests.bundle.test_bundles import _restore_logging, bundle_run  # noqa: F401
 from tests.helpers import read_rows
 

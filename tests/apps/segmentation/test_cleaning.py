@@ -5,7 +5,7 @@ import pytest
 
 import medisent
 from medisent.apps.segmentation.cleaning import cleanup_gains, revised_cleanup
-from medisent.apps.segmentation.settings import SegmentationSettings
+from medisent.apps.segmentation.settings import DeepSettings
 from tests.helpers import blob, oblique, provenance, read_rows, save, write_rows
 
 
@@ -23,7 +23,7 @@ def test_gains_are_the_changes_of_the_dice():
 
 
 def test_only_a_planned_step_that_harms_is_changed(caplog):
-    model = SegmentationSettings(largest_component=False, organs=["a", "b", "c", "d"])
+    model = DeepSettings(largest_component=False, organs=["a", "b", "c", "d"])
     gains = {"organs: a": -0.1, "organs: b": 0.0, "organs: c": -0.1, "organs: d": 0.1}
     gains |= {"organs: lesion": 0.1, "largest_component": 0.1}
     with caplog.at_level("INFO", "medisent"):

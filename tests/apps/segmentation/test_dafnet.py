@@ -1,5 +1,7 @@
 """The `dafnet` bundle, on scans whose cavity shows only in a second, shifted modality."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -94,7 +96,9 @@ def test_either_modality_alone_is_segmented_on_its_own_grid(manifest, trained, c
         assert (
             dice(medisent.read_volume(tmp_path / name / f"23{name}.nii.gz").array > 0, disc) > 0.9
         )
-    code, text = cli("segment", *given[:-1], tmp_path / "unnamed")
+    code, text = cli(
+        "segment", shutil.copy(given[0], tmp_path / "x.nii"), *given[1:-1], tmp_path / "x"
+    )
     assert (code, "modality" in text) == (2, True)
     only = write_rows(
         tmp_path / "m.csv", [row for row in read_rows(manifest) if row["modality"] == "a"]

@@ -10,11 +10,11 @@ import medisent
 from medisent.apps.segmentation.cycles import Cycles
 from medisent.apps.segmentation.pseudo_labels import MISTAKEN, PseudoLabels
 from medisent.apps.segmentation.sdnet.options import Movement, temporal_error
-from medisent.bundle.catalogue import find_bundle
-from medisent.bundle.session import Session
-from medisent.bundle.settings import nest
+from medisent.bundle.launch import build_trainer
+from medisent.catalogue.settings import nest
+from medisent.data.augmentation import Augmentation, RandWarp
+from medisent.data.settings import DataSettings
 from medisent.engine.devices import seed_step
-from medisent.engine.trainer import Trainer
 from medisent.losses.disentanglement import excess_rank, hsic
 from medisent.losses.segmentation import soft_dice_distance
 from medisent.networks.adaptation import AdaptingInferer, reestimate_norms
@@ -22,6 +22,7 @@ from medisent.networks.blocks import binarise, mix_styles, standardise_locally
 from medisent.networks.decoders import adain
 from medisent.networks.inference import WindowInferer
 from medisent.networks.vmfnet import fit_kernels
+from medisent.runs.session import Session
 from tests.apps.test_methods import batch_for, build
 from tests.helpers import TINY, TRAINED, blob, oblique, provenance, read_rows, save, write_rows
 
@@ -29,10 +30,12 @@ CPU = torch.device("cpu")
 
 
 def trainer_of(bundle, manifest, folder, overrides):
-    given = {"base": find_bundle(bundle).values, "overrides": nest(overrides), "device": "cpu"}
-    off = dict.fromkeys(("recipe", "dataset_dir", "resume", "overwrite"))
-    session = Session(bundle, manifest, folder, **given, **off)
-    return Trainer(session.job, max_epochs=100)
+    given = {"device": "cpu", "resume": False, "trust": False}
+    session = Session(bundle, manifest, folder, None, nest(overrides), **given)
+    session.prepare()
+    trainer = build_trainer(session)
+    trainer.begin()
+    return trainer
 
 
 def draw(trainer, step=0):
@@ -113,17 +116,7 @@ def test_labelled_patches_take_the_styles_of_another_modality(blobs, tmp_path):
 
 
 def test_a_run_with_every_option_resumes_to_the_same_weights(blobs, tmp_path, monkeypatch):
-    chances = [
-        "gin",
-        "curve",
-        "fourier",
-        "dct",
-        "bigaug",
-        "elastic",
-        "swell",
-        "cutmix",
-        "resolution",
-    ]
+    chances = ["gin", "curve", "fourier", "dct", "bigaug", "elastic", "swell", "resolution"]
     options = TINY | {f"data.{name}": 0.5 for name in chances} | {"data.labelled": 2}
     options |= {"model.pseudo_labels": 0.5, "model.factors": 1, "model.mixstyle": 0.5}
     options |= {"model.domain_adversary": True, "model.equivariance": True, "training.steps": 8}
@@ -179,8 +172,10 @@ def test_local_contrast_ignores_gain_and_offset():
 def test_equivariance_is_zero_for_a_pointwise_encoder_and_not_for_a_shifted_one():
     torch.manual_seed(0)
     image = torch.tensor(blob(0, (32, 32, 4))[0]).movedim(2, 0)[:, None] / 400.0
-    data = build("sdnet")[1].data.model_copy(update={"spacing_mm": [1, 1], "rotation_degrees": 180})
-    movement = Movement.draw(image, data)
+    turns = Augmentation(
+        [RandWarp(rotation_degrees=180, zoom=1.4)], DataSettings(spacing_mm=[1, 1])
+    )
+    movement = Movement.draw(image, turns)
     assert movement.mismatch(1 - image, 1 - movement(image)) < 1e-6
     assert movement.mismatch(image.roll(4, 2), movement(image).roll(4, 2)) > 0.01
 

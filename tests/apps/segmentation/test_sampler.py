@@ -6,26 +6,32 @@ from hypothesis import given
 from medisent import MedisentError, MedisentWarning
 from medisent.apps.segmentation.batch import Streams
 from medisent.apps.segmentation.sampler import PatchSampler
-from medisent.data.appearance import apply_gamma
-from medisent.data.artefacts import PRESETS, Artefacts
-from medisent.data.augmentation import random_warps, warp
-from medisent.data.cache import Case, cache_rows
-from medisent.data.cutting import Cutter, cut
-from medisent.data.manifest import read_manifest
-from medisent.data.plan import make_plan
+from medisent.catalogue.bundles import AUGMENTATION, find_bundle
+from medisent.catalogue.settings import check_settings
+from medisent.catalogue.shorthands import settled
+from medisent.components import build
+from medisent.data.augmentation import Augmentation, RandGain, RandGamma, RandWarp
+from medisent.data.augmentation.appearance import apply_gamma
+from medisent.data.augmentation.warps import warp
+from medisent.data.cache import cache_rows
+from medisent.data.cutting import cut
+from medisent.data.manifests.manifest import read_manifest
+from medisent.data.planning.plan import make_plan
 from medisent.data.settings import DataSettings
 from tests.helpers import blob, oblique, ramp, read_rows, save, seeds, write_blobs, write_rows
 
-CPU, PLAIN = torch.device("cpu"), {"gamma": 1, "gain": 1, "noise": 0, "artefacts": {}}
+CPU, WARP = torch.device("cpu"), RandWarp(rotation_degrees=180, zoom=1.4)
 
 
 def plan_of(manifest, dims=2, **data):
     return make_plan(read_manifest(manifest), DataSettings(**data), spatial_dims=dims, seed=0)
 
 
-def patches_of(plan, folder, streams=Streams()):  # noqa: B008
+def patches_of(plan, folder, streams=Streams(), styles=()):  # noqa: B008
     cases = cache_rows(plan.training, plan, folder / "cache")
-    return PatchSampler(cases, plan.data, batch_size=16, streams=streams)
+    return PatchSampler(
+        cases, Augmentation([WARP, *styles], plan.data), batch_size=16, streams=streams
+    )
 
 
 def test_defaults_come_from_the_manifest(blobs):
@@ -69,7 +75,7 @@ def test_a_frame_counted_from_one_is_caught(tmp_path):
 
 @pytest.mark.parametrize("dims", [2, 3])
 def test_augmented_images_and_labels_stay_aligned(blobs, tmp_path, dims):
-    patches = patches_of(plan_of(blobs, dims, **PLAIN), tmp_path)
+    patches = patches_of(plan_of(blobs, dims), tmp_path)
     batch = patches.draw(np.random.default_rng(0), CPU)
     image, label = batch.image[:, 0], batch.label
     assert label.shape == (16, *patches.data.patch_size)
@@ -84,7 +90,7 @@ def test_classes_match_by_name_and_unlabelled_rows_stay_so(blobs, tmp_path):
         path = save(tmp_path / f"{seed}.nii", label, oblique((1.5, 1.5, 6.0), seed))
         rows[seed] |= {"label": path, "classes": classes}
     rows[3]["label"] = ""
-    plan = plan_of(write_rows(tmp_path / "m.csv", rows), **PLAIN)
+    plan = plan_of(write_rows(tmp_path / "m.csv", rows))
     patches = patches_of(plan, tmp_path, Streams(unlabelled=3, restyled=2))
     batch = patches.draw(np.random.default_rng(0), CPU)
     assert (batch.unlabelled, len(batch.image), len(batch.restyled)) == (3, 19, 5)
@@ -96,7 +102,8 @@ def test_classes_match_by_name_and_unlabelled_rows_stay_so(blobs, tmp_path):
 
 
 def test_the_restyled_copy_differs_in_appearance_alone(blobs, tmp_path):
-    patches = patches_of(plan_of(blobs, noise=0), tmp_path, Streams(restyled=4))
+    styles = RandGamma(gamma=1.8), RandGain(gain=2)
+    patches = patches_of(plan_of(blobs), tmp_path, Streams(restyled=4), styles)
     batch = patches.draw(np.random.default_rng(0), CPU)
     for image, copy in zip(batch.image.flatten(1), batch.restyled.flatten(1), strict=False):
         assert not torch.allclose(image, copy, atol=1e-3)
@@ -109,15 +116,15 @@ def test_the_cache_is_reused_until_the_preparation_changes(blobs, tmp_path):
         return {path: path.stat().st_mtime_ns for path in (tmp_path / "cache").iterdir()}
 
     first = stamps()
-    assert stamps(zoom=2) == first
+    assert stamps(mirror=False) == first
     assert len(stamps(normalisation="zscore")) == 2 * len(first)
 
 
 @given(seed=seeds)
 def test_rotations_are_rigid_in_mm(seed):
     spacing = np.random.default_rng(seed).uniform(0.8, 3, 3)
-    data = DataSettings(spacing_mm=list(spacing), rotation_degrees=90, zoom=1, mirror=True)
-    (matrix,) = random_warps(1, data, np.random.default_rng(seed))
+    data = DataSettings(spacing_mm=list(spacing), mirror=True)
+    (matrix,) = RandWarp(rotation_degrees=90).matrices(1, data, np.random.default_rng(seed))
     in_mm = spacing[:, None] * matrix / spacing
     np.testing.assert_allclose(in_mm @ in_mm.T, np.eye(3), atol=1e-9)
 
@@ -142,11 +149,18 @@ def test_gamma_is_a_power_within_the_unit_range():
     torch.testing.assert_close(apply_gamma(image, 1.5), image**1.5)
 
 
+def artefact(name, spacing_mm):
+    parts = check_settings(find_bundle("unet"), {"data": {"artefacts": {name: 1}}}).parts
+    entries = build(settled(parts, {})[AUGMENTATION], AUGMENTATION)
+    made = Augmentation(entries, DataSettings(spacing_mm=spacing_mm))
+    return lambda image, label, random: made.on_crop(image, label, made.draw(random))
+
+
 @pytest.mark.parametrize("shape", [(24, 20), (24, 20, 6)])
-@pytest.mark.parametrize("name", [*PRESETS, "RandomNoise"])
+@pytest.mark.parametrize("name", ["bias_field", "ghosting", "motion", "spike", "RandomNoise"])
 def test_artefacts_change_the_image_alone_and_follow_the_seed(name, shape):
     image, label = torch.rand(2, *shape), torch.randint(-1, 3, shape, dtype=torch.int16)
-    artefacts, state = Artefacts({name: 1.0}, [1.5] * len(shape)), torch.get_rng_state()
+    artefacts, state = artefact(name, [1.5] * len(shape)), torch.get_rng_state()
     first, again, other = (artefacts(image, label, np.random.default_rng(s)) for s in (0, 0, 1))
     assert torch.equal(first[1], label)
     assert torch.equal(first[0], again[0])
@@ -156,26 +170,15 @@ def test_artefacts_change_the_image_alone_and_follow_the_seed(name, shape):
 
 def test_a_spatial_torchio_transform_moves_the_label_too_and_invents_no_value():
     label = torch.tensor(blob(0, (32, 28, 16))[1] * 2, dtype=torch.int16)
-    move = Artefacts({"RandomAffine": 1.0}, [1, 1, 2])
+    move = artefact("RandomAffine", [1, 1, 2])
     image, moved = move(label[None].float(), label, np.random.default_rng(0))
     assert moved.unique().tolist() == [0, 2, 4]
     assert (image[0] - moved).abs().mean() < (image[0] - label).abs().mean() / 2
 
 
 def test_patches_that_are_not_warped_keep_their_voxels():
-    data = DataSettings(spacing_mm=[1, 1], rotation_degrees=180, mirror=True, warp=0.3)
-    warps = random_warps(2000, data, np.random.default_rng(0))
+    data = DataSettings(spacing_mm=[1, 1], mirror=True)
+    warps = RandWarp(rotation_degrees=180, prob=0.3).matrices(2000, data, np.random.default_rng(0))
     whole_voxels = np.isclose(warps, warps.round()).all((1, 2))
     assert whole_voxels.mean() == pytest.approx(0.7, abs=0.03)
     assert len(np.unique(warps[whole_voxels].round() + 0, axis=0)) == 8  # a square's symmetries
-
-
-@pytest.mark.parametrize(("ends", "slices"), [(0.0, set(range(12))), (1.0, {2, 3, 8, 9})])
-def test_ends_places_patches_where_a_class_starts_or_stops(tmp_path, ends, slices):
-    label = np.zeros((16, 16, 12), np.int16)
-    label[4:12, 4:12, 3:9] = 1
-    (tmp_path / "a.label").write_bytes(label.tobytes("F"))
-    case = Case(tmp_path / "a", (1, *label.shape), 1, np.argwhere(label), (True,), "", "")
-    cutter = Cutter([case], DataSettings(patch_size=[8, 8], foreground=1, ends=ends))
-    random = np.random.default_rng(0)
-    assert {cutter.centre(case, random)[2] for _ in range(300)} == slices

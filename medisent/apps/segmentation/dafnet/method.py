@@ -10,14 +10,8 @@ from medisent.apps.segmentation.batch import Batch
 from medisent.apps.segmentation.dafnet.settings import DAFNetSettings
 from medisent.apps.segmentation.method import SegmentationMethod
 from medisent.apps.segmentation.rebuilding import rebuilding_terms
-from medisent.data.settings import DataSettings
 from medisent.engine.method import ClassAxis, Update
-from medisent.engine.model_settings import level_strides
-from medisent.errors import SettingsError
 from medisent.networks.dafnet import DAFNet, first_present, presence
-from medisent.networks.decoders import FilmDecoder
-from medisent.networks.sdnet import StyleEncoder
-from medisent.settings import per_axis
 
 #: The patches of a step that are rebuilt.
 DECODED = 1
@@ -34,26 +28,6 @@ class DAFNetMethod(SegmentationMethod):
     model: DAFNetSettings
     network: DAFNet
 
-    def __init__(self, model: DAFNetSettings, data: DataSettings) -> None:
-        super().__init__(model, data)
-        if data.channels and len(data.channels) < 2:
-            raise SettingsError("dafnet fuses two modalities or more. Name them in data.channels.")
-        dims, classes, shared = model.spatial_dims, 1 + len(self.classes), model.shared_channels
-        (stride,) = level_strides(1, data, dims, stem_stride=model.stem_stride)
-        spacing = per_axis(data.spacing_mm or [1.0], dims)
-        self.network = DAFNet(
-            self.unet(classes + shared, in_channels=1),
-            StyleEncoder(dims, classes + shared, 1, model.style_dims),
-            FilmDecoder(dims, classes + shared, model.style_dims, 1, width=8, blocks=1),
-            modalities=model.channels(data),
-            classes=classes,
-            fusion=model.fusion,
-            steps=[by * step / min(spacing) for by, step in zip(stride, spacing, strict=True)],
-            aligned=model.aligned,
-            matched=model.matched,
-            voxel_mm=min(spacing),
-        )
-
     def class_axes(self) -> dict[str, ClassAxis]:
         """None: it is fine-tuned only with the same classes."""
         return {}
@@ -69,10 +43,6 @@ class DAFNetMethod(SegmentationMethod):
             label = torch.where(there[:, 0] > 0, batch.label[: len(masks)], -1)
             return self.mask_loss(masks, label, batch.annotated[: len(masks)])
 
-        if torch.rand(()) >= self.model.fused_steps:
-            whole = network.unet.decode(network.unet.encode(first)).float()
-            yield Update("network", {"segmentation": supervised(whole, has_first)})
-            return
         padded = [network.unet.pad(image[:count]) for image in others]
         axes, by_classes = [*range(2, first.ndim)], self.model.matched == "classes"
         # The aligner would hide it if a modality's maps drifted aside. Its mirror image shows it.

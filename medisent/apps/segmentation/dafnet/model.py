@@ -7,9 +7,9 @@ from typing import Any, Self
 from medisent.apps.segmentation.model import Segmenter
 from medisent.data.loading import fill_slots
 from medisent.errors import ImageError, SettingsError, suggest
+from medisent.inference.transforms import load_channels
 from medisent.io.series import Series
 from medisent.io.volume import Volume
-from medisent.tasks.transforms import load_channels
 
 
 class FusionModel(Segmenter):

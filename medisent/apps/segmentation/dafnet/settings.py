@@ -6,11 +6,14 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from medisent.apps.segmentation.settings import SegmentationSettings
-from medisent.data.manifest import Row
-from medisent.data.modalities import choose_channels
+from medisent.components import Entry
+from medisent.data.manifests.manifest import Row
+from medisent.data.manifests.modalities import choose_channels
 from medisent.data.settings import DataSettings
-from medisent.engine.model_settings import Width
+from medisent.engine.model_settings import Width, entry, level_strides
+from medisent.errors import SettingsError
 from medisent.networks.dafnet import Fusion, Matched
+from medisent.settings import per_axis
 
 
 class DAFNetSettings(SegmentationSettings):
@@ -18,23 +21,22 @@ class DAFNetSettings(SegmentationSettings):
 
     PLANNED = ("spatial_dims", "organs", "cardiac", "each_class")
 
-    FUSES = True
+    FUSES = PREPROCESSES = True
 
     shared_channels: Width = Field(6, description="Of the anatomy that all modalities share")
     style_dims: Width = Field(8, description="Length of the style vector")
     fusion: Fusion = Field(
-        "learned",
+        "sum",
         description="The `sum` of the logits, a `weighted` one, a `learned` correction, or the "
         "`max` anatomy",
     )
     aligned: bool = Field(True, description="Align the modalities before fusing them")
     matched: Matched = Field(
-        "anatomy", description="What is aligned: the `classes` that each finds, or the `anatomy`"
+        "classes", description="What is aligned: the `classes` that each finds, or the `anatomy`"
     )
     fused: int = Field(
         2, ge=1, le=1024, description="Patches of a batch whose further modalities are read"
     )
-    fused_steps: float = Field(0.25, gt=0, le=1, description="The share of steps that read them")
 
     @model_validator(mode="after")
     def _learns_from_labels(self) -> Self:
@@ -44,7 +46,24 @@ class DAFNetSettings(SegmentationSettings):
 
     def choose(self, rows: Sequence[Row], data: DataSettings) -> tuple[list[Row], DataSettings]:
         """By default, all modalities are channels."""
-        return list(rows), choose_channels(rows, data)
+        if len((data := choose_channels(rows, data)).channels or ()) < 2:
+            raise SettingsError("dafnet fuses two modalities or more. Name them in data.channels.")
+        return list(rows), data
+
+    def network_def(self, data: DataSettings) -> Entry:
+        """Return the entry of the DAFNet."""
+        dims, classes = self.spatial_dims, len(self.outputs(data))
+        (stride,) = level_strides(1, data, dims, stem_stride=self.stem_stride)
+        spacing = per_axis(data.spacing_mm or [1.0], dims)
+        return entry(
+            "networks.dafnet.DAFNet",
+            *("style_dims", "fusion", "aligned", "matched"),
+            modalities=self.channels(data),
+            classes=classes,
+            steps=[by * step / min(spacing) for by, step in zip(stride, spacing, strict=True)],
+            voxel_mm=min(spacing),
+            unet=self.unet_def(data, 1, classes + self.shared_channels),
+        )
 
     def inputs(self, data: DataSettings) -> list[str]:
         """Until a manifest is read, there are taken to be two modalities."""

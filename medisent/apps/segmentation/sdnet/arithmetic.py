@@ -12,15 +12,15 @@ from torch.nn.functional import one_hot
 
 from medisent.apps.segmentation.model import Segmenter
 from medisent.apps.segmentation.sdnet import grafting
-from medisent.data.class_values import renumbered
-from medisent.data.classes import check_values, label_values, parse_classes, to_indices
 from medisent.data.grid import NetworkGrid, for_scan, intensity_scale
+from medisent.data.manifests.classes import check_values, label_values, parse_classes, to_indices
+from medisent.data.planning.class_values import renumbered
 from medisent.errors import ImageError, RunError, SettingsError, suggest
+from medisent.inference.model import Model
+from medisent.inference.transforms import Scan, load_label, load_scan
 from medisent.io.volume import Volume, synthetic_like
 from medisent.networks.inference import blend_widely
 from medisent.networks.sdnet import SDNet
-from medisent.tasks.model import Model
-from medisent.tasks.transforms import Scan, load_label, load_scan
 
 
 class Mixed(NamedTuple):
@@ -110,8 +110,8 @@ def _chosen(model: Model, classes: str | Sequence[str]) -> list[int]:
             "Mixing needs a channel for each structure. Give an sdnet run with model.tied, that "
             "takes one modality."
         )
-    if model.settings.data.transforms:
-        raise RunError("Mixing cannot undo data.transforms. Give a run that was trained without.")
+    if "preprocessing" in model.edits:
+        raise RunError("Mixing cannot undo your own preprocessing. Give a run that has none.")
     names = classes.replace(",", " ").split() if isinstance(classes, str) else classes
     for name in names or [""]:
         if name.lower() not in model.classes:

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from medisent.apps.segmentation.sdnet.report import Pictures, write_disentanglement_report
 from medisent.apps.segmentation.sdnet.swaps import by_regions, swap_scores
-from medisent.data.appearance import apply_gamma
-from medisent.data.manifest import Row
+from medisent.data.augmentation.appearance import apply_gamma
+from medisent.data.manifests.manifest import Row
 from medisent.evaluation.explain import Explanation, explain_patches
 from medisent.evaluation.measures import GAMMAS, dependence, information, style_moved
 from medisent.evaluation.patches import VOXELS_AT_ONCE, ScanPatches, middle_slices
+from medisent.inference.model import Model
 from medisent.networks.sdnet import SDNet
-from medisent.tasks.model import Model
 
 
 class Codes(NamedTuple):

@@ -13,12 +13,14 @@ from medisent.apps.segmentation.sdnet.options import MaskCritic, Movement, Style
 from medisent.apps.segmentation.sdnet.settings import SDNetSettings
 from medisent.data.settings import DataSettings
 from medisent.engine.method import ClassAxis, Update
+from medisent.engine.model_settings import level_strides
 from medisent.engine.regularisers import Regulariser
 from medisent.errors import SettingsError
 from medisent.losses.disentanglement import Posterior, disagreement, edge_share
 from medisent.networks.decoders import SpadeDecoder
 from medisent.networks.sdnet import SDNet
 from medisent.networks.temporal import TemporalNet
+from medisent.networks.unet import UNet
 
 TEMPORAL_WIDTHS = (16, 16, 32, 64)
 #: How many styles total correlation takes there to be. Augmentation makes each patch's a new one.
@@ -45,8 +47,8 @@ class SDNetMethod(SegmentationMethod):
     model: SDNetSettings
     network: SDNet
 
-    def __init__(self, model: SDNetSettings, data: DataSettings) -> None:
-        super().__init__(model, data)
+    def __init__(self, model: SDNetSettings, data: DataSettings, network: SDNet) -> None:
+        super().__init__(model, data, network)
         dims, classes = model.spatial_dims, len(self.classes)
         channels = model.encoder_channels(classes)
         if channels <= classes:
@@ -54,21 +56,6 @@ class SDNetMethod(SegmentationMethod):
                 f"model.anatomy_channels is {channels}, too few for {classes} classes and the "
                 f"background. Raise it to at least {classes + 1}."
             )
-        self.network = SDNet(
-            dims,
-            self.in_channels,
-            1 + classes,
-            anatomy_channels=channels,
-            style_dims=model.style_dims,
-            encoder=self.encoder(channels),
-            segmentor_widths=model.segmentor_widths or [8],
-            decoder=model.decoder,
-            decoder_width=model.decoder_width,
-            decoder_blocks=model.decoder_blocks,
-            binarisation=model.binarisation,
-            tied=model.tied and model.protected,
-            read_tied=model.read_tied,
-        )
         self.critic = MaskCritic(dims, classes, model.critic_widths) if model.adversary else None
         self.bank = StyleBank(model.style_dims, model.factors) if model.factors else None
         self.regulariser = Regulariser(
@@ -76,7 +63,10 @@ class SDNetMethod(SegmentationMethod):
         )
         self.temporal = None
         if model.temporal:
-            unet = self.unet(channels, in_channels=channels, widths=TEMPORAL_WIDTHS)
+            strides = level_strides(len(TEMPORAL_WIDTHS), data, dims, stem_stride=model.stem_stride)
+            unet = UNet(
+                dims, channels, channels, widths=TEMPORAL_WIDTHS, strides=strides, norm=model.norm
+            )
             self.temporal = TemporalNet(unet, TEMPORAL_WIDTHS[-1])
         needs_second_style = model.cross_style or model.equivariance
         restyled_count = model.decoded if needs_second_style else 0
@@ -87,7 +77,7 @@ class SDNetMethod(SegmentationMethod):
         )
 
     def groups(self) -> dict[str, list[nn.Module]]:
-        """The critic has an optimizer of its own."""
+        """The critic learns in a step of its own."""
         network = [*super().groups()["network"], *filter(None, [self.temporal])]
         groups = {"network": network} | self.regulariser.groups()
         return groups | ({"critic": [self.critic]} if self.critic else {})
@@ -120,7 +110,7 @@ class SDNetMethod(SegmentationMethod):
             return
         if self.bank:
             batch = self.bank.augment(network, batch, progress)
-        movement = Movement.draw(batch.restyled, self.data) if model.equivariance else None
+        movement = Movement.draw(batch.restyled, self.augmentation) if model.equivariance else None
         logits, bottleneck, deep = self._encode(batch, movement)
 
         # Tied channels teach the encoder every label, so the segmentor needs only a few patches.

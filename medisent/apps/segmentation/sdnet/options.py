@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from medisent.apps.segmentation.batch import Batch, Motion
-from medisent.data.augmentation import random_warps, warp
-from medisent.data.settings import DataSettings
+from medisent.data.augmentation import Augmentation
+from medisent.data.augmentation.warps import warp
 from medisent.engine.method import Update
 from medisent.losses.adversarial import least_squares
 from medisent.losses.segmentation import soft_dice_distance
@@ -29,10 +29,10 @@ class Movement(NamedTuple):
     warps: Tensor
 
     @classmethod
-    def draw(cls, image: Tensor, data: DataSettings) -> "Movement":
+    def draw(cls, image: Tensor, augmentation: Augmentation) -> "Movement":
         """Draw from the ranges of the augmentation."""
         random = np.random.default_rng(int(torch.randint(2**31, ())))
-        warps = random_warps(len(image), data.model_copy(update={"resolution": 0.0}), random)
+        warps = augmentation.warp.matrices(len(image), augmentation.data, random)
         return cls(torch.from_numpy(warps).to(image))
 
     def __call__(self, maps: Tensor) -> Tensor:

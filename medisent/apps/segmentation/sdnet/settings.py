@@ -7,9 +7,10 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from medisent.apps.segmentation.settings import DeepSettings, RebuildingSettings
-from medisent.data.choices import Choice
-from medisent.data.manifest import Row
-from medisent.data.plan import Plan
+from medisent.components import Entry
+from medisent.data.manifests.manifest import Row
+from medisent.data.planning.choices import Choice
+from medisent.data.planning.plan import Plan
 from medisent.data.settings import DataSettings
 from medisent.engine.model_settings import Width, Widths
 from medisent.engine.regularisers import Kind
@@ -32,10 +33,10 @@ class SDNetSettings(RebuildingSettings, DeepSettings):
     binarisation: Binarisation = Field("argmax", description="`argmax`, `round` or `gumbel`")
     tied: bool = Field(True, description="Supervise one anatomy channel as each class")
     protected: bool = Field(
-        False, description="Keep the free channels and their losses from moving the tied ones"
+        True, description="Keep the free channels and their losses from moving the tied ones"
     )
     read_tied: bool = Field(
-        False, description="Read the mask from the tied channels, not the segmentor. Default: on"
+        True, description="Read the mask from the tied channels, not the segmentor"
     )
     segmentor_widths: Widths | None = Field(
         None, description="The segmentor's hidden layers. Default: one, 8 or more wide"
@@ -68,7 +69,7 @@ class SDNetSettings(RebuildingSettings, DeepSettings):
 
     @model_validator(mode="after")
     def _has_tied_channels(self) -> Self:
-        if self.read_tied and not (self.tied and self.protected):
+        if self.read_tied and not (self.is_open("read_tied") or (self.tied and self.protected)):
             raise ValueError("read_tied needs tied and protected")
         if self.rebuilding < 1 and not self.tied:
             raise ValueError("a rebuilding below 1 needs tied")
@@ -77,6 +78,16 @@ class SDNetSettings(RebuildingSettings, DeepSettings):
     def encoder_channels(self, classes: int) -> int:
         """Return the anatomy's channels."""
         return self.anatomy_channels or classes + FREE_CHANNELS
+
+    def network_def(self, data: DataSettings) -> Entry:
+        """Return the entry of the SDNet."""
+        return self.with_encoder(
+            "networks.SDNet",
+            data,
+            *("anatomy_channels", "style_dims", "segmentor_widths", "binarisation", "read_tied"),
+            *("decoder", "decoder_width", "decoder_blocks"),
+            tied=self.tied and self.protected,
+        )
 
     def plan(self, rows: Sequence[Row], data: DataSettings, seed: int) -> Plan:
         """Also choose how the mask is read, how much time the split gets, and what it is for."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from medisent.data.regions import in_style, style_of
+from medisent.data.augmentation.regions import in_style, style_of
 from medisent.evaluation.patches import VOXELS_AT_ONCE, ScanPatches, middle_slices
 from medisent.evaluation.readers import fit_domain_reader
 from medisent.metrics.segmentation import dice

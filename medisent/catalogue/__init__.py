@@ -1,0 +1,1 @@
+"""The bundles that ship with medisent: their settings, and the configs that hold them."""

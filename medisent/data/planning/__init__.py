@@ -1,0 +1,1 @@
+"""Surveying a manifest's scans, and choosing the settings that a user leaves open."""

@@ -1,0 +1,1 @@
+"""A run's folder: preparing it, its format, and the migration of older formats."""

@@ -1,0 +1,96 @@
+"""From what a user gives to what a run trains: its settings, rows and first weights."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from medisent.catalogue.bundles import Bundle, Layer
+from medisent.catalogue.settings import Settings, check_settings
+from medisent.catalogue.shorthands import settled
+from medisent.data.manifests.manifest import Row
+from medisent.data.planning.choices.growth import Machine
+from medisent.data.planning.plan import Plan
+from medisent.engine.devices import memory_gb
+from medisent.engine.method import Method
+from medisent.engine.tracking import check_trackers
+from medisent.runs.tuning import Donor
+
+BATCH_SIZE = {2: 8, 3: 2}
+CPU = torch.device("cpu")
+
+
+class Request(NamedTuple):
+    """Checked settings, before the manifest has filled them in.
+
+    Attributes:
+        donor: The run to fine-tune.
+        borrows: Whether a part of the first weights is another run's.
+    """
+
+    settings: Settings
+    donor: Donor | None
+    borrows: bool
+
+    @classmethod
+    def of(
+        cls,
+        bundle: Bundle,
+        base: Layer,
+        layers: Sequence[Layer],
+        *,
+        stored: Layer | None = None,
+        resuming: bool = False,
+        trust: bool = False,
+    ) -> "Request":
+        """Lay `layers` over a run's `stored` settings, or else over `base` and a donor's."""
+        base = stored or base
+        given, donor = check_settings(bundle, base, *layers), None
+        if given.training.start_from and not resuming:
+            donor = Donor.read(given.training.start_from)
+            donor.check_bundle(bundle.name)
+            if not stored:
+                given = check_settings(bundle, *donor.layers(base), *layers)
+        if borrowed := None if resuming else given.model.borrowed(given):
+            given = check_settings(bundle, given.values(), borrowed)
+        given.require_trust(trust=trust, home=donor and donor.folder)
+        check_trackers(given.training.tracking)
+        return cls(given, donor, bool(borrowed))
+
+    def prepare(self, rows: list[Row], device: torch.device = CPU) -> "Preparation":
+        """Check the rows, settle what they imply, and build the method with its first weights."""
+        given = self.settings
+        plan = given.model.plan(rows, given.data, given.training.seed)
+        if (minutes := given.training.minutes) and not given.training.steps:
+            machine = Machine(device.type, minutes, partial(memory_gb, device))
+            plan = given.model.grown(plan, given.data, machine)
+        model = (
+            given.model.inherited(self.donor.settings.model, plan) if self.donor else given.model
+        )
+        model = model.resolved(plan)
+        training = given.training.settled("training", plan.choices)
+        batch = {"batch_size": training.batch_size or BATCH_SIZE[model.spatial_dims]}
+        parts = settled(given.parts, plan.choices)
+        settings = Settings(
+            given.bundle, model, plan.data, training.model_copy(update=batch), parts
+        )
+        settings = self.donor.fitted(settings) if self.donor else settings
+        method = settings.build()
+        if self.donor:
+            self.donor.check_units(plan)
+            self.donor.give(method, settings.data.classes or [])
+        if self.borrows:
+            method.load_borrowed()
+        if not method.reads_unlabelled:
+            unread = [row for row in plan.training if not row.label]
+            plan = plan._replace(training=[r for r in plan.training if r.label], unread=unread)
+        return Preparation(settings, plan, method)
+
+
+class Preparation(NamedTuple):
+    """A run's settings with nothing left open, its rows, and its method."""
+
+    settings: Settings
+    plan: Plan
+    method: Method

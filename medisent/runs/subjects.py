@@ -1,0 +1,67 @@
+"""Who a run has seen, known by salted hashes, so that its folder names nobody."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from medisent.data.manifests.manifest import Row
+from medisent.data.planning.plan import Plan
+from medisent.io.names import name_key
+from medisent.runs import folder as runs
+
+Role = Literal["training", "validation"]
+ROLES: tuple[Role, ...] = ("training", "validation")
+
+
+def salted(salt: str, *texts: str) -> str:
+    """Return a hash that ignores how the texts were typed."""
+    return hashlib.sha256(json.dumps([salt, *map(name_key, texts)]).encode()).hexdigest()[:16]
+
+
+class Cohort(NamedTuple):
+    """The hashes of one training's subjects, each with its domain, and of their scans' voxels."""
+
+    salt: str
+    training: list[str]
+    validation: list[str]
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Cohort":
+        """The salt is the hash of all the data."""
+
+        def hashes(rows: Sequence[Row]) -> list[str]:
+            scans = {digest for row in rows for digest in plan.facts[row.case].image_digest.split()}
+            people = {salted(plan.digest, row.subject, row.domain) for row in rows}
+            return sorted(people | {salted(plan.digest, digest) for digest in scans})
+
+        return cls(plan.digest, hashes([*plan.training, *plan.unread]), hashes(plan.validation))
+
+    def holds(self, role: Role, row: Row, scans: Iterable[str]) -> bool:
+        """Return whether it has the row's subject, or any of these digests of voxels."""
+        marks = {salted(self.salt, row.subject, row.domain), *(salted(self.salt, s) for s in scans)}
+        return not marks.isdisjoint(getattr(self, role))
+
+
+def read_cohorts(run: Path) -> list[Cohort]:
+    """Return a run's own cohort, and those of the runs that it started from."""
+    provenance = runs.read_provenance(run)
+    if "cohorts" in provenance:
+        return [Cohort(**cohort) for cohort in provenance["cohorts"]]
+    if not (run / runs.STATE).exists():
+        return []
+    return [_from_ids(runs.read_run_file(run / runs.STATE), provenance.get("domains", []))]
+
+
+def _from_ids(state: Mapping[str, Any], domains: Sequence[str]) -> Cohort:
+    """A run of release 0.1.0 lists plain ids in its state, with no domain."""
+    training, validation = (
+        [
+            salted("", subject, domain)
+            for subject in state.get(key, ())
+            for domain in domains or [""]
+        ]
+        for key in ("labelled_subjects", "validation_subjects")
+    )
+    return Cohort("", training, validation)

@@ -23,7 +23,7 @@ from medisent.fields import (
     regrid,
     warp,
 )
-from medisent.networks.blocks import conv, crop
+from medisent.networks.blocks import conv, crop, stretch
 from medisent.networks.graphs import Traceable
 from medisent.networks.munit import SOURCE, TARGET, Translator, pad_edges, standardise
 
@@ -224,6 +224,12 @@ class RegistrationNetwork(Traceable):
         size = image.shape[2:]
         after = [m - n for n, m in zip(size, self.padded(size), strict=True)]
         return self.translator.content(pad_edges(image, [0] * len(size), after), side)
+
+    def code(self, image: Tensor, side: int) -> Tensor:
+        """Return the finest features that the matcher compares, on the image's grid."""
+        size = image.shape[2:]
+        _, matched = self.matcher.levels[0](self.content(image, side))
+        return crop(stretch(matched[:, :-1], self.padded(size)), size)
 
     def field(self, velocity: Tensor, size: Sequence[int]) -> Tensor:
         """Return the displacement on the grid of an image of this size."""

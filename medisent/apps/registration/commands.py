@@ -12,7 +12,7 @@ from medisent.inference.commands import Device, Output, Overwrite, Set, Trust, p
 
 
 def register(
-    moving: Annotated[Path, Argument(help="The scan to deform.")],
+    moving: Annotated[Path, Argument(help="The scan to move.")],
     fixed: Annotated[Path, Argument(help="The scan to match. Results are on its grid.")],
     output: Output,
     model: Annotated[
@@ -45,7 +45,9 @@ def register(
         align = partial(medisent.register, transform=transform or "deformable", device=device)
     else:
         if transform:
-            raise SettingsError("A run always deforms. Leave out either --transform or --model.")
+            raise SettingsError(
+                "With a run, all stages are tried. Leave out either --transform or --model."
+            )
         loaded: Any = medisent.load(
             model, device, overrides=parse_overrides(assignments), trust=trust
         )

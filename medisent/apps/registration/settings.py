@@ -47,8 +47,8 @@ class RegistrationSettings(TranslatorSettings):
     )
     start: Literal["headers", "rigid", "affine", "deformable"] = Field(
         "deformable",
-        description="What the network improves on: the `headers`' places, or a `rigid`, `affine` "
-        "or `deformable` registration that needs no training",
+        description="`deformable` matches the learnt code beside MIND in every stage. Otherwise "
+        "the network predicts a field, from the `headers` or after a `rigid` or `affine` stage",
     )
     refine_steps: int = Field(
         0, ge=0, le=1000, description="Steps of improving the field of each pair at inference"

@@ -77,6 +77,15 @@ def test_by_default_it_starts_from_no_model_and_so_reaches_far(registration):
     assert started < 0.1 + error_mm(medisent.register(moving, fixed).displacement_mm, truth) < alone
 
 
+def test_the_learnt_code_shows_no_edge_where_a_scan_is_padded(registrar):
+    scan = inverted_pair(51, **SLICES)[0]
+    padded = replace(scan, array=np.pad(scan.array + 1, ((8, 8), (8, 8), (0, 0))))
+    whole = registrar.content_code(padded, 0)
+    code, inner = registrar.content_code(scan, 0), whole[:, 8:-8, 8:-8]
+    print(np.corrcoef(code.ravel(), inner.ravel())[0, 1])
+    assert np.corrcoef(code.ravel(), inner.ravel())[0, 1] > 0.9
+
+
 def test_refinement_finishes_what_a_weak_matcher_began(manifest, tmp_path):
     weak = {"training.steps": 5, "model.levels": 1, "model.level_steps": 1}
     run = medisent.train("registration", manifest, tmp_path, overrides=LEARNT | weak)
@@ -135,7 +144,7 @@ def test_simpleitk_repeats_the_commands_outputs(registration, manifest, cli, tmp
         found = medisent.read_volume(tmp_path / f"{name}.nii.gz").array
         np.testing.assert_allclose(found, sitk.GetArrayFromImage(wanted).T, atol=0.01)
     assert json.loads((tmp_path / "registration.json").read_text())["mean_mm"] > 1
-    assert "Checkerboards" in (tmp_path / "report.html").read_text()
+    assert "The deformation" in (tmp_path / "report.html").read_text()
     code, text = cli(*command)
     assert (code, "exists already" in text) == (2, True)
     code, text = cli("segment", moving, "--model", registration, "-o", tmp_path)

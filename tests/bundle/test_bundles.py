@@ -74,7 +74,7 @@ def test_bundles_pass_monais_own_checks(name, run):
 def test_recipes_are_valid(name):
     homes = {"munit": "munit", "t1": "registration", "acdc_counterfactual": "counterfactual"}
     homes |= {"lgg": "pseudo_healthy", "pseudo": "pseudo_healthy", "lgg_fusion": "dafnet"}
-    homes |= {"sarcoma": "dafnet", "t1_to_ct": "munit"}
+    homes |= {"sarcoma": "dafnet", "t1_to_ct": "munit", "pet": "registration"}
     bundle = find_bundle(homes.get(name) or homes.get(name.split("_")[0], "sdnet"))
     assert check_settings(bundle, read_recipe(name)) != check_settings(bundle)
 

@@ -73,9 +73,9 @@ class MutualInformation(_Grid):
             was, now = was * shared, now * shared
         long_axes = [n for n in self.shape if n > 3] or self.shape
         side = (float(shared.mean()) * math.prod(long_axes) / BLOCKS) ** (1 / len(long_axes))
-        blocks = [min(max(round(n / side), 1), n) for n in self.shape]
+        x, y, z = (min(max(round(n / side), 1), n) for n in self.shape)
         maps = torch.stack([now - was, was, shared]).cpu()
-        gains, bases, counts = functional.adaptive_avg_pool3d(maps, blocks).flatten(1)
+        gains, bases, counts = functional.adaptive_avg_pool3d(maps, (x, y, z)).flatten(1)
         error = (gains - counts * gains.sum() / counts.sum()).norm()
         return float((gains.sum() - STANDARD_ERRORS * error) / bases.sum().clamp(min=1e-6))
 

@@ -5,7 +5,6 @@ from scipy import ndimage
 from torch import Tensor
 
 from medisent.apps.registration.levels import blurred
-from medisent.networks.blocks import crop
 from medisent.networks.inference import VOXELS_AT_ONCE
 from medisent.networks.matcher import RegistrationNetwork
 from medisent.networks.munit import pad_edges
@@ -48,4 +47,6 @@ def learnt_code(network: RegistrationNetwork, image: Tensor, known: Tensor, side
 def _encoded(network: RegistrationNetwork, images: Tensor, side: int) -> Tensor:
     margins = [MARGIN] * (images.ndim - 2)
     code = network.code(pad_edges(images, margins, margins), side)
-    return crop(code[..., *(slice(n, None) for n in margins)], images.shape[2:]).cpu()
+    for axis in range(2, images.ndim):
+        code = code.narrow(axis, MARGIN, images.shape[axis])
+    return code.cpu()

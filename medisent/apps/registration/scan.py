@@ -56,7 +56,8 @@ class Scan(NamedTuple):
 
     def _cut(self, box: Sequence[slice]) -> "Scan":
         """Return a box of the scan's voxels, in a frame about the middle of that box."""
-        image, known, learnt = (maps[..., *box] for maps in (self.image, self.known, self.learnt))
+        x, y, z = box
+        image, known, learnt = self.image[x, y, z], self.known[x, y, z], self.learnt[:, x, y, z]
         to_world = self.to_world.copy()
         extent_mm = np.multiply(image.shape, self.steps)
         corner = np.multiply([part.start for part in box], self.steps) - self.extent_mm / 2

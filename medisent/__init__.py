@@ -5,6 +5,7 @@ and MONAI takes seconds.
 """
 
 import os
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -31,8 +32,10 @@ if TYPE_CHECKING:
 # onnxruntime and MLflow report their use to their makers, unless told so before they are imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-# What Apple's GPUs have no kernel for then runs on the CPU.
-os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
+# What Apple's GPUs have no kernel for then runs on the CPU. torch reads this as it is imported.
+if "torch" not in sys.modules:
+    os.environ.setdefault("PYTORCH_ENABLE_MPS_FALLBACK", "1")
+HAS_MPS_FALLBACK = os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK") == "1"
 import_gdcm_past_dl()
 
 __version__ = "0.2.0"

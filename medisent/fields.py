@@ -5,6 +5,7 @@ sizes, no size goes into a constant here, and no axis is moved by a negative num
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -32,10 +33,21 @@ def places(field: Tensor) -> Tensor:
     return (2 * points + 1) / per_component(size, points) - 1
 
 
+def grid_sample(maps: Tensor, grid: Tensor, **options: str) -> Tensor:
+    """As torch's, with the grid's ends at the outer edges of the voxels.
+
+    For Apple's GPU it runs on the CPU. Its own kernel lacks some modes, and in some releases of
+    torch it is silently wrong for a grid that is not contiguous.
+    """
+    if maps.is_mps:
+        return grid_sample(maps.cpu(), grid.cpu(), **options).to(maps.device)
+    return functional.grid_sample(maps, grid, align_corners=False, **options)
+
+
 def warp(image: Tensor, field: Tensor) -> Tensor:
     """Sample `(B, C, *spatial)` linearly at p + u(p). Beyond the grid, its edge goes on."""
     grid = places(field).flip(1).movedim(1, field.ndim - 1)
-    return functional.grid_sample(image.float(), grid, padding_mode="border", align_corners=False)
+    return grid_sample(image.float(), grid, padding_mode="border")
 
 
 def in_view(field: Tensor) -> Tensor:
@@ -65,6 +77,19 @@ def along_axes(maps: Tensor, matrices: Sequence[Tensor]) -> Tensor:
     for matrix in matrices:
         maps = maps.movedim(2, maps.ndim - 1) @ matrix
     return maps
+
+
+@lru_cache(maxsize=64)
+def _interpolating(old: int, new: int, mode: str) -> Tensor:
+    with torch.inference_mode(False):
+        return functional.interpolate(torch.eye(old)[None, None], (old, new), mode=mode)[0, 0]
+
+
+def interpolated(maps: Tensor, size: Sequence[int], mode: str) -> Tensor:
+    """As torch's `bilinear` or `bicubic` resizing, but quicker for a few small maps on a CPU."""
+    matrices = [_interpolating(*sizes, mode) for sizes in zip(maps.shape[2:], size, strict=True)]
+    with torch.autocast("cpu", enabled=False):
+        return along_axes(maps.float(), matrices)
 
 
 def gaussian_weights(old: int, new: int, sigma: Tensor) -> Tensor:

@@ -21,23 +21,25 @@ SHARED_ROWS, SHARED_COLUMNS = 128, 1152
 def orthogonalise(matrix: Tensor) -> Tensor:
     """Push the singular values of a matrix, or a stack, towards 1, by four Newton-Schulz steps.
 
-    Each step multiplies it by a polynomial of its Gram matrix. In full precision those small
-    factors are gathered first, which for a wide matrix is a third of the work.
+    Each step multiplies it by a polynomial of its Gram matrix. Those small factors are gathered
+    first, in float32, which for a wide matrix is a third of the work. A GPU in bfloat16 is quicker
+    without that.
     """
     if matrix.shape[-2] > matrix.shape[-1]:
         return orthogonalise(matrix.mT).mT
-    matrix = matrix / (matrix.norm(dim=(-2, -1), keepdim=True) + 1e-7)
-    if torch.is_autocast_enabled(matrix.device.type):
-        matrix = matrix.bfloat16()
+    if not matrix.is_cpu and torch.is_autocast_enabled(matrix.device.type):
+        matrix = (matrix / (matrix.norm(dim=(-2, -1), keepdim=True) + 1e-7)).bfloat16()
         for _ in range(4):
             matrix = _step_factor(matrix @ matrix.mT) @ matrix
         return matrix
-    gram = matrix @ matrix.mT
-    product = factor = _step_factor(gram)
-    for _ in range(3):
-        factor = _step_factor(gram := factor @ gram @ factor)
-        product = factor @ product
-    return product @ matrix
+    with torch.autocast("cpu", enabled=False):
+        gram = matrix @ matrix.mT
+        norm = gram.diagonal(0, -2, -1).sum(-1)[..., None, None].sqrt() + 1e-7
+        product = factor = _step_factor(gram := gram / norm**2)
+        for _ in range(3):
+            factor = _step_factor(gram := factor @ gram @ factor)
+            product = factor @ product
+        return (product / norm) @ matrix
 
 
 def _step_factor(gram: Tensor) -> Tensor:
@@ -75,7 +77,7 @@ class Muon(torch.optim.Optimizer):
     """Muon for wide convolutions (Jordan et al. 2024), and AdamW for all other weights.
 
     Muon is Nesterov momentum, orthogonalised for each layer. torch's own takes no convolutions, and
-    always computes in bfloat16, which most CPUs only emulate. This one does so under autocast.
+    always computes in bfloat16, which most CPUs only emulate. This one does so only on a GPU.
 
     Args:
         params: The weights, or groups of them.

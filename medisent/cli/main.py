@@ -382,6 +382,8 @@ def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__
 def main(arguments: list[str] | None = None) -> None:
     """Run a command, and exit with 0 if done, 1 if some scans gave no output, or 2 if refused."""
     atexit.register(gc.freeze)  # spares the last collection, which takes half a second with torch
+    if arguments is None:  # imports make a million objects, and sweeping those frees nothing
+        gc.set_threshold(100_000)
     logger, handler = logging.getLogger("medisent"), logging.StreamHandler()
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

@@ -1,5 +1,6 @@
 """Onto the network's grid and back. Training and inference both come through here."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -17,9 +18,12 @@ from medisent.data.units import in_hounsfield_units, sample, suv_scale
 from medisent.errors import ImageError
 from medisent.io.resample import check_overlap, resample
 from medisent.io.volume import Volume
+from medisent.slabs import along_z, slices_in_slab
 
 #: A mask is made so many voxels at a time, so that little memory is needed beside its input.
 SLAB_VOXELS = 2**22
+#: A larger scan is scaled by every second voxel along each axis.
+MOST_SCALING_VOXELS = 2**25
 #: As one value fills this much of a scan, its share of the voxels that set the scale falls to this.
 #: The fall is gradual, so that two scans on either side of a limit are not scaled differently.
 FILLED, FILL_KEPT = (0.6, 0.9), (0.6, 0.02)
@@ -53,7 +57,7 @@ class NetworkGrid(NamedTuple):
             for index, volume in enumerate(channels)
         )
         resized = [resize(torch.from_numpy(array), self.shape) for array in arrays]
-        return torch.stack(resized)
+        return torch.stack(resized) if resized[1:] else resized[0][None]
 
     def label(self, indices: np.ndarray, *, is_sparse: bool = False) -> np.ndarray:
         """Resample class indices, each class linearly, so that edges do not turn to steps.
@@ -91,21 +95,24 @@ class NetworkGrid(NamedTuple):
 
     def mask(self, probabilities: Tensor) -> np.ndarray:
         """Turn `(K, x, y, z)` on this grid into class indices on the scan's own."""
-        shape = self.orientation.shape
+        return self.orientation.undo(_winners(probabilities, self.orientation.shape))
+
+    def mask_of_slabs(
+        self, slabs: Iterator[Tensor], confidence: float | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """As `mask`, for probabilities in slabs. Also return where a class has this confidence."""
+        *plane, depth = shape = self.orientation.shape
         mask = np.zeros(shape, np.uint8, order="F")
-        # Where the background has over half of the probability, it wins: only the rest is done.
-        if (contested := probabilities[0].amin(2) <= 0.5).any():
-            (x, from_x, rows), (y, from_y, columns) = (
-                _reach(contested.any(1 - axis), shape[axis]) for axis in (0, 1)
-            )
-            count = max(SLAB_VOXELS // (len(columns) * shape[2]), 1)
-            for start in range(0, len(rows), count):
-                slab_rows = rows[start : start + count]
-                used = _span(slab_rows.any(0))
-                slab = probabilities[:, from_x, from_y][:, used]
-                maps = (_resampled(plane, slab_rows[:, used], columns, shape[2]) for plane in slab)
-                mask[x, y][start : start + count] = _largest(maps).numpy()
-        return self.orientation.undo(mask)
+        is_confident, start = np.zeros_like(mask, bool), 0
+        if depth != self.shape[2]:
+            count = slices_in_slab(len(first := next(slabs)), self.shape)
+            slabs = along_z(itertools.chain([first], slabs), self.shape[2], depth, count)
+        for slab in slabs:
+            size, part = (*plane, slab.shape[3]), np.s_[..., start : start + slab.shape[3]]
+            mask[part], start = _winners(slab, size), start + slab.shape[3]
+            if confidence and mask[part].any():
+                is_confident[part] = (resize(slab[1:].amax(0), size) >= confidence).numpy()
+        return self.orientation.undo(mask), self.orientation.undo(is_confident)
 
     def values(self, array: Tensor) -> np.ndarray:
         """Resample `(x, y, z)` from this grid to the scan's own."""
@@ -136,6 +143,29 @@ def pair_on_grid(moving: Volume, fixed: Volume, data: DataSettings) -> tuple[Net
     return grid, torch.stack([resize(image, grid.shape) for image in oriented])
 
 
+def _winners(probabilities: Tensor, shape: Sequence[int]) -> np.ndarray:
+    """Return the most probable class of each voxel, on a grid of this shape over the same view."""
+    mask = np.zeros(shape, np.uint8, order="F")
+    # Where the background has over half of the probability, it wins: only the rest is done.
+    if not (contested := probabilities[0].amin(2) <= 0.5).any():
+        return mask
+    if probabilities.shape[1:] == tuple(shape):
+        x, y = _span(contested.any(1)), _span(contested.any(0))
+        mask[x, y] = _largest(iter(probabilities[:, x, y])).numpy()
+        return mask
+    (x, from_x, rows), (y, from_y, columns) = (
+        _reach(contested.any(1 - axis), shape[axis]) for axis in (0, 1)
+    )
+    count = max(SLAB_VOXELS // (len(columns) * shape[2]), 1)
+    for start in range(0, len(rows), count):
+        slab_rows = rows[start : start + count]
+        used = _span(slab_rows.any(0))
+        slab = probabilities[:, from_x, from_y][:, used]
+        maps = (_resampled(plane, slab_rows[:, used], columns, shape[2]) for plane in slab)
+        mask[x, y][start : start + count] = _largest(maps).numpy()
+    return mask
+
+
 def _reach(marked: Tensor, size: int) -> tuple[slice, slice, Tensor]:
     """Along an axis resized to `size`: what the marked voxels reach, its sources, their weights."""
     weights = resize(torch.eye(len(marked))[..., None], (size, len(marked), 1))[..., 0]
@@ -159,7 +189,7 @@ def _largest(maps: Iterator[Tensor]) -> Tensor:
     best = next(maps)
     winners = torch.zeros_like(best, dtype=torch.int16)
     for index, values in enumerate(maps, 1):
-        winners.masked_fill_(values > best, index)
+        winners = torch.maximum(winners, (values > best).short().mul_(index))
         best = torch.maximum(values, best)
     return winners
 
@@ -195,6 +225,8 @@ def normalise(array: np.ndarray, data: DataSettings) -> np.ndarray:
 
 def intensity_scale(array: np.ndarray, data: DataSettings) -> tuple[float, float]:
     """Return the value that `normalise` takes to 0, and the difference that it takes to 1."""
+    if array.size > MOST_SCALING_VOXELS and array.ndim == 3:
+        array = array[::2, ::2, ::2]
     if data.masked and data.normalisation != "window" and not _is_ct_among_others(array, data):
         array = _with_less_fill(array)
     if data.normalisation == "zscore":

@@ -1,12 +1,17 @@
 """Choosing a device, and seeding its random numbers."""
 
 import ctypes
+import operator
 import os
 import platform
+from types import MethodType
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
+import medisent
 from medisent.errors import SettingsError
 
 #: As in glibc's malloc.h.
@@ -14,13 +19,17 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def choose_device(name: str | torch.device = "auto") -> torch.device:
-    """Return the named device; for `auto`, a CUDA GPU, or else Apple's, or else the CPU.
+    """Return the named device; for `auto`, a CUDA GPU, or else the CPU.
 
-    Under `torchrun`, each rank of a node takes a GPU of its own, and none takes Apple's.
+    Under `torchrun`, each rank of a node takes a GPU of its own.
     """
     if name == "auto":
-        has_mps = torch.backends.mps.is_available() and "LOCAL_RANK" not in os.environ
-        name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if str(name).startswith("mps") and not medisent.HAS_MPS_FALLBACK:
+        raise SettingsError(
+            "Apple's GPU lacks some operations, and torch was imported before medisent could let "
+            "those run on the CPU. Put PYTORCH_ENABLE_MPS_FALLBACK=1 before the command."
+        )
     if name == "cuda" and "LOCAL_RANK" in os.environ:
         name = f"cuda:{os.environ['LOCAL_RANK']}"
     try:
@@ -32,6 +41,40 @@ def choose_device(name: str | torch.device = "auto") -> torch.device:
             "CUDA build of torch and check `nvidia-smi`."
         ) from error
     return device
+
+
+def uses_bfloat16(precision: str, device: torch.device) -> bool:
+    """Return whether to compute in bfloat16: for `auto`, where the hardware has it natively."""
+    if precision != "auto":
+        return precision == "bfloat16"
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    # oneDNN's answer follows ONEDNN_MAX_CPU_ISA, but is also true where it would only emulate.
+    is_native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return is_native and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def autocast(device: torch.device, enabled: bool) -> torch.autocast:
+    """Return the context in which convolutions compute in bfloat16, if that is `enabled`.
+
+    A cache would hand a weight that was cast with no gradient on to where it needs one.
+    """
+    return torch.autocast(device.type, torch.bfloat16, enabled, cache_enabled=False)
+
+
+def keep_small_maps_in_float32(network: nn.Module) -> None:
+    """In bfloat16, oneDNN's convolutions can be wrong or NaN on a map no wider than the kernel."""
+
+    def forward(layer: Any, features: Tensor, *rest: Any) -> Tensor:
+        reach = (d * (k - 1) + 1 for k, d in zip(layer.kernel_size, layer.dilation, strict=True))
+        if all(map(operator.gt, features.shape[2:], reach)):
+            return type(layer).forward(layer, features, *rest)
+        with torch.autocast("cpu", enabled=False):
+            return type(layer).forward(layer, features.float(), *rest)
+
+    for layer in network.modules():
+        if isinstance(layer, nn.modules.conv._ConvNd):
+            vars(layer)["forward"] = MethodType(forward, layer)
 
 
 def memory_gb(device: torch.device) -> float:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from medisent.data.transfer import send
+from medisent.engine.devices import autocast, keep_small_maps_in_float32, uses_bfloat16
 from medisent.engine.method import Method, Update
 from medisent.engine.ranks import Ranks
 from medisent.engine.settings import TrainingSettings
@@ -66,8 +67,9 @@ class Learner:
             *(w for g in optimizer.param_groups for w in g["params"]),
         }
         optimizer.param_groups[0]["params"] += [w for w in method.parameters() if w not in known]
-        has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(False)
-        self.mixed = {"auto": has_bfloat16, "bfloat16": True}.get(settings.precision, False)
+        self.mixed = uses_bfloat16(settings.precision, device)
+        if self.mixed and device.type == "cpu":
+            keep_small_maps_in_float32(self.method)
         if settings.compile:
             _compile(self.method.network)
 
@@ -85,8 +87,7 @@ class Learner:
         return applied
 
     def _autocast(self) -> torch.autocast:
-        """A cache would hand a weight that was cast with no gradient on to where it needs one."""
-        return torch.autocast(self.device.type, torch.bfloat16, self.mixed, cache_enabled=False)
+        return autocast(self.device, self.mixed)
 
     def _apply(self, update: Update, progress: float, meanwhile: Callable[[], None]) -> Applied:
         settings, parameters = self.settings, self.parameters[update.group]

@@ -97,8 +97,10 @@ class BatchOptions:
         self, model: "Model", modality: str | None, writer: Any = None, **options: Any
     ) -> NoReturn:
         """Run the model's own writer, or this one. The exit code is 1 if some scans failed."""
+        from medisent.engine.devices import keep_freed_memory
         from medisent.inference.batch import exit_code
 
+        keep_freed_memory()
         where = {"series": self.series, "split": self.split, "dataset_dir": self.dataset_dir}
         scans = model.find(self.inputs, modality, output_dir=self.output, **where)
         writer = writer or model.writer_class()

@@ -225,10 +225,11 @@ class Model:
                 )
             return item | {"image": torch.as_tensor(item["image"]).as_subclass(Tensor)}
 
-    def finish(self, item: dict[str, Any], output: Tensor) -> dict[str, Any]:
+    def finish(self, item: dict[str, Any], output: Any) -> dict[str, Any]:
         """Run the postprocessing on what the inferer made of an item."""
         with self._running("postprocessing"):
-            return self.postprocessing(item | {"pred": output.cpu()})
+            output = output.cpu() if isinstance(output, Tensor) else output
+            return self.postprocessing(item | {"pred": output})
 
     @contextmanager
     def _running(self, id_: str) -> Iterator[None]:

@@ -5,7 +5,7 @@ MONAI Label and MONAI Deploy run them too, and may bring a `MetaTensor` in place
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Annotated, Any
@@ -15,7 +15,7 @@ import torch
 from pydantic import TypeAdapter
 
 from medisent import limits
-from medisent.data.cleanup import largest_component, largest_of_each, without_far_pieces
+from medisent.data.cleanup import CONFIDENT, largest_component, largest_of_each, without_far_pieces
 from medisent.data.grid import NetworkGrid, pair_on_grid
 from medisent.data.loading import align_channels
 from medisent.data.planning.class_values import renumbered
@@ -161,6 +161,10 @@ class ToMaskd(Transform):
         Also add `mask`, as a volume, and what post-processing took out: `removed` as a share, and
         `removed_ml`.
         """
+        if isinstance(item["pred"], Iterator):  # a large scan's, in slabs
+            confidence = CONFIDENT if self.organs else None
+            mask, is_confident = item["grid"].mask_of_slabs(item["pred"], confidence)
+            return self._cleaned(item, mask, lambda _: is_confident)
         scores = torch.as_tensor(item["pred"]).as_subclass(torch.Tensor).cpu()
         if tuple(scores.shape[1:]) != item["grid"].shape:
             raise ValueError("before ToMaskd, `pred` must keep its size")
@@ -168,16 +172,17 @@ class ToMaskd(Transform):
             scores = (scores == torch.arange(int(scores.max()) + 1).view(-1, 1, 1, 1)).float()
         elif scores.min() < 0:  # MONAI Label and Deploy hand on any inferer's logits
             scores = scores.softmax(0)
-        mask = raw = item["grid"].mask(scores)
+        grid = item["grid"]
+        return self._cleaned(item, grid.mask(scores), lambda n: grid.values(scores[n].float()))
+
+    def _cleaned(
+        self, item: Mapping[str, Any], raw: np.ndarray, probability: Callable[[int], np.ndarray]
+    ) -> dict[str, Any]:
+        mask = raw
         if self.largest_component:
             across = item["grid"].orientation.order[2]
             mask = largest_of_each(raw, across) if self.each_class else largest_component(raw)
-        mask = without_far_pieces(
-            mask,
-            self.organs,
-            item["source"].spacing_mm,
-            lambda index: item["grid"].values(scores[index].float()),
-        )
+        mask = without_far_pieces(mask, self.organs, item["source"].spacing_mm, probability)
         if values := item.get("mask_values"):
             mask = renumbered(mask, range(1, len(values) + 1), values)
         volume = replace(item["source"], array=mask)
@@ -186,9 +191,9 @@ class ToMaskd(Transform):
 
 def removal(raw: np.ndarray, mask: Volume) -> dict[str, float]:
     """Return how much of a raw mask's foreground is gone: `removed` as a share, `removed_ml`."""
-    found = raw > 0
-    gone = np.count_nonzero(mask.array[found] == 0)
-    return {"removed": gone / (np.count_nonzero(found) or 1), "removed_ml": gone * voxel_ml(mask)}
+    found = np.count_nonzero(raw)
+    gone = found - np.count_nonzero(np.logical_and(raw, mask.array))
+    return {"removed": gone / (found or 1), "removed_ml": gone * voxel_ml(mask)}
 
 
 class ToPairGridd(Transform):

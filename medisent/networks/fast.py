@@ -64,6 +64,10 @@ class FastInferer(Inferer):
         """Map separate scans `(B, C, x, y, z)` to class probabilities."""
         return self.windows(inputs, folded(network))
 
+    def slabs(self, image: Tensor, network: Any) -> Iterator[Tensor]:
+        """A single frame has no earlier one to go by."""
+        return self.windows.slabs(image, network)
+
     def frames(self, images: Iterable[Tensor], network: Any) -> Iterator[Tensor]:
         """Yield the probabilities `(K, x, y, z)` of each frame `(C, x, y, z)` of one scan."""
         plain, images = folded(network), iter(images)

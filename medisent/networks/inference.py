@@ -1,22 +1,26 @@
-"""Running a network over a whole scan, with MONAI's sliding windows where it is too large."""
+"""Running a network over a whole scan, with sliding windows where it is too large."""
 
 import copy
 import itertools
+import operator
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from medisent.networks.blocks import crop, main_output
+from medisent.networks.partial import folded
+from medisent.networks.stitching import stitched
+from medisent.slabs import along_z, in_plane, slices_in_slab
 
 #: How many voxels go through the network at once, unless one window alone has more.
 VOXELS_AT_ONCE, VOXELS_AT_ONCE_ON_GPU = 2**18, 2**23
 #: A scan of more voxels stays on the CPU, and its windows are stitched together there.
 VOXELS_ON_DEVICE = 2**24
-#: A scan with more class probabilities has them stitched in half precision.
-VALUES_IN_FLOAT32 = 2**28
 
 
 class Inferer(ABC):
@@ -30,6 +34,10 @@ class Inferer(ABC):
         """Yield the output `(K, x, y, z)` for each frame `(C, x, y, z)` of one scan."""
         return (self(image[None], network)[0] for image in images)
 
+    def slabs(self, image: Tensor, network: Any) -> Iterator[Tensor]:
+        """Yield the output for one frame in slabs `(K, x, y, n)`, so that it need not be held."""
+        return self.frames([image], network)
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}({vars(self)})"
 
@@ -41,8 +49,8 @@ def placed(image: Tensor, device: torch.device) -> Tensor:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Return whether an allocation failed, on a GPU or on the CPU."""
-    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)
+    is_said = re.search("DefaultCPUAllocator|MPS backend out of memory", str(error))
+    return bool(is_said) or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 class _Batches:
@@ -106,19 +114,60 @@ class WindowInferer(Inferer):
         device: torch.device | None = None,
     ) -> Tensor:
         """Windows run on `device`, by default the network's, and are stitched where `inputs` is."""
+        inputs, device = inputs.as_subclass(Tensor), device or _device_of(network)
+        if self._blends_logits(inputs):
+            scans = (torch.cat([*self._of_logits(scan, network, device)], 3) for scan in inputs)
+            return torch.stack(list(scans)) if len(inputs) > 1 else next(scans)[None]
+        return self.blend(inputs, partial(self._probabilities, network), device)
 
-        def of_view(windows: Tensor) -> Tensor:
-            return main_output(network(windows), windows).float().softmax(1)
+    def slabs(self, image: Tensor, network: Any) -> Iterator[Tensor]:
+        """A 2D network gets a few slices at a time, and a 3D one a row of windows."""
+        network, device = folded(network), _device_of(network)
+        if len(self.window) == 2:
+            count = max(_voxels_at_once(device or image.device) // image[0, ..., 0].numel(), 1)
+            return (self(part[None], network)[0] for part in image.split(count, 3))
+        if self._blends_logits(image[None]):
+            return self._of_logits(image, network, device)
+        function = partial(self._probabilities, network)
+        return (part[0] for part in self._stitched(image[None], function, device))
 
-        def probabilities(windows: Tensor) -> Tensor:
-            total = of_view(windows)
-            for view in self.views[1:]:
-                total = total + of_view(windows.flip(view)).flip(view)
-            return total / len(self.views) if self.views[1:] else total
+    def _probabilities(self, network: Callable[[Tensor], Tensor], windows: Tensor) -> Tensor:
+        total = _logits(network, windows).softmax(1)
+        for view in self.views[1:]:
+            total = total + _logits(network, windows.flip(view)).softmax(1).flip(view)
+        return total / len(self.views) if self.views[1:] else total
 
-        if device is None and isinstance(network, nn.Module):
-            device = next((weight.device for weight in network.parameters()), None)
-        return self.blend(inputs.as_subclass(Tensor), probabilities, device)
+    def _blends_logits(self, inputs: Tensor) -> bool:
+        sizes = zip(self.window, inputs.shape[2:], strict=False)
+        return len(self.window) == 3 and not self.views[1:] and any(w < n for w, n in sizes)
+
+    def _of_logits(self, image: Tensor, network: Any, device: Any) -> Iterator[Tensor]:
+        """Blend the logits, as nnU-Net does, and at the resolution that the network has them in."""
+        stride = getattr(network, "logit_stride", None)
+        if stride is None or any(width % by for width, by in zip(self.window, stride, strict=True)):
+            function, stride = partial(_logits, network), [1, 1, 1]
+        else:
+            function = network.coarse_logits
+        parts = (part[0] for part in self._stitched(image[None], function, device, stride))
+        *plane, depth = (n + -n % by for n, by in zip(image.shape[1:], stride, strict=True))
+        count, left = slices_in_slab(len(first := next(parts)), plane), image.shape[3]
+        for slab in along_z(itertools.chain([first], parts), depth // stride[2], depth, count):
+            if left > 0:
+                logits = in_plane(slab, plane)[:, : image.shape[1], : image.shape[2], :left]
+                yield logits.permute(3, 0, 2, 1).softmax(1).permute(1, 3, 2, 0)
+            left -= count
+
+    def _stitched(
+        self,
+        inputs: Tensor,
+        function: Callable[[Tensor], Tensor],
+        device: torch.device | None,
+        stride: Sequence[int] | None = None,
+    ) -> Iterator[Tensor]:
+        size = torch.Size(map(min, self.window, inputs.shape[2:]))
+        batches = _Batches(function, device or inputs.device, size)
+        options = {"overlap": self.overlap, "stride": stride or [1] * len(size)}
+        return stitched(inputs, batches, self.window, at_once=batches.at_once, **options)  # type: ignore[arg-type]
 
     def frames(self, images: Iterable[Tensor], network: Any) -> Iterator[Tensor]:
         """Frames go together until they fill a batch, which one alone does not on a GPU."""
@@ -135,33 +184,21 @@ class WindowInferer(Inferer):
         device: torch.device | None = None,
     ) -> Tensor:
         """Apply any function of a batch of windows, with no mirrored views."""
-        size = torch.Size(min(pair) for pair in zip(self.window, inputs.shape[2:], strict=False))
-        batches = _Batches(function, device or inputs.device, size)
-        if size == inputs.shape[2:]:
-            return batches(inputs)
-        if size == inputs.shape[2:4]:
-            outputs = batches(inputs.movedim(4, 1).flatten(0, 1))
+        if len(self.window) == 2 and inputs.ndim == 5:
+            outputs = self.blend(inputs.movedim(4, 1).flatten(0, 1), function, device)
             return outputs.unflatten(0, (len(inputs), -1)).movedim(1, 4)
-        from monai.inferers import SliceInferer, SlidingWindowInferer
+        if all(map(operator.ge, self.window, inputs.shape[2:])):
+            return _Batches(function, device or inputs.device, inputs.shape[2:])(inputs)
+        return torch.cat(list(self._stitched(inputs, function, device)), -1)
 
-        if (voxels := inputs[:, 0].numel()) > VOXELS_ON_DEVICE:
-            corner = (inputs if len(size) == 3 else inputs[..., 0])[:1, :, *map(slice, size)]
-            if voxels * batches(corner).shape[1] > VALUES_IN_FLOAT32:
-                inputs = inputs.half()  # MONAI stitches in the type of its input
 
-        def predictor(windows: Tensor) -> Tensor:
-            return batches(windows.float()).to(windows.dtype)
+def _logits(network: Callable[[Tensor], Tensor], windows: Tensor) -> Tensor:
+    return main_output(network(windows), windows).float()
 
-        options = {
-            "roi_size": tuple(size),
-            "sw_batch_size": batches.at_once,
-            "overlap": self.overlap,
-            "mode": "gaussian",
-        }
-        # A new one for each call: SliceInferer changes itself, so threads could not share one.
-        if len(size) == 2:
-            return SliceInferer(spatial_dim=2, **options)(inputs, predictor)
-        return SlidingWindowInferer(**options)(inputs, predictor)
+
+def _device_of(network: Any) -> torch.device | None:
+    weights = network.parameters() if isinstance(network, nn.Module) else ()
+    return next((weight.device for weight in weights), None)
 
 
 class PaddingInferer(WindowInferer):
@@ -178,6 +215,11 @@ class PaddingInferer(WindowInferer):
         missing = [max(width - n, 0) for width, n in zip([*self.window, 0], size, strict=False)]
         padded = nn.functional.pad(inputs, [width for n in missing[::-1] for width in (0, n)])
         return crop(super().__call__(padded, network, device), size)
+
+    def slabs(self, image: Tensor, network: Any) -> Iterator[Tensor]:
+        """A scan that is smaller than the window along some axis is done whole."""
+        is_padded = len(self.window) == 3 and any(map(operator.gt, self.window, image.shape[1:]))
+        return self.frames([image], network) if is_padded else super().slabs(image, network)
 
 
 class LogitsInferer(Inferer):

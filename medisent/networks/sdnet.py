@@ -117,10 +117,19 @@ class SDNet(Traceable):
         """Return the class logits. The style encoder and the decoder do not run."""
         if not self.read_tied:
             return self.segment(self.anatomy(image))
+        return self.anatomy_encoder.enlarge(self.coarse_logits(image), image.shape[2:])
+
+    @property
+    def logit_stride(self) -> list[int] | None:
+        """How many times as coarse as the image `coarse_logits` are, if the mask is read there."""
+        return self.anatomy_encoder.stride if self.read_tied else None
+
+    def coarse_logits(self, image: Tensor) -> Tensor:
+        """Return the tied channels' logits, after one for all the others together."""
         encoder = self.anatomy_encoder
-        logits = encoder.decode(encoder.encode(image)).float().contiguous()
+        logits = encoder.decode(encoder.encode(image))
         classes, free = logits.tensor_split([self.tied_channels], 1)
-        return encoder.enlarge(torch.cat([free.logsumexp(1, True), classes], 1), image.shape[2:])
+        return torch.cat([free.float().contiguous().logsumexp(1, True), classes.float()], 1)
 
     def decompose(self, image: Tensor) -> Parts:
         """Take an image apart and rebuild it, with the mean of its style."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from medisent.fields import interpolated
 from medisent.networks.blocks import (
     NormKind,
     Residual,
@@ -128,7 +129,18 @@ class UNet(Traceable):
 
     def enlarge(self, maps: Tensor, size: Sequence[int]) -> Tensor:
         """Take maps at the first level's resolution onto the grid of an image of this size."""
+        if self.training and maps.is_cpu and max(self.stride) > 1:
+            return crop(interpolated(maps, self._padded(size), "bilinear"), size)
         return crop(stretch(maps.contiguous(), self._padded(size)), size)
+
+    @property
+    def logit_stride(self) -> list[int]:
+        """How many times as coarse as the image `coarse_logits` are, along each axis."""
+        return self.stride
+
+    def coarse_logits(self, image: Tensor) -> Tensor:
+        """Return the logits of the padded image, before they are enlarged."""
+        return self.decode(self.encode(image))
 
     def with_bottleneck(self, image: Tensor) -> tuple[Tensor, Tensor]:
         """Return the logits, and the deepest features."""

@@ -186,7 +186,10 @@ def _indices(values: np.ndarray, classes: Mapping[str, int], names: list[str]) -
     """Number a mask's classes by their places in `names`, from 1."""
     table = np.zeros(max(classes.values(), default=0) + 2, np.uint8)
     table[list(classes.values())] = [names.index(name) + 1 for name in classes]
-    return np.stack([table.take(of_frame, mode="clip") for of_frame in values])
+    indices = np.empty(values.shape, np.uint8)
+    for place in np.ndindex(values.shape[:2]):  # all at once would take eight bytes a voxel
+        table.take(values[place], out=indices[place], mode="clip")
+    return indices
 
 
 def _cursor(marked: np.ndarray, doubted: Sequence[int]) -> list[int]:

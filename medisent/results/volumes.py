@@ -1,5 +1,9 @@
 """The measured cells of `volumes.csv`: each class's size and intensity, in each frame."""
 
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
 import numpy as np
 from scipy import ndimage
 
@@ -7,8 +11,12 @@ from medisent.data.loading import first_channel, is_absent
 from medisent.data.sparse import skipping_classes
 from medisent.io.volume import PICTURE, Volume, voxel_ml
 from medisent.metrics.lesions import pieces
+from medisent.progress import map_in_threads
 from medisent.results.case import Case
 from medisent.results.record import Cells
+
+#: The classes of a larger mask are measured two at a time.
+LARGE_VOXELS = 2**24
 
 
 def volume_rows(case: Case) -> list[Cells]:
@@ -18,23 +26,27 @@ def volume_rows(case: Case) -> list[Cells]:
     """
     mask, rows = case.mask, list[Cells]()
     scan = first_channel(case.channels) if case.channels else None
-    each_ml = None if mask.header is PICTURE else voxel_ml(mask)
     for index in range(mask.frames):
         frame = mask.at(index)
         boxes = ndimage.find_objects(frame.array.T, max(mask.classes.values()))
-        for name, value in mask.classes.items():
-            box = boxes[value - 1] or (slice(1),) * 3
-            marked = frame.array.T[box] == value
-            voxels = int(np.count_nonzero(marked))
-            row: Cells = {"frame": frame.frame, "class": name, "voxels": voxels}
-            row["volume_ml"] = None if each_ml is None else _rounded(voxels * each_ml, 4)
-            row["pieces"] = pieces(marked)[1]
-            if scan is not None and voxels:
-                values = scan.at(index).array.T[box][marked].astype(np.float64)
-                row["mean_intensity"] = _rounded(values.mean(), 4)
-                row["sd_intensity"] = _rounded(values.std(), 4)
-            rows.append(row)
+        measure = partial(_class_row, frame, scan and scan.at(index), boxes)
+        is_large = frame.array.size > LARGE_VOXELS
+        rows += map_in_threads(measure, mask.classes, "Measuring", threads=1 + is_large)
     return rows
+
+
+def _class_row(frame: Volume, scan: Volume | None, boxes: Sequence[Any], name: str) -> Cells:
+    box = boxes[(value := frame.classes[name]) - 1] or (slice(1),) * 3
+    marked = frame.array.T[box] == value
+    voxels = int(np.count_nonzero(marked))
+    row: Cells = {"frame": frame.frame, "class": name, "voxels": voxels}
+    row["volume_ml"] = None if frame.header is PICTURE else _rounded(voxels * voxel_ml(frame), 4)
+    row["pieces"] = pieces(marked)[1]
+    if scan is not None and voxels:
+        values = scan.array.T[box][marked]
+        row["mean_intensity"] = _rounded(values.mean(dtype=float), 4)
+        row["sd_intensity"] = _rounded(values.std(dtype=float), 4)
+    return row
 
 
 def sparse_flags(case: Case) -> list[str]:

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 ABSENT: Layer = {
     "model": {
         "local_contrast": 0, "mixstyle": 0, "pseudo_labels": 0, "real_styles": 0, "consistency": 0,
-        "organs": [], "each_class": False, "fast": False, "precision": "float32",
+        "organs": [], "each_class": False, "fast": False,
         "protected": False, "read_tied": False, "rebuilding": 1, "matched": "anatomy",
         "blended": False, "start": "headers",
     },
@@ -52,6 +52,8 @@ def settings_of(name: str, sections: Mapping[str, Any]) -> Settings:
     for section in values.values():
         for key in REMOVED.keys() & section.keys():
             del section[key]
+    if values["model"].get("precision") == "float32":  # the default, before there was `auto`
+        values["model"]["precision"] = "auto"
     if values["training"].get("optimizer") == "adamw":
         del values["training"]["muon_rate"]
     if name in ("harmonisation", "registration"):  # they took these settings, and read none

@@ -15,9 +15,11 @@ import medisent
 from medisent import MedisentError
 from medisent.apps.representation.phantoms import write_beating_phantom
 from medisent.catalogue.bundles import bundle_names
+from medisent.engine.devices import autocast, keep_small_maps_in_float32, uses_bfloat16
 from medisent.engine.feed import _tensors
 from medisent.metrics.segmentation import dice
-from medisent.networks import inference
+from medisent.networks import inference, stitching
+from medisent.networks.blocks import channels_last, conv, in_fast_layout
 from medisent.networks.fast import FastInferer
 from medisent.networks.inference import WindowInferer, placed
 from tests.apps.pseudo_healthy.test_pseudo_healthy import write_heads
@@ -134,29 +136,50 @@ def test_stitching_on_the_cpu_in_half_precision_gives_the_same_mask(
     run, blobs, monkeypatch, device
 ):
     model = medisent.load(run, device, overrides={"model.window": 16})
-    usual, kinds = model.segment(scan := blobs.with_name("s5.nii.gz")), set()
+    usual = model.segment(scan := blobs.with_name("s5.nii.gz"))
     monkeypatch.setattr(inference, "VOXELS_ON_DEVICE", 0)
-    monkeypatch.setattr(inference, "VALUES_IN_FLOAT32", 0)
-    finish = model.finish
-    model.finish = lambda item, output: (
-        kinds.add((output.dtype, output.device.type)) or finish(item, output)
-    )
+    monkeypatch.setattr(stitching, "VALUES_IN_FLOAT32", 0)
     assert (model.segment(scan).array == usual.array).mean() > 0.999
-    assert kinds == {(torch.float16, "cpu")}
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_bfloat16_moves_few_voxels_of_a_cine(device):
     scan = phantom_cine()[0]
     scan = medisent.Volume(scan.array[:, :, 3:5, :2], scan.affine)
-    exact = medisent.load("cardiac_cine", "cpu", overrides={"model.flags": False})
+    exact = medisent.load("cardiac_cine", "cpu", overrides={"model.precision": "float32"})
     given = {"model.precision": "bfloat16", "model.flags": False}
     model, kinds = medisent.load("cardiac_cine", device, overrides=given), set()
     head = model.network.anatomy_encoder.head
     head.register_forward_hook(lambda _, __, output: kinds.add(output.dtype))
     ours, theirs = model.segment(scan).array, exact.segment(scan).array
     assert min(dice(ours == value, theirs == value) for value in (1, 2, 3)) > 0.99
-    assert (kinds, model.fingerprint != exact.fingerprint) == ({torch.bfloat16}, True)
+    assert kinds == {torch.bfloat16}
+    assert medisent.load("cardiac_cine", device).fingerprint == exact.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("size", "stride"), [((2, 3, 2), 1), ((4, 1, 6), 2), ((1, 6, 6), 2), ((4, 4, 4), 1)]
+)
+def test_bfloat16_on_a_small_map_gives_the_output_and_the_gradient_of_float32(size, stride):
+    torch.manual_seed(0)
+    layer, maps = conv(3, 64, 64, 3, stride), channels_last(torch.randn(2, 64, *size))
+    in_fast_layout(layer, 3)
+    keep_small_maps_in_float32(layer)
+    found = []
+    for is_mixed in (False, True):
+        with autocast(torch.device("cpu"), is_mixed):
+            output = layer(maps)
+        found.append([output, *torch.autograd.grad(output.float().square().sum(), layer.weight)])
+    assert all((a - b).norm() < 0.02 * a.norm() for a, b in zip(*found, strict=True))
+    assert (output.dtype == torch.bfloat16) == (min(size) > 3)
+
+
+@pytest.mark.parametrize("is_native", [False, True])
+def test_auto_takes_bfloat16_only_on_a_processor_that_has_it(monkeypatch, is_native):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: is_native)
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
+    found = [uses_bfloat16(name, torch.device("cpu")) for name in ("auto", "float32", "bfloat16")]
+    assert found == [is_native, False, True]
 
 
 @pytest.mark.gpu

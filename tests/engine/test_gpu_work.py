@@ -20,6 +20,7 @@ from medisent.data.cutting import cut
 from medisent.data.manifests.manifest import read_manifest
 from medisent.engine.devices import choose_device
 from medisent.engine.learner import Learner, _clip
+from medisent.inference.batch import OUT_OF_MEMORY, noting_failure
 from medisent.optimizers import Muon, is_wide, orthogonalise, orthogonalise_together
 from medisent.runs import preparation
 from tests.apps.segmentation.test_generalisation import draw, trainer_of
@@ -139,11 +140,21 @@ def test_a_batch_is_the_same_from_the_devices_copy(sampler, monkeypatch):
     assert_close(*batches, rtol=0, atol=0)
 
 
-def test_auto_takes_apples_gpu(monkeypatch):
+def test_auto_leaves_apples_gpu_alone_which_needs_its_fallback(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     monkeypatch.setattr(torch, "zeros", lambda *_, **__: torch.ones(1))
-    assert choose_device().type == "mps"
+    monkeypatch.setattr(medisent, "HAS_MPS_FALLBACK", True)
+    assert (choose_device().type, choose_device("mps").type) == ("cpu", "mps")
+    monkeypatch.setattr(medisent, "HAS_MPS_FALLBACK", False)
+    with pytest.raises(MedisentError, match="PYTORCH_ENABLE_MPS_FALLBACK=1"):
+        choose_device("mps")
+
+
+def test_a_full_apple_gpu_fails_one_scan_and_not_the_cohort():
+    with noting_failure("a", failures := {}):
+        raise RuntimeError("MPS backend out of memory (MPS allocated: 9.01 GB)")
+    assert failures == {"a": OUT_OF_MEMORY}
 
 
 @pytest.fixture(scope="module")

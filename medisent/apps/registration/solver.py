@@ -126,6 +126,11 @@ class _LinearStages:
         return float(transformed(a - b, self.first.points).norm(dim=0).mean())
 
 
+def _able(device: torch.device) -> torch.device:
+    """Apple's GPU lacks float64, and sampling in 3D."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
 @torch.inference_mode()
 def solve(
     moving: Volume,
@@ -138,7 +143,7 @@ def solve(
 
     `learnt` has a trained run's content code of each scan, which the stages match beside MIND.
     """
-    scans = Scan.of(moving, learnt[0]), Scan.of(fixed, learnt[1])
+    scans, device = (Scan.of(moving, learnt[0]), Scan.of(fixed, learnt[1])), _able(device)
     linear = _LinearStages(*scans, device)
     headers, gain, distinctness = linear.headers, linear.information.gain, linear.distinctness.of
 
@@ -187,7 +192,9 @@ def judged(
     array = resample(moving, fixed.array.shape, fixed.affine, displacement_mm, outside=np.nan)
     warped = Volume(np.nan_to_num(array, nan=moving.array.min()), fixed.affine)
     scans = Scan.of(warped), Scan.of(fixed)
-    score = Distinctness(*scans, device).of(np.linalg.solve(*(scan.to_world for scan in scans)))
+    score = Distinctness(*scans, _able(device)).of(
+        np.linalg.solve(*(scan.to_world for scan in scans))
+    )
     flags = [NO_MATCH.format(score, "The network's field was applied even so.")] * (
         score < DISTINCT
     )

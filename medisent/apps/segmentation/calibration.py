@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.optimize import nnls
 from torch import Tensor
 
 from medisent.apps.segmentation.doubt import Calibration, Signs, signs_of
@@ -105,6 +104,8 @@ def fit(outcomes: Sequence[Outcome]) -> Calibration:
     signs = np.array([row[:2] for row in (*(outcome.signs for outcome in outcomes), *anchors)])
     errors = np.array([*(outcome.error for outcome in outcomes), *map(default.error, anchors)])
     trust = 1 / np.sqrt(errors + 0.03)
+    from scipy.optimize import nnls  # slow to import, and idle at inference
+
     edges, patches = nnls(signs * trust[:, None], errors * trust)[0].tolist()
     fitted = Calibration(edges=edges, patches=patches)
 

@@ -1,12 +1,17 @@
 """How good a mask is likely to be, read from the probabilities that it was made of."""
 
+import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from pydantic import BaseModel
 from scipy import ndimage
+from torch import Tensor
 
 from medisent.data.cleanup import bounding_box
 from medisent.data.grid import NetworkGrid
@@ -102,19 +107,86 @@ def signs_of(
     """
     found = {}
     for value, box, near in _surroundings(mask, probabilities.shape[1:]):
-        chance = probabilities[value][box].astype(np.float32).clip(0, 1) * near
-        inside = chance > 0.5
-        size, slices = int(inside.sum()) or 1, int(inside.any((0, 1)).sum()) or 1
+        found[value] = sums = _Sums()
+        sums.add(torch.from_numpy(probabilities[value][box]), near, box[2].start)
+    return {name: found[value].signs() for name, value in classes.items() if value in found}
+
+
+@dataclass
+class _Sums:
+    """What one class's signs are made of. `areas` has each slice's count of voxels in doubt."""
+
+    size: int = 0
+    slices: int = 0
+    softened: float = 0.0
+    softened_inside: float = 0.0
+    wide: float = 0.0
+    areas: dict[int, int] = field(default_factory=dict)
+
+    def add(self, probability: Tensor, near: np.ndarray, first_slice: int) -> None:
+        """Count the voxels of a box that are near the class."""
+        chance = probability.float().clamp(0, 1).mul_(torch.from_numpy(near))
+        inside, against = chance.round(), 1 - chance
+        sizes = inside.sum((0, 1))
+        self.size, self.slices = self.size + int(sizes.sum()), self.slices + int((sizes > 0).sum())
+        wide = torch.from_numpy(_spread(torch.minimum(chance, against).numpy(), (1, 1), np.minimum))
+        self.wide += float(wide.sum())
+        self.areas |= enumerate(wide.gt_(IN_DOUBT).sum((0, 1)).tolist(), first_slice)
         # A network is too sure of itself. This halves its logits.
-        softened = np.sqrt(chance) / (np.sqrt(chance) + np.sqrt(1 - chance))
-        wide = ndimage.minimum_filter(np.minimum(chance, 1 - chance), (3, 3, 1))
-        areas = np.count_nonzero(wide > IN_DOUBT, (0, 1))
-        found[value] = Signs(
-            float(1 - 2 * softened[inside].sum() / (softened.sum() + size)),
-            float(wide.sum() / size),
-            (np.flatnonzero(areas > DOUBTFUL_AREA * size / slices) + box[2].start).tolist(),
+        softened = chance.sqrt_().div_(against.sqrt_().add_(chance))
+        self.softened += float(softened.sum())
+        self.softened_inside += float(softened.mul_(inside).sum())
+
+    def signs(self) -> Signs:
+        """Return the signs of all that was counted."""
+        size = self.size or 1
+        least = DOUBTFUL_AREA * size / (self.slices or 1)
+        slices = [index for index, area in self.areas.items() if area > least]
+        return Signs(
+            1 - 2 * self.softened_inside / (self.softened + size), self.wide / size, slices
         )
-    return {name: found[value] for name, value in classes.items() if value in found}
+
+
+class SlabSigns:
+    """Adds up a large scan's signs as its slabs pass, before any post-processing."""
+
+    def __init__(self) -> None:
+        self.sums: dict[int, _Sums] = defaultdict(_Sums)
+
+    def watch(self, slabs: Iterable[Tensor]) -> Iterator[Tensor]:
+        """Yield the slabs of probabilities. Each is counted once the slice after it is known."""
+        marked = ((slab, slab.numpy()[1:] > 0.5) for slab in slabs)
+        start, before = 0, None
+        for (slab, own), following in itertools.pairwise(itertools.chain(marked, [None])):  # type: ignore[misc]
+            halo = [own[..., :1] if before is None else before[..., -1:], own]
+            halo.append(own[..., -1:] if following is None else following[1][..., :1])
+            for index, parts in enumerate(zip(*halo, strict=True), 1):
+                self._count(index, slab[index], np.concatenate([p.T for p in parts]).T, start)
+            start, before = start + slab.shape[3], own
+            yield slab
+
+    def _count(self, index: int, probability: Tensor, inside: np.ndarray, start: int) -> None:
+        if inside.any():
+            x, y, _ = bounding_box(inside)
+            x, y = (
+                slice(max(a.start - n, 0), a.stop + n) for a, n in ((x, REACH[0]), (y, REACH[1]))
+            )
+            near = _spread(inside[x, y], REACH, np.logical_or)[..., 1:-1]
+            self.sums[index].add(probability[x, y], near, start)
+
+    def of(self, classes: Mapping[str, int]) -> dict[str, Signs]:
+        """Return the signs of these classes, by their names and indices."""
+        return {name: self.sums[index].signs() for name, index in classes.items()}
+
+
+def _spread(array: np.ndarray, reach: Sequence[int], combine: np.ufunc) -> np.ndarray:
+    """Combine each voxel with those within reach. SciPy's filters take ten times as long."""
+    for axis in np.repeat(range(len(reach)), reach):
+        before, array = array.swapaxes(0, axis), array.copy(order="K")
+        after = array.swapaxes(0, axis)
+        combine(after[1:], before[:-1], out=after[1:])
+        combine(after[:-1], before[1:], out=after[:-1])
+    return array
 
 
 def _surroundings(
@@ -137,4 +209,4 @@ def _surroundings(
             padded = np.pad(marked, [(1, 1) if a == axis else (0, 0) for a in range(3)])
             marked = padded.take(sources + 1, axis, mode="clip")
             box.append(slice(low, high))
-        yield value, tuple(box), ndimage.maximum_filter(marked, [2 * n + 1 for n in REACH])
+        yield value, tuple(box), _spread(marked, REACH, np.logical_or)

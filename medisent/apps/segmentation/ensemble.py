@@ -20,6 +20,7 @@ from medisent.inference.model import Model, WrongVerbError
 from medisent.inference.transforms import ToMaskd
 from medisent.io.series import Series
 from medisent.io.volume import Volume
+from medisent.slabs import along_z, slices_in_slab
 
 
 class Ensemble(Segmenter):
@@ -99,6 +100,19 @@ class Ensemble(Segmenter):
             mean = self._mean([probabilities for _, probabilities in outputs], shape)
             item = outputs[0][0] | {"mask_values": list(self.classes.values())}
             yield item | {"grid": item["grid"]._replace(shape=shape)}, mean
+
+    def slabs(self, volumes: list[Volume]) -> tuple[dict[str, Any], Iterator[Tensor]]:
+        """As `outputs`, for one frame in slabs."""
+        items, streams = zip(*(member.slabs(volumes) for member in self.members), strict=True)
+        *plane, depth = shape = tuple(np.max([item["grid"].shape for item in items], 0).tolist())
+        count = slices_in_slab(1 + len(self.classes), plane)
+        aligned = (
+            along_z(stream, item["grid"].shape[2], depth, count)
+            for item, stream in zip(items, streams, strict=True)
+        )
+        means = (self._mean(s, (*plane, s[0].shape[3])) for s in zip(*aligned, strict=True))
+        item = items[0] | {"mask_values": list(self.classes.values())}
+        return item | {"grid": item["grid"]._replace(shape=shape)}, means
 
     def _mean(self, outputs: Sequence[Tensor], shape: Sequence[int]) -> Tensor:
         """Average the members' probabilities. A member has no vote on a class that it never saw.

@@ -1,7 +1,9 @@
 """A trained run, ready to segment scans."""
 
+import copy
 import itertools
 import logging
+import math
 import os
 import pkgutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,17 +13,19 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from medisent.apps.segmentation.doubt import EXPECTED, mean_dice, signs_of
+from medisent.apps.segmentation.doubt import EXPECTED, SlabSigns, mean_dice, signs_of
 from medisent.apps.segmentation.review import REMOVED, UNCALIBRATED, Review
 from medisent.apps.segmentation.settings import SegmentationSettings
 from medisent.apps.segmentation.soft import SoftMask, stacked
 from medisent.catalogue.settings import Settings
+from medisent.data.grid import NetworkGrid
 from medisent.data.loading import first_channel, is_absent
 from medisent.data.orientation import Orientation
 from medisent.data.planning.profile import Profile
 from medisent.data.units import units_of
+from medisent.engine.devices import autocast, keep_small_maps_in_float32, uses_bfloat16
 from medisent.errors import ImageError, SettingsError
 from medisent.inference.model import Model
 from medisent.inference.transforms import Scan, ToMaskd, removal
@@ -29,10 +33,13 @@ from medisent.io.objects import as_frames
 from medisent.io.series import Series
 from medisent.io.volume import Doubt, Volume, frame_digests, voxel_ml
 from medisent.networks.inference import Inferer, LogitsInferer, placed
-from medisent.progress import track
+from medisent.progress import Progress, track
 from medisent.runs import folder as runs
 
 logger = logging.getLogger(__name__)
+
+#: A frame with more class probabilities on the network's grid is segmented in slabs.
+MOST_PROBABILITIES = 2**26
 
 
 class Segmenter(Model):
@@ -159,14 +166,14 @@ class Segmenter(Model):
         flags = self.check_scan(volumes)
         array = np.empty((*source.array.shape[:3], source.frames), self.mask_type, order="F")
         removed, removed_ml, doubts = [], 0.0, []
-        for frame, (item, probabilities) in enumerate(model._segmented(volumes)):
+        in_slabs = soft is None and "postprocessing" not in self.edits and model._is_large(source)
+        items = model._segmented_in_slabs(volumes) if in_slabs else model._segmented(volumes, soft)
+        for frame, item in enumerate(items):
             array[..., frame] = item["mask"].array
             removed.append(item.get("removed", 0.0))
             removed_ml = max(removed_ml, item.get("removed_ml", 0.0))
             if self.options.flags:
-                doubts.append(self._doubt(item, probabilities))
-            if soft is not None:
-                soft.append(SoftMask(item["grid"], probabilities))
+                doubts.append(self._doubt(item))
         array = array if source.array.ndim == 4 else array[..., 0]
         checks = {REMOVED: removed_ml} if removed_ml else {}
         mask = replace(source, array=array, classes=dict(self.classes), flags=(), checks=checks)
@@ -208,18 +215,16 @@ class Segmenter(Model):
             )
         return {UNCALIBRATED: 1.0}
 
-    def _doubt(self, item: dict[str, Any], probabilities: Tensor) -> Doubt:
-        mask = item["grid"].orientation.apply(self.to_indices(item["mask"].array))
-        signs = signs_of(probabilities.numpy(), mask, self.indices)
+    def _doubt(self, item: dict[str, Any]) -> Doubt:
         organs = self.classes if self.options.each_class else self.options.organs
         expected = [*organs, *self.profile.usual_classes()]
-        return self.review.calibration.doubt(signs, item["grid"], expected)
+        return self.review.calibration.doubt(item["signs"], item["grid"], expected)
 
     def synthetic_versions(self, volume: Volume, modality: str) -> Sequence[Volume]:
         """Return what else the bundle makes of a scan, in the order of `SYNTHETIC`."""
         return ()
 
-    def finish(self, item: dict[str, Any], output: Tensor) -> dict[str, Any]:
+    def finish(self, item: dict[str, Any], output: Any) -> dict[str, Any]:
         """Run the postprocessing. Whatever it leaves in `pred` becomes the item's `mask`."""
         item = super().finish(item, output)
         if "postprocessing" not in self.edits and "mask" in item:
@@ -235,16 +240,61 @@ class Segmenter(Model):
         return item | {"mask": replace(mask, array=labels[0].astype(self.mask_type))}
 
     @torch.inference_mode()
-    def _segmented(self, volumes: Sequence[Volume]) -> Iterator[tuple[dict[str, Any], Tensor]]:
-        """Yield each frame's item after the postprocessing, and its probabilities before."""
+    def _segmented(
+        self, volumes: Sequence[Volume], soft: list[SoftMask] | None
+    ) -> Iterator[dict[str, Any]]:
+        """Yield each frame's item after the postprocessing. `soft` gets its probabilities."""
         edited = "postprocessing" in self.edits  # another's transform may work in place
         frames = track(range(volumes[0].frames), "Segmenting frames")
         for item, probabilities in self.outputs(volumes, frames):
-            finished = self.finish(item, probabilities.clone() if edited else probabilities)
+            item = self.finish(item, probabilities.clone() if edited else probabilities)
             if edited:  # any of its steps may have removed something
-                raw = item["grid"].mask(probabilities)
-                finished |= removal(raw, finished["mask"])
-            yield finished, probabilities
+                item |= removal(item["grid"].mask(probabilities), item["mask"])
+            if self.options.flags:
+                mask = item["grid"].orientation.apply(self.to_indices(item["mask"].array))
+                item["signs"] = signs_of(probabilities.numpy(), mask, self.indices)
+            if soft is not None:
+                soft.append(SoftMask(item["grid"], probabilities))
+            yield item
+
+    def _is_large(self, scan: Volume) -> bool:
+        shape = NetworkGrid.of(scan, self.settings.data.spacing_mm or ()).shape
+        return math.prod(shape) * (1 + len(self.classes)) > MOST_PROBABILITIES
+
+    @torch.inference_mode()
+    def _segmented_in_slabs(self, volumes: Sequence[Volume]) -> Iterator[dict[str, Any]]:
+        """As `_segmented`, but only the mask and the sums behind the expected Dice are kept."""
+        for frame in range(volumes[0].frames):
+            (item, slabs), signs = self.slabs([volume.at(frame) for volume in volumes]), SlabSigns()
+            slabs = _with_progress(slabs, item["grid"].shape[2])
+            item = self.finish(item, signs.watch(slabs) if self.options.flags else slabs)
+            found = [name for name, size in class_volumes_ml(self._named(item)).items() if size]
+            yield item | {"signs": signs.of({name: self.indices[name] for name in found})}
+
+    def _named(self, item: dict[str, Any]) -> Volume:
+        return replace(item["mask"], classes=self.classes)
+
+    def slabs(self, volumes: list[Volume]) -> tuple[dict[str, Any], Iterator[Tensor]]:
+        """Return a frame's item after the preprocessing, and its probabilities in slabs."""
+        item = self.prepare(volumes)
+        image = placed(item.pop("image"), self.device)
+        return item, self._inferred(self.inferer.slabs(image, self._runnable()))
+
+    def _runnable(self) -> nn.Module:
+        """Return the network, or for bfloat16 on a CPU a copy that is safe in it."""
+        if self.device.type != "cpu" or not uses_bfloat16(self.options.precision, self.device):
+            return self.network
+        keep_small_maps_in_float32(network := copy.deepcopy(self.network))
+        return network
+
+    def _inferred(self, outputs: Iterator[Tensor]) -> Iterator[Tensor]:
+        """Draw on an inferer's outputs in the model's precision."""
+        is_mixed = uses_bfloat16(self.options.precision, self.device)
+        while True:
+            with self._running("inferer"), autocast(self.device, is_mixed):
+                if (output := next(outputs, None)) is None:
+                    return
+            yield output.cpu()
 
     def outputs(
         self, volumes: Sequence[Volume], frames: Iterable[int]
@@ -252,19 +302,24 @@ class Segmenter(Model):
         """Yield each frame's item after the preprocessing, and its probabilities on that grid."""
         items, ahead = itertools.tee(self.prepare([v.at(n) for v in volumes]) for n in frames)
         images = (placed(item["image"], self.device) for item in ahead)
-        outputs = self.inferer.frames(images, self.network)
-        half = self.options.precision == "bfloat16"
-        for item in items:
-            with self._running("inferer"), torch.autocast(self.device.type, torch.bfloat16, half):
-                probabilities = next(outputs).cpu()
-            yield item, probabilities
+        outputs = self._inferred(self.inferer.frames(images, self._runnable()))
+        return zip(items, outputs, strict=False)
+
+
+def _with_progress(slabs: Iterable[Tensor], depth: int) -> Iterator[Tensor]:
+    with Progress("Segmenting slices") as bar:
+        done = 0
+        for slab in slabs:
+            yield slab
+            bar.update((done := done + slab.shape[3]) / depth, f"{done} of {depth}")
 
 
 def class_volumes_ml(mask: Volume) -> dict[str, float]:
     """Return each class's volume, in the frame of the mask where it is largest."""
-    frames = [mask.at(frame).array for frame in range(mask.frames)]
-    found = [frame[frame > 0] for frame in frames]
+    frames = (torch.from_numpy(mask.at(n).array.ravel("K")) for n in range(mask.frames))
+    size = max(mask.classes.values(), default=0) + 1
+    counts = [(f if f.dtype == torch.uint8 else f.int()).bincount(minlength=size) for f in frames]
     return {
-        name: max(np.count_nonzero(values == value) for values in found) * voxel_ml(mask)
+        name: max(int(count[value]) for count in counts) * voxel_ml(mask)
         for name, value in mask.classes.items()
     }

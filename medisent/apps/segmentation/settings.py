@@ -113,8 +113,8 @@ class SegmentationSettings(ModelSettings):
         description="At inference: flag a scan of another kind or in other units than the "
         "training scans, in place of refusing it",
     )
-    precision: Literal["float32", "bfloat16"] = Field(
-        "float32", description="Of inference. `bfloat16` is for GPUs, and moves a few edge voxels"
+    precision: Literal["auto", "float32", "bfloat16"] = Field(
+        "auto", description="Of inference. `auto` is `bfloat16` where the hardware has it natively"
     )
 
     @model_validator(mode="after")

@@ -14,6 +14,7 @@ from torch.nn import functional
 
 #: The side of a DCT block.
 BLOCK = 8
+HAS_ONEDNN = torch.backends.mkldnn.is_available()
 
 
 def uniform(image: Tensor, low: float, high: float) -> Tensor:
@@ -49,7 +50,9 @@ def gin(image: Tensor, blend: Tensor) -> Tensor:
         kernel = torch.randn(count * outputs, inputs, *[size] * dims, device=image.device)
         bias = torch.randn(count * outputs, device=image.device)
         padded = functional.pad(features, [size // 2] * 2 * dims, "replicate")
-        features = convolve(padded, kernel, bias, groups=count)
+        # torch gives a single small image to a kernel that is ten times as slow as oneDNN's.
+        padded = padded.to_mkldnn() if dims == 3 and padded.is_cpu and HAS_ONEDNN else padded
+        features = convolve(padded, kernel, bias, groups=count).to_dense()
         features = functional.leaky_relu(features) if outputs > 1 else features
     mixed = torch.lerp(plain, features.reshape_as(image), blend)
     norms = [x.flatten(2).norm(dim=2).view_as(mean) for x in (plain, mixed)]

@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from medisent.data.settings import DataSettings
 from medisent.data.transfer import send
+from medisent.fields import grid_sample, interpolated
 from medisent.settings import Listed, Positive, Section, Share
 
 #: The largest tilt out of the slice plane, for 3D patches with near-cubic voxels.
@@ -88,7 +89,7 @@ def random_bends(count: int, patch_size: Sequence[int], chance: float) -> Tensor
     """Draw smooth in-plane displacements `(count, 2, x, y)` in voxels, of which some are zero."""
     strength = torch.rand(count, 1, 1, 1) * (torch.rand(count, 1, 1, 1) < chance)
     knots = torch.randn(count, 2, KNOTS, KNOTS) * strength * BEND * min(patch_size[:2])
-    return functional.interpolate(knots, list(patch_size[:2]), mode="bicubic")
+    return interpolated(knots, patch_size[:2], "bicubic")
 
 
 def random_swellings(label: Tensor, chance: float) -> Tensor:
@@ -97,6 +98,8 @@ def random_swellings(label: Tensor, chance: float) -> Tensor:
     They follow the slope of the class's blurred mask (Kovacs et al. 2023). So a cavity shrinks as
     its wall thickens, which no zoom or random warp would show.
     """
+    if label.is_mps:  # Apple's GPU pools only by whole factors
+        return random_swellings(label.cpu(), chance).to(label.device)
     count, size = len(label), list(label.shape[1:3])
     label = label if label.ndim == 3 else label[..., label.shape[3] // 2]
     chosen = (torch.rand(count, 1, 1, device=label.device) * label.amax((1, 2), True)).long() + 1
@@ -113,7 +116,7 @@ def random_swellings(label: Tensor, chance: float) -> Tensor:
     moved = start.expand_as(velocity)
     for _ in range(4):
         grid = moved.flip(1).movedim(1, -1)
-        moved = moved + functional.grid_sample(velocity, grid, align_corners=False) / 4
+        moved = moved + grid_sample(velocity, grid) / 4
     shifts = functional.interpolate(moved - start, size, mode="bilinear")
     return shifts * shifts.new_tensor(size).view(2, 1, 1) / 2
 
@@ -146,5 +149,5 @@ def warp(
         shifts = torch.einsum("bda,baxy->bdxy", steps[..., :2], bends)
         grid = grid + (shifts if dims == 2 else shifts[..., None])
     grid = grid.movedim(1, -1)
-    label = functional.grid_sample(label[:, None].float(), grid, "nearest", align_corners=False)
-    return functional.grid_sample(image, grid, align_corners=False), label[:, 0].long()
+    label = grid_sample(label[:, None].float(), grid, mode="nearest")
+    return grid_sample(image, grid), label[:, 0].long()

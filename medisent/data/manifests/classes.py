@@ -119,7 +119,9 @@ def numbered_classes(values: Iterable[int]) -> ClassValues:
 
 def label_values(label: np.ndarray) -> list[int]:
     """Return the distinct values of a label, other than 0."""
-    return np.unique(label[label != 0]).tolist()
+    flat = label.ravel("K")  # only the first voxel of each run is sorted
+    values = np.unique(np.concatenate([flat[:1], flat[1:][flat[1:] != flat[:-1]]]))
+    return values[values != 0].tolist()
 
 
 def check_values(

@@ -1,0 +1,115 @@
+"""Sliding windows, blended with Gaussian weights. Only one row of windows is held at a time."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from medisent.networks.blocks import crop
+
+#: The Gaussian's standard deviation, as a share of the window. MONAI and nnU-Net have the same.
+SIGMA = 0.125
+#: A row of windows with more values is held in half precision.
+VALUES_IN_FLOAT32 = 2**27
+
+
+def _places(length: int, width: int, overlap: float) -> dict[int, Tensor]:
+    """Return each window's start along an axis, with weights that add up to 1 over the windows."""
+    step = max(int(width * (1 - overlap)), 1)
+    starts = dict.fromkeys([*range(0, length - width, step), length - width])
+    bell = (-0.5 * ((torch.arange(width) - (width - 1) / 2) / (SIGMA * width)) ** 2).exp()
+    total = torch.zeros(length)
+    for start in starts:
+        total[start : start + width] += bell
+    return {start: bell / total[start : start + width] for start in starts}
+
+
+def stitched(
+    inputs: Tensor,
+    function: Callable[[Tensor], Tensor],
+    window: Sequence[int],
+    *,
+    overlap: float,
+    stride: Sequence[int],
+    at_once: int,
+) -> Iterator[Tensor]:
+    """Yield the blended outputs for images `(B, C, *spatial)`, in parts along the last axis.
+
+    Args:
+        inputs: The images.
+        function: Maps a batch of windows to maps that are `stride` times as coarse.
+        window: The largest window, in multiples of the stride.
+        overlap: The share by which windows overlap.
+        stride: Along each axis.
+        at_once: How many windows make a batch.
+    """
+    shape = [-(-n // by) for n, by in zip(inputs.shape[2:], stride, strict=True)]
+    size = [min(width // by, n) for width, by, n in zip(window, stride, shape, strict=True)]
+    *across, along = (_places(n, width, overlap) for n, width in zip(shape, size, strict=True))
+    starts, outputs = list(along), _Outputs(inputs, function, size, stride, at_once)
+    row = torch.zeros(0)
+    for start, following in itertools.pairwise([*starts, shape[-1]]):
+        corners = [(*corner, start) for corner in itertools.product(*across)]
+        for corner, output in zip(corners, outputs.of(corners), strict=True):
+            if not row.numel():
+                row = _zeros(output, (*output.shape[:2], *shape[:-1], size[-1]))
+            axes = (places[at] for places, at in zip([*across, along], corner, strict=True))
+            weights = reduce(lambda a, b: a[..., None] * b, axes).to(row.device)
+            box = (slice(at, at + width) for at, width in zip(corner[:-1], size, strict=False))
+            row[:, :, *box] += output * weights
+        done = following - start
+        for part in row[..., :done].split(8, -1):
+            yield part.to(torch.float32, copy=True)
+        for index in range(size[-1]):  # the overlap moves to the front, without a second row
+            row[..., index] = row[..., index + done] if index + done < size[-1] else 0
+
+
+def _zeros(like: Tensor, shape: Sequence[int]) -> Tensor:
+    """Return zeros whose last axis is the outermost in memory, so that each slice is one block."""
+    kind = torch.float16 if math.prod(shape) > VALUES_IN_FLOAT32 else torch.float32
+    order = [len(shape) - 1, 0, 1, *range(len(shape) - 2, 1, -1)]
+    return torch.empty_permuted(shape, order, dtype=kind, device=like.device).zero_()
+
+
+class _Outputs:
+    """Applies the function to windows. Those of one value, such as air or padding, cost one run."""
+
+    def __init__(
+        self,
+        inputs: Tensor,
+        function: Callable[[Tensor], Tensor],
+        size: Sequence[int],
+        stride: Sequence[int],
+        at_once: int,
+    ) -> None:
+        self.inputs, self.function, self.size, self.stride = inputs, function, size, stride
+        self.at_once = max(at_once // len(inputs), 1)
+        self.of_blank: dict[float, Tensor] = {}
+
+    def of(self, corners: Sequence[Sequence[int]]) -> Iterator[Tensor]:
+        """Yield the output `(B, K, *size)` of the window at each corner."""
+        for start in range(0, len(corners), self.at_once):
+            windows = torch.cat(list(map(self._cut, corners[start : start + self.at_once])))
+            # Reading a value would wait for a GPU, whose batches are seldom all blank.
+            low, high = windows.aminmax() if windows.is_cpu else (0, 1)
+            if low != high:
+                yield from self._run(windows).split(len(self.inputs))
+                continue
+            if (value := float(low)) not in self.of_blank:
+                self.of_blank = {value: self._run(windows[: len(self.inputs)])}
+            yield from [self.of_blank[value]] * (len(windows) // len(self.inputs))
+
+    def _run(self, windows: Tensor) -> Tensor:
+        return crop(self.function(windows), self.size)
+
+    def _cut(self, corner: Sequence[int]) -> Tensor:
+        """A last window may reach past the scan by less than the stride, and is padded there."""
+        axes = list(zip(corner, self.size, self.stride, strict=True))
+        window = self.inputs[:, :, *(slice(at * by, (at + n) * by) for at, n, by in axes)]
+        missing = [n * by - have for (_, n, by), have in zip(axes, window.shape[2:], strict=True)]
+        pads = [width for n in missing[::-1] for width in (0, n)]
+        return (functional.pad(window, pads) if any(pads) else window).contiguous()

@@ -68,9 +68,11 @@ class ShiftSearch:
         turned about both.
         """
         axes, tried = self.level.fixed.to_world[:3, :3], list[np.ndarray]()
-        for matrix, turn in itertools.product(
-            matrices, [*turns, *np.linalg.inv(axes) @ turns @ axes]
-        ):
+        both = [*turns, *np.linalg.inv(axes) @ turns @ axes]
+        if 1 in self.level.moving.image.shape and 1 in (shape := self.level.fixed.image.shape):
+            across = shape.index(1)  # to turn a single slice over would be to mirror it
+            both = [turn for turn in both if np.isclose(turn[across, across], 1)]
+        for matrix, turn in itertools.product(matrices, both):
             turned = matrix[:3, :3] @ turn
             if all(np.linalg.norm(turned - other) > SAME_TURN for other in tried):
                 tried.append(turned)

@@ -13,6 +13,7 @@ from medisent.apps.registration.levels import Level, transformed, voxel_sizes
 from medisent.apps.registration.scan import Scan, grid_points
 from medisent.apps.registration.search import MIRRORS, TURNS, ShiftSearch
 from medisent.apps.registration.stages import Waves, fit_matrix
+from medisent.errors import ImageError
 from medisent.io.resample import resample
 from medisent.io.volume import Volume
 
@@ -143,6 +144,7 @@ def solve(
 
     `learnt` has a trained run's content code of each scan, which the stages match beside MIND.
     """
+    _check_planes(moving, fixed)
     scans, device = (Scan.of(moving, learnt[0]), Scan.of(fixed, learnt[1])), _able(device)
     linear = _LinearStages(*scans, device)
     headers, gain, distinctness = linear.headers, linear.information.gain, linear.distinctness.of
@@ -199,6 +201,20 @@ def judged(
         score < DISTINCT
     )
     return Solution(displacement_mm, np.eye(4), {"deformable": True}, score, tuple(flags))
+
+
+def _check_planes(moving: Volume, fixed: Volume) -> None:
+    """Refuse two single slices that are tilted, by over half a slice at the fixed one's edge."""
+    if 1 not in moving.array.shape or 1 not in fixed.array.shape:
+        return
+    across = moving.array.shape.index(1)
+    slopes = np.linalg.solve(moving.affine, fixed.affine)[across, :3]
+    if np.abs(slopes) @ (np.array(fixed.array.shape) - 1) > 1:
+        raise ImageError(
+            "Both scans are single slices, and their planes are not parallel, so they show too "
+            "little to align them in 3D. Register one to the whole volume of the other. If they "
+            "show the same plane, give both the same orientation in their headers."
+        )
 
 
 def _views_overlap(moving: Volume, fixed: Volume) -> bool:

@@ -104,7 +104,7 @@ def _claim(
     folder: Path, labels: Sequence[Path], sources: Sequence[Path], *, overwrite: bool
 ) -> _Claimed:
     """Return the paths to write and to remove, if that loses none of a user's own files."""
-    names = unique_names([(f"warped_{formats.stem(path)}", path) for path in labels])
+    names = [f"warped_{name}" for name in unique_names([(formats.stem(p), p) for p in labels])]
     outputs, warped = [folder / name for name in OUTPUTS], [folder / f"{n}.nii.gz" for n in names]
     earlier = sorted(folder.glob("warped_*.nii.gz")) if (folder / SUMMARY).exists() else []
     refuse_replacing([*outputs, *warped, *earlier], files_of([], *sources))

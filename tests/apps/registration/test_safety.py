@@ -143,3 +143,23 @@ def test_a_deformation_of_one_small_part_is_kept():
     result = medisent.register(MOVING, Volume(head(PLACES + push), AFFINE))
     errors = np.linalg.norm(result.displacement_mm - push, axis=-1)
     assert errors[push[..., 0] > 2].mean() < 1.5
+
+
+def test_a_single_slice_is_neither_turned_over_nor_tilted():
+    plane = Volume(ndimage.zoom(MOVING.array[..., 13:14], (2, 2, 1)), np.eye(4))
+    result = medisent.register(replace(plane, array=plane.array[::-1]), plane)
+    assert solver.MIRRORED in result.flags
+    assert result.matrix[2, 2] == pytest.approx(1)
+    with pytest.raises(medisent.MedisentError, match="not parallel"):
+        medisent.register(moved(plane, motion([10, 0, 0], [0, 0, 0])), plane)
+
+
+def test_labels_of_one_name_are_both_removed_with_their_registration(tmp_path, cli):
+    scan, label = FIXED.save(tmp_path / "a.nii"), replace(FIXED, array=FIXED.array > 90)
+    labels = [
+        word for name in "pq" for word in ("--label", label.save(tmp_path / name / "seg.nii"))
+    ]
+    command = "register", scan, scan, "-o", tmp_path / "out", "--transform", "rigid"
+    for further, count in ((labels, 2), (["--overwrite"], 0)):
+        assert cli(*command, *further)[0] == 0
+        assert len(list(tmp_path.glob("out/*seg*"))) == count

@@ -22,7 +22,7 @@ from medisent.settings import is_plain
 Entry = dict[str, Any]
 TARGET, CLASS = "_target_", "class"
 #: Where a name with no module is looked for.
-HOMES = "networks.nets", "losses", "transforms", "inferers", "optimizers", "handlers"
+HOMES = "networks.nets", "losses", "transforms", "inferers", "optimizers", "handlers", "metrics"
 #: The packages whose classes of these kinds are built without `--trust`.
 TRUSTED = "monai.", "torch.nn.", "torch.optim.", "torchio.", "medisent."
 KINDS = {"Module", "Transform", "Inferer", "Optimizer", "LRScheduler", "Metric", "Section"}

@@ -173,3 +173,25 @@ class WarmupDecay(LRScheduler):
         share = min(progress / self.warmup + 0.02, 1.0, (1 - progress) / (1 - self.hold) + 0.01)
         for group, peak in zip(self.optimizer.param_groups, self.base_lrs, strict=True):
             group["lr"] = peak * share
+
+
+class Every(LRScheduler):
+    """Steps another scheduler once in so many steps, as MONAI's handler does once in an epoch."""
+
+    def __init__(self, scheduler: LRScheduler, steps: int) -> None:
+        self.scheduler, self.steps, self.taken = scheduler, steps, 0
+
+    def step(self, epoch: int | None = None) -> None:
+        """Count a training step."""
+        self.taken += 1
+        if self.taken % self.steps == 0:
+            self.scheduler.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return its part of a checkpoint."""
+        return {"taken": self.taken, "scheduler": self.scheduler.state_dict()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Go on from `state_dict`."""
+        self.taken = state_dict["taken"]
+        self.scheduler.load_state_dict(state_dict["scheduler"])

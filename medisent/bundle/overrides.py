@@ -1,5 +1,6 @@
 """What a user has changed in `train.json`, which beats a recipe and a stored run's settings."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from medisent.catalogue.configs import (
 )
 from medisent.catalogue.settings import Settings, check_settings, merge
 from medisent.components import (
+    TARGET,
     described,
     lookup,
     mapped,
@@ -37,10 +39,13 @@ from medisent.runs.versions import make_current, next_version
 from medisent.settings import check_section
 
 EPOCHS, BATCH_SIZE = "train::trainer::max_epochs", "train::dataloader::batch_size"
+#: Marks a parser whose config's entries `initialize` has completed.
+WRITTEN = "has_complete_entries"
+SEEDING = re.compile(r"set_determinism\((?:seed\s*=\s*)?(\d+|@\w+)")
 #: The ids that a setting stands for too.
 TWINS = {
     "network_def::_target_": "model::network", "loss": "training::loss", "train::loss": "loss",
-    PREPROCESSING: "data::transforms",
+    PREPROCESSING: "data::transforms", "optimizer::lr": "training::learning_rate",
 }  # fmt: skip
 
 
@@ -98,6 +103,7 @@ class Overrides:
     ) -> None:
         self.config, self.typed = running.parser.get(), running.typed or []
         self.bundle, file = find_bundle(self.config["bundle"]), running.file()
+        self.is_written = WRITTEN in vars(running.parser)
         self.options, self.lists = options, (training_data, validation_data)
         self.root = Path(bundle_root).expanduser()
         stored = evaluated(file, "network_def")
@@ -113,6 +119,8 @@ class Overrides:
         self.parts = now[PARTS]
         self.given = {name: self._changed(now[name], self.base[name], name) for name in SECTIONS}
         training = self.given["training"]
+        if seeding := SEEDING.search(str(self.config.get("initialize"))):
+            training["seed"] = evaluated(self.config | {"": seeding[1]}, "")
         if not str(batch_size := evaluated(self.config, BATCH_SIZE)).startswith(PLANNED):
             training["batch_size"] = batch_size
         if running.typed is not None and (epochs := self._epochs(ids.shipped(self.bundle, file))):
@@ -141,10 +149,13 @@ class Overrides:
         """A value typed on the command line counts as changed even where it equals the file's."""
         if not isinstance(now, Mapping):
             raise SettingsError(f"{id_} is a section. Set its keys, such as {id_}::KEY.")
+        typed_arguments = {t.split("::")[-1] for t in self.typed if t.startswith("network_def::")}
         changed = {
             key: value
             for key, value in now.items()
-            if value != before.get(key, ...) or self._is_typed(f"{id_}::{key}")
+            if value != before.get(key, ...)
+            or self._is_typed(f"{id_}::{key}")
+            or (id_ == "model" and key in typed_arguments)
         }
         if isinstance(weights := changed.get("weights"), Mapping):
             changed["weights"] = self._changed(weights, before["weights"], f"{id_}::weights")
@@ -157,13 +168,18 @@ class Overrides:
         """Apply to `below` the edits that have turned the file's entry `before` into `now`."""
         if now == before and not self._is_typed(id_):
             return below
-        if all(
-            isinstance(each, dict) and name_of(each) == name_of(now)
-            for each in (below, before, now)
-        ):
-            return {key: value for key, value in below.items() if key not in before} | {
+        if id_ in self.typed or f"{id_}::{TARGET}" in self.typed:
+            return now
+        if isinstance(now, dict) and isinstance(before, dict) and name_of(now) == name_of(before):
+            if not isinstance(below, dict):
+                if "augmentation" in id_:
+                    return now
+                raise SettingsError(f"The recipe or the run turns {id_} off. Give all of {id_}.")
+            # An argument goes to the class that a recipe has chosen, whichever that is.
+            return {key: v for key, v in below.items() if key in now or key not in before} | {
                 key: self._laid_over(below.get(key, v), before.get(key, ...), v, f"{id_}::{key}")
                 for key, v in now.items()
+                if v != before.get(key, ...) or self._is_typed(f"{id_}::{key}")
             }
         if not all(
             isinstance(each, list) and all(map(name_of, each)) for each in (below, before, now)
@@ -182,6 +198,8 @@ class Overrides:
 
     def edited(self, settings: Settings) -> Settings:
         """Return the settings with the user's changes to the entries, and then the shorthands."""
+        if self.is_written:
+            return check_settings(self.bundle, settings.values(), self.given, {PARTS: self.parts})
         before = self.base[PARTS]
         parts = {
             id_: self._laid_over(settings.parts.get(id_), before.get(id_, ...), entry, id_)
@@ -234,6 +252,23 @@ class Overrides:
         entries = {"network_def": network, BATCH_SIZE: f"{PLANNED}training.batch_size"}
         for id_, entry in (entries | settings.parts).items():
             put(config, id_, mapped(entry, lambda leaf: leaf))
+
+
+def take_over_schedule_handlers(config: dict[str, Any]) -> None:
+    """Make the scheduler of a `LrScheduleHandler` the `lr_scheduler`, which a run stores."""
+    for id_ in ("train::handlers", "validate::handlers"):
+        handlers = lookup(config, id_) if isinstance(lookup(config, id_), list) else []
+        for handler in [each for each in handlers if name_of(each).endswith("LrScheduleHandler")]:
+            scheduler = handler.get("lr_scheduler")
+            scheduler = lookup(config, scheduler[1:]) if isinstance(scheduler, str) else scheduler
+            if not name_of(scheduler).endswith(("WarmupDecay", "ReduceLROnPlateau")):
+                if id_ != "train::handlers":
+                    raise SettingsError("Move the LrScheduleHandler to train::handlers.")
+                if typed_value(bool, "epoch_level", handler.get("epoch_level", True)):
+                    every = {TARGET: "medisent.optimizers.Every", "steps": EPOCH_STEPS}
+                    scheduler = every | {"scheduler": scheduler}
+            config["lr_scheduler"] = scheduler
+            handlers.remove(handler)
 
 
 def _datalist(values: Layer, training: Any, validation: Any) -> pd.DataFrame:

@@ -5,7 +5,14 @@ from typing import Any
 
 from monai.bundle import ConfigParser
 
-from medisent.bundle.overrides import Overrides, evaluated, literal, restore_network
+from medisent.bundle.overrides import (
+    WRITTEN,
+    Overrides,
+    evaluated,
+    literal,
+    restore_network,
+    take_over_schedule_handlers,
+)
 from medisent.bundle.running import running_config
 from medisent.catalogue import ids
 from medisent.catalogue.bundles import PARTS, SECTIONS, find_bundle
@@ -55,12 +62,14 @@ def initialize() -> None:
     config = running.parser.get()
     config |= {name: as_description(config[name]) for name in SECTIONS if name in config}
     bundle = find_bundle(config["bundle"])
-    if "plan" in config:
+    if "plan" in config and WRITTEN not in vars(running.parser):
+        take_over_schedule_handlers(config)
         arguments = {key: value for key, value in config["plan"].items() if key[0] != "_"}
         parsed = ConfigParser(config | {"plan": arguments}).get_parsed_content("plan")
         overrides = Overrides(running, **json.loads(json.dumps(parsed, default=_as_json)))
         overrides.write(Session(**overrides.for_session()).request.settings)
-    else:
+        vars(running.parser)[WRITTEN] = True
+    elif "plan" not in config:
         check_settings(bundle, literal({name: config[name] for name in ("model", "data")}))
         restore_network(running)
     read = {id_.split("::")[0] for id_ in ids.reached_from(config, running.roots())}

@@ -19,9 +19,10 @@ OF_MONAI = (
 #: Ids that only connect the others. A run does not store them, so it could not resume with them.
 FIXED = (
     "plan", "network", "train::inferer", "train::dataloader", "train::trainer",
-    "train::dataset::transform", "validate::dataloader", "validate::evaluator",
-    "validate::dataset::transform", "validate::preprocessing", "dataset::transform",
-    "evaluator::options", "train::dataset::_target_", "validate::dataset::_target_",
+    "train::dataset::transform", "train::dataset::_target_", "validate::preprocessing",
+    "validate::dataset::transform", "validate::dataset::_target_", "validate::dataloader",
+    "validate::evaluator", "dataset::transform", "evaluator::options", "evaluator::network",
+    "evaluator::inferer", "evaluator::postprocessing", "evaluator::dataset", "evaluator::sections",
 )  # fmt: skip
 #: What to give in place of the ids that other bundles have.
 INSTEAD = {
@@ -97,7 +98,9 @@ def refuse_unread(bundle: Bundle, config: Mapping[str, Any], roots: Iterable[str
     read, fixed = reached_from(config, roots), list(FIXED)
     if not bundle.wiring:  # its own code prepares scans, and applies the network
         fixed += ["preprocessing", "inferer", "postprocessing", "tolerance_mm"]
-    for id_ in changed_ids(config, shipped(bundle, config)):
+    for id_ in sorted(
+        changed_ids(config, shipped(bundle, config)), key=lambda i: not is_within(i, fixed)
+    ):
         is_read = is_within(id_, read) or any(is_within(other, [id_]) for other in read)
         if not is_within(id_, OF_MONAI) and (is_within(id_, fixed) or not is_read):
             fault = "cannot be changed" if is_read else "would have no effect here"
@@ -121,6 +124,8 @@ def refuse_unknown_arguments(entry: Any, id_: str) -> None:
 def _remedy(config: Mapping[str, Any], id_: str) -> str:
     if id_.split(".")[0] in SECTIONS:
         return f"Did you mean --{id_.replace('.', '::')}?"
+    if id_.startswith("evaluator::") and id_.split("::")[1] in config:
+        return f"Change the top-level id {id_.split('::')[1]} instead."
     if known := [INSTEAD[part] for part in id_.split("::") if part in INSTEAD]:
         return known[-1]
     if "::" in id_ and is_within(id_, FIXED):

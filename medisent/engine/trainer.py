@@ -102,10 +102,11 @@ class Trainer(SupervisedTrainer):
         load_weights(method, method.state_dict() | dict(job.first_weights), Path("network_def"))
         method.use_loss(loss_function)
         self.learner = Learner(method, optimizer, lr_scheduler, job.settings, job.device, job.ranks)
-        # As in MONAI's bundles, a `LrScheduleHandler` may be what steps the scheduler.
-        handled = [getattr(handler, "lr_scheduler", None) for handler in train_handlers]
-        is_stepped = lr_scheduler not in handled and not isinstance(lr_scheduler, WarmupDecay)
-        self.scheduler = lr_scheduler if is_stepped else None
+        if any(hasattr(handler, "lr_scheduler") for handler in train_handlers):
+            raise SettingsError(
+                "A run cannot store this handler's scheduler. Give it as lr_scheduler."
+            )
+        self.scheduler = None if isinstance(lr_scheduler, WarmupDecay) else lr_scheduler
         self.record, self.has_begun = Record(), False
         self.sampler_state: dict[str, Any] | None = None
         self.read_every = 1 if job.device.type == "cpu" else READ_EVERY

@@ -3,7 +3,7 @@
 import logging
 import math
 import operator
-import re
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
@@ -12,13 +12,11 @@ import torch
 from ignite.engine import Engine, Events
 from ignite.metrics import Metric
 from monai.engines import SupervisedEvaluator
+from torch.nn.functional import one_hot
 
 from medisent.data.scratch import Scratch
 from medisent.engine.method import Mapper, Method
 from medisent.errors import SettingsError, as_one_message, suggest
-
-#: The metrics whose class has one of these words are better when they are lower.
-ERRORS = re.compile("Distance|Error|Loss")
 
 
 class Loader(Protocol):
@@ -38,6 +36,28 @@ class Score(Metric):
         """The validator itself puts the score into `state.metrics`."""
 
     reset = update = compute = lambda self, *_: None
+
+
+def _trial_values(metric: Any, channels: int) -> list[float]:
+    """Return a metric's values for an exact, a shifted and an empty mask of made-up stripes."""
+    indices = torch.arange(channels).repeat_interleave(8).view(-1, 1, 1).expand(-1, 8, 8)
+    label, values = one_hot(indices, channels).movedim(3, 0).float(), []
+    empty = one_hot(0 * indices, channels).movedim(3, 0).float()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            for pred in (label, label.roll(2, 1), empty):
+                metric.reset()
+                metric.update(metric._output_transform([{"pred": pred, "label": label}]))
+                values.append(float(metric.compute()))
+    except Exception as error:  # another library's metric raises many kinds
+        raise SettingsError(
+            f"validate::key_metric gives no single number for one-hot masks ({error}). Use one of "
+            "MONAI's metric handlers, with $monai.handlers.from_engine(['pred', 'label']) as its "
+            "output_transform."
+        ) from error
+    if not (values[0] < values[1] or values[0] > values[1]):
+        raise SettingsError("validate::key_metric rates a shifted mask as an exact one. Change it.")
+    return values
 
 
 class Validator(SupervisedEvaluator):
@@ -63,16 +83,19 @@ class Validator(SupervisedEvaluator):
         self.takes_masks = not all(isinstance(each, Score) for each in self.key_metrics.values())
         if self.takes_masks and method.model.OUTPUT != "mask":
             raise SettingsError("Only bundles that make masks take MONAI's metrics. Give a Score.")
-        first = next(iter(self.key_metrics.values()))
-        self.is_better = operator.lt if ERRORS.search(type(first).__name__) else operator.gt
-        self.is_distance = "Distance" in type(first).__name__
+        self.is_better, self.rewards_misses = operator.gt, False
         self.cases: Sequence[Any] | None = None
         self.each: Mapper = map
         self.scores: dict[str, float] = {}
         super().__init__(
             device, [None], method.network, key_val_metric=self.key_metrics, decollate=False,
-            metric_cmp_fn=self.is_better, val_handlers=list(val_handlers),
+            val_handlers=list(val_handlers),
         )  # fmt: skip
+        if not isinstance(first := next(iter(self.key_metrics.values())), Score):
+            exact, shifted, empty = _trial_values(first, len(method.model.outputs(method.data)))
+            self.is_better = self.metric_cmp_fn = operator.lt if exact < shifted else operator.gt
+            # MONAI leaves the distance of a missed class out of the mean, or makes it infinite.
+            self.rewards_misses = not self.is_better(shifted, empty)
         self.state.best_metric = math.inf if self.is_better is operator.lt else -math.inf
         self.logger = logging.Logger("ignite", logging.CRITICAL)  # it would log each error again
         self.add_event_handler(Events.EPOCH_STARTED, self._score)
@@ -92,6 +115,7 @@ class Validator(SupervisedEvaluator):
             super().run(global_epoch)
             key, metric = next(iter(self.key_metrics.items()))
             name = metric.name if isinstance(metric, Score) else key.removeprefix("val_")
+            name = f"key_{name}" if name in self.scores and not isinstance(metric, Score) else name
             value = self.state.metrics[key]
             if self.takes_masks and not (math.isfinite(value) and self.is_complete):
                 value = self.diagonal if self.is_better is operator.lt else 0.0
@@ -120,6 +144,5 @@ class Validator(SupervisedEvaluator):
             masks = self.method.one_hot_masks(batchdata)
         found, labelled = (masks[key].flatten(1).any(1) for key in ("pred", "label"))
         self.diagonal = max(self.diagonal, math.hypot(*masks["label"].shape[1:]))
-        # MONAI leaves the distance of a missed class out of the mean, which would reward the miss.
-        self.is_complete &= not (self.is_distance and (labelled & ~found).any())
+        self.is_complete &= not (self.rewards_misses and (labelled & ~found).any())
         return [masks]

@@ -127,8 +127,7 @@ def load_run(folder: Path, device: str, changes: Layer, *, trust: bool) -> Model
     entries = {id_: with_references(config[id_], config) for id_ in IDS}
     require_trust({f"The run's {id_}": e for id_, e in entries.items()}, trust=trust, home=folder)
     settings = settings_for_inference(folder, config, changes)
-    if not settings.bundle.wiring:
-        ids.refuse_unread(settings.bundle, config, ["run", "initialize"])
+    ids.refuse_unread(settings.bundle, config, ["run", "initialize"])
     values = settings.values()
     config |= {name: {key: values[name][key] for key in config[name]} for name in ("model", "data")}
     parts = {name: _built(config, id_, folder) for id_, name in IDS.items()}

@@ -34,7 +34,7 @@ from medisent.runs import folder as runs
 from medisent.runs import migrations
 from medisent.runs.preparation import Request
 from medisent.runs.reasons import describe_plan, plan_rows
-from medisent.runs.state import stored_settings, write_state
+from medisent.runs.state import edits_of_config, stored_settings, write_state
 from medisent.runs.subjects import Cohort, read_cohorts
 from medisent.runs.tuning import Donor
 from medisent.runs.upgrade import upgrade
@@ -118,10 +118,12 @@ class Session:
         has_checkpoint = (self.folder / runs.CHECKPOINT).exists
         self.resuming = bool(self.stored) and ranks.first(has_checkpoint)
         with ranks.agreeing():
-            layers = read_recipe(str(recipe)) if recipe else {}, overrides
+            layers = [read_recipe(str(recipe)) if recipe else {}, overrides]
             self.before = self.stored and stored_settings(
                 self.folder, self.stored, self.read_rows()
             )
+            if self.resuming:
+                layers.insert(0, edits_of_config(self.folder, find_bundle(bundle), self.before))
             how = {"stored": self.before, "resuming": self.resuming, "trust": trust}
             request = Request.of(find_bundle(bundle), base or {}, layers, **how)  # type: ignore[arg-type]
             self.request = request._replace(settings=edit(request.settings))

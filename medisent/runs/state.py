@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from medisent.catalogue.bundles import Layer
-from medisent.catalogue.settings import Settings, relative_paths, shareable
+from medisent.catalogue.bundles import Bundle, Layer
+from medisent.catalogue.configs import layer_of, train_config
+from medisent.catalogue.settings import Settings, check_settings, relative_paths, shareable
 from medisent.data.manifests.manifest import Row
 from medisent.io.atomic import write_json
 from medisent.runs import folder as runs
@@ -30,6 +31,22 @@ def write_state(folder: Path, settings: Settings, digest: str, facts: Mapping[st
         "labelled": sorted({salted(digest, subject) for subject in named}),
     }
     write_json(folder / runs.STATE, state)
+
+
+def edits_of_config(folder: Path, bundle: Bundle, stored: Layer) -> Layer:
+    """Return the values of a run's `train.json` that a person has changed since it was written."""
+    if not (folder / runs.TRAIN).exists():
+        return {}
+    settings = check_settings(bundle, stored)
+    written = layer_of(bundle, train_config(settings, is_planned=True))
+    return {
+        name: {
+            key: value
+            for key, value in section.items()
+            if value != written[name].get(key) and key not in settings.model.AT_INFERENCE
+        }
+        for name, section in layer_of(bundle, runs.read_config(folder, "train")).items()
+    }
 
 
 def stored_settings(folder: Path, state: Mapping[str, Any], rows: Sequence[Row]) -> Layer:

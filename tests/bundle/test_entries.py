@@ -86,6 +86,96 @@ def test_a_distance_as_key_metric_keeps_the_weights_where_it_is_least(blobs, tmp
     assert provenance(tmp_path)["validation"]["hd"] == pytest.approx(min(expected))
 
 
+@pytest.mark.parametrize(
+    ("metric", "lower_is_better"),
+    [
+        ({"_target_": "MeanDice"}, False),
+        ({"_target_": "ConfusionMatrix", "metric_name": "miss rate"}, True),
+        ({"_target_": "IgniteMetricHandler", "loss_fn": {"_target_": "DiceLoss"}}, True),
+    ],
+)
+def test_a_key_metrics_direction_is_found_whatever_its_name(
+    blobs, tmp_path, metric, lower_is_better
+):
+    metric = metric | {"output_transform": "$monai.handlers.from_engine(['pred', 'label'])"}
+    ids = {"training::steps": 30, "training::validations": 3, "optimizer::lr": 0.02}
+    digest(blobs, tmp_path, **ids, **{"validate::key_metric": {"val_dice": metric}})
+    values = [
+        float(row["val_key_dice"]) for row in read_rows(tmp_path / "history.csv") if row["val_dice"]
+    ]
+    best, worst = (min(values), max(values))[:: 1 if lower_is_better else -1]
+    assert provenance(tmp_path)["validation"]["key_dice"] == best != worst
+
+
+@pytest.mark.parametrize(
+    ("recipe", "ids", "id_", "wanted"),
+    [
+        ({"training": {"optimizer": "adamw", "weight_decay": 0.3}}, {"optimizer::lr": 0.01},
+            "optimizer", {"_target_": "torch.optim.AdamW", "lr": 0.01, "weight_decay": 0.3}),
+        ({"training": {"optimizer": "adamw"}}, {"training::optimizer": "muon"},
+            "optimizer", {"_target_": "medisent.optimizers.Muon"}),
+        ({"training": {"loss": "DiceFocalLoss"}}, {"loss::gamma": 1},
+            "loss", {"_target_": "monai.losses.DiceFocalLoss", "gamma": 1}),
+        ({"model": {"norm": "instance"}}, {"network_def::norm": "batch"},
+            "network_def", {"norm": "batch"}),
+        ({"training": {"seed": 1}}, {"initialize": ["$bundle.initialize()",
+            "$monai.utils.set_determinism(seed=7, use_deterministic_algorithms=False)"]},
+            "training", {"seed": 7}),
+    ],
+)  # fmt: skip
+def test_an_override_is_laid_over_the_recipe(blobs, tmp_path, recipe, ids, id_, wanted):
+    (path := tmp_path / "mine.yaml").write_text(json.dumps(recipe))
+    digest(blobs, tmp_path / "run", recipe=str(path), **ids)
+    assert wanted.items() <= config_of(tmp_path / "run", "train")[id_].items()
+
+
+@pytest.mark.parametrize(("epoch_level", "last"), [(False, 0.05), (True, 0.4)])
+def test_a_handlers_scheduler_is_used_and_resumed(blobs, tmp_path, rates, epoch_level, last):
+    handler = {"_target_": "LrScheduleHandler", "epoch_level": epoch_level}
+    handler["lr_scheduler"] = HALVING | {"optimizer": "@optimizer"}
+    digest(blobs, tmp_path, optimizer=SGD, **{"train::handlers": [handler], "training::steps": 2})
+    medisent.train("unet", blobs, tmp_path, None, {"training.steps": 4}, resume=True)
+    assert (len(rates), rates[0][1], rates[-1][1]) == (4, 0.4, last)
+
+
+def test_an_edit_of_a_runs_own_config_counts_on_resuming(blobs, tmp_path):
+    run = medisent.train("unet", blobs, tmp_path, None, TINY)
+    config = config_of(run, "train")
+    config["training"]["steps"] = 6
+    (run / "configs/train.json").write_text(json.dumps(config))
+    assert provenance(medisent.train("unet", blobs, run, resume=True))["steps"] == 6
+    config["optimizer"]["lr"] = 0.1
+    (run / "configs/train.json").write_text(json.dumps(config))
+    with pytest.raises(medisent.MedisentError, match="another optimizer"):
+        medisent.train("unet", blobs, run, resume=True)
+
+
+def test_a_spatial_augmentation_needs_the_label_and_may_be_lazy(blobs, tmp_path):
+    flip = {"_target_": "RandFlipd", "keys": ["image", "label"], "prob": 1, "spatial_axis": 0}
+    lists = [flip], [flip | {"lazy": True}], []
+    eager, lazy, none = (
+        digest(blobs, tmp_path / str(n), **{"train::augmentation": entries})
+        for n, entries in enumerate(lists)
+    )
+    assert eager == lazy != none
+    with pytest.raises(medisent.MedisentError, match="not the label"):
+        digest(blobs, tmp_path / "run", **{"train::augmentation": [flip | {"keys": "image"}]})
+
+
+def test_load_refuses_edits_that_would_misplace_the_mask_or_be_passed_over(run, tmp_path):
+    config = config_of(run, "inference")
+    config["preprocessing"]["transforms"].append({"_target_": "Flipd", "keys": "image"})
+    config["evaluator"]["postprocessing"] = {"_target_": "Identity"}
+    config["postprocesing"] = config["postprocessing"]
+    for id_, words in [
+        ("preprocessing", "would not lie on it"),
+        ("evaluator", "top-level id postprocessing"),
+        ("postprocesing", "Did you mean 'postprocessing'"),
+    ]:
+        with pytest.raises(medisent.MedisentError, match=words):
+            medisent.load(edited(run, tmp_path / id_, **{id_: config[id_]}))
+
+
 @pytest.mark.parametrize("bundle", ["munit", "pseudo_healthy", "dafnet", "registration", "vae"])
 def test_other_bundles_take_a_transform_and_an_optimizer(bundle, tmp_path):
     manifest, settings = RUNS[bundle][0](tmp_path), RUNS[bundle][1] | {"training.steps": 2}

@@ -20,6 +20,7 @@ from medisent.apps.segmentation.review import REMOVED, UNCALIBRATED, Review
 from medisent.apps.segmentation.settings import SegmentationSettings
 from medisent.apps.segmentation.soft import SoftMask, stacked
 from medisent.catalogue.settings import Settings
+from medisent.data.augmentation.adapter import is_geometric
 from medisent.data.grid import NetworkGrid
 from medisent.data.loading import first_channel, is_absent
 from medisent.data.orientation import Orientation
@@ -62,6 +63,11 @@ class Segmenter(Model):
         cleanup = next((step for step in steps if isinstance(step, ToMaskd)), ToMaskd())
         settings = settings._replace(model=settings.model.model_copy(update=cleanup.settings))
         super().__init__(folder, settings, **parts)
+        if is_geometric(self.preprocessing) and not is_geometric(self.postprocessing):
+            raise SettingsError(
+                "The config's preprocessing moves or crops the scan, so the mask would not lie on "
+                "it. Remove that step: medisent orients and resamples each scan itself."
+            )
         self.options.check_classes(list(self.classes))
         if not isinstance(self.inferer, Inferer):
             self.inferer = self._giving_probabilities(self.inferer)

@@ -18,7 +18,7 @@ from medisent.errors import SettingsError
 #: The modules of the transforms that load, resample or crop a scan.
 GEOMETRIC = (
     "monai.transforms.io", "monai.transforms.spatial", "monai.transforms.croppad",
-    "torchio.transforms.preprocessing.spatial",
+    "torchio.transforms.preprocessing.spatial", "torchio.transforms.augmentation.spatial",
 )  # fmt: skip
 
 
@@ -26,6 +26,16 @@ def has_base(kind: Any, package: str, name: str) -> bool:
     """Return whether a class derives from a package's class, without importing that package."""
     bases = getattr(kind, "__mro__", ())
     return (package, name) in {(base.__module__.split(".")[0], base.__name__) for base in bases}
+
+
+def _steps(transform: Any) -> list[Any]:
+    inner = getattr(transform, "transforms", None)
+    return [transform] if inner is None else [step for each in inner for step in _steps(each)]
+
+
+def is_geometric(transform: Any) -> bool:
+    """Return whether a transform, or any within a `Compose`, loads, moves or crops an image."""
+    return any(type(step).__module__.startswith(GEOMETRIC) for step in _steps(transform))
 
 
 class PatchTransform:
@@ -38,6 +48,8 @@ class PatchTransform:
     def __init__(self, transform: Any, spacing_mm: Sequence[float]) -> None:
         self.transform, self.spacing_mm, self.chance = transform, spacing_mm, 1.0
         self.is_torchio = has_base(type(transform), "torchio", "Transform")
+        if getattr(transform, "lazy", False):  # nothing later would apply what it leaves pending
+            transform.lazy = False
         if self.is_torchio:
             self.transform, self.chance = copy.copy(transform), transform.probability
             self.transform.probability = 1
@@ -93,9 +105,16 @@ class PatchTransform:
         changed, marks = self(image, label, seed)
         return float(changed.std() / image.std()), marks.equal(label)
 
+    def check_moves_label(self) -> None:
+        """Refuse a spatial transform that is given the image alone."""
+        for step in _steps(self.transform):
+            keys = getattr(step, "keys", None) or getattr(step, "include", None)
+            if is_geometric(step) and keys and "label" not in keys:
+                raise self._refusal("moves the image, but not the label, which its `keys` lack")
+
     def check_preprocessing(self, channels: int) -> None:
         """Refuse a transform that cannot prepare the whole scans of the network's grid."""
-        if type(self.transform).__module__.startswith(GEOMETRIC):
+        if is_geometric(self.transform):
             raise self._refusal("loads, resamples or crops, which medisent does by its plan")
         contrast, keeps_label = self.try_on(channels, [13, 11, 9])
         if not keeps_label:

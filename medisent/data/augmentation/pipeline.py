@@ -44,6 +44,8 @@ class Augmentation:
             if isinstance(step, PatchTransform) and step.chance:
                 for seed in range(1 if step.is_torchio else 20):  # MONAI's draw their own chance
                     step.try_on(channels, self.data.patch_size or (), seed)
+                if self.data.classes:
+                    step.check_moves_label()
 
     def draw(self, random: np.random.Generator) -> list[tuple[PatchTransform, int]]:
         """Return which of `on_crops` apply to one crop, each with its seed."""

@@ -33,13 +33,31 @@ def orthogonalise(matrix: Tensor) -> Tensor:
             matrix = _step_factor(matrix @ matrix.mT) @ matrix
         return matrix
     with torch.autocast("cpu", enabled=False):
-        gram = matrix @ matrix.mT
-        norm = gram.diagonal(0, -2, -1).sum(-1)[..., None, None].sqrt() + 1e-7
-        product = factor = _step_factor(gram := gram / norm**2)
-        for _ in range(3):
-            factor = _step_factor(gram := factor @ gram @ factor)
-            product = factor @ product
-        return (product / norm) @ matrix
+        return _whole_factor(matrix @ matrix.mT) @ matrix
+
+
+def _whole_factor(gram: Tensor) -> Tensor:
+    """Return what orthogonalises the matrices that have these Gram matrices."""
+    norm = gram.diagonal(0, -2, -1).sum(-1)[..., None, None].sqrt() + 1e-7
+    product = factor = _step_factor(gram := gram / norm**2)
+    for _ in range(3):
+        factor = _step_factor(gram := factor @ gram @ factor)
+        product = factor @ product
+    return product / norm
+
+
+@torch.autocast("cpu", enabled=False)
+def orthogonalise_by_size(matrices: Sequence[Tensor]) -> list[Tensor]:
+    """Give the same for each on a CPU, where Gram matrices of one size share their steps."""
+    wide = [matrix.mT if len(matrix) > matrix.shape[1] else matrix for matrix in matrices]
+    results = list(matrices)
+    for rows in set(map(len, wide)):
+        indices = [index for index, matrix in enumerate(wide) if len(matrix) == rows]
+        factors = _whole_factor(torch.stack([wide[index] @ wide[index].mT for index in indices]))
+        for index, factor in zip(indices, factors, strict=True):
+            result = factor @ wide[index]
+            results[index] = result if wide[index] is matrices[index] else result.mT
+    return results
 
 
 def _step_factor(gram: Tensor) -> Tensor:
@@ -135,7 +153,7 @@ class Muon(torch.optim.Optimizer):
         torch._foreach_lerp_(velocities, gradients, 1 - group["momentum"])
         ahead = torch._foreach_lerp(gradients, velocities, group["momentum"])
         on_cpu = weights[0].device.type == "cpu"  # where padding costs, and kernels are free
-        updates = map(orthogonalise, ahead) if on_cpu else orthogonalise_together(ahead)
+        updates = (orthogonalise_by_size if on_cpu else orthogonalise_together)(ahead)
         shaped = [update.reshape_as(w) for update, w in zip(updates, moved, strict=True)]
         rate = group["lr"] * group["muon_factor"]
         torch._foreach_mul_(weights, 1 - rate * group["weight_decay"])

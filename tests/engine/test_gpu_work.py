@@ -21,7 +21,13 @@ from medisent.data.manifests.manifest import read_manifest
 from medisent.engine.devices import choose_device
 from medisent.engine.learner import Learner, _clip
 from medisent.inference.batch import OUT_OF_MEMORY, noting_failure
-from medisent.optimizers import Muon, is_wide, orthogonalise, orthogonalise_together
+from medisent.optimizers import (
+    Muon,
+    is_wide,
+    orthogonalise,
+    orthogonalise_by_size,
+    orthogonalise_together,
+)
 from medisent.runs import preparation
 from tests.apps.segmentation.test_generalisation import draw, trainer_of
 from tests.helpers import TINY, save, seeds, write_rows
@@ -33,9 +39,8 @@ def test_stacked_matrices_get_what_each_gets_alone():
     generator = torch.Generator().manual_seed(0)
     shapes = [(16, 144), (64, 16), (32, 288), (130, 20), (16, 144), (130, 20)]
     matrices = [torch.randn(shape, generator=generator) * 10**n for n, shape in enumerate(shapes)]
-    assert_close(
-        orthogonalise_together(matrices), [*map(orthogonalise, matrices)], atol=2e-3, rtol=0
-    )
+    for together in (orthogonalise_together, orthogonalise_by_size):
+        assert_close(together(matrices), [*map(orthogonalise, matrices)], atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize("largest", [0.5, 100.0])

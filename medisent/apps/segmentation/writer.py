@@ -90,11 +90,12 @@ class MaskWriter(Writer):
         origin = hashlib.sha256(repr(parts).encode()).hexdigest()
         about = self.model.name, self.model.settings.data
         intake = Intake(self.results, scan, channels, digests, origin, *about)
-        record, mask, soft = intake.find(), None, list[SoftMask]()
+        mask, soft = None, list[SoftMask]()
+        with self.results.exclusive():  # or another batch's new mask could pass for a stranger's
+            intake.refuse_obstacle(record := intake.find())
         if record and self._is_repeat(scan, record):
             return Written(record.name, False, {})
         if record is None or self._needs_new_mask(record, origin):
-            intake.refuse_obstacle(record)
             if self.probabilities:
                 mask, soft = model.segment_softly(channels)
             else:

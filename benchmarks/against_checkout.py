@@ -52,9 +52,9 @@ def run(checkout, output, *words):
 def command(other, folder, task, *given):
     """Return the task's command, and how often to repeat it."""
     if task == "cine":
-        return ["segment", Path(given[0]).absolute()], 5
+        return ["segment", Path(given[0]).absolute()], 9
     if task == "train":
-        return ["train", given[1], Path(given[0]).absolute(), "--set=training.steps=1000"], 1
+        return ["train", given[1], Path(given[0]).absolute(), "--set=training.steps=1000"], 2
     sizes = [*map(int, given), *(12, 300)[len(given) :]]
     child = Process(target=write_stripes, args=(folder, *sizes))  # this process must stay small
     child.start()

@@ -67,7 +67,8 @@ class Learner:
             *(w for g in optimizer.param_groups for w in g["params"]),
         }
         optimizer.param_groups[0]["params"] += [w for w in method.parameters() if w not in known]
-        self.mixed = uses_bfloat16(settings.precision, device)
+        may_choose = settings.precision != "auto" or device.type != "cpu" or method.BFLOAT16_ON_CPU
+        self.mixed = may_choose and uses_bfloat16(settings.precision, device)
         if self.mixed and device.type == "cpu":
             keep_small_maps_in_float32(self.method)
         if settings.compile:

@@ -50,6 +50,8 @@ class Method(nn.Module, ABC):
         Settings: Its `model` section. It is built from that, `data` and its network.
         MODEL: `module:Class` of what a trained run is loaded as.
         STYLE: The parts of `network` that read or render a style, which a site may keep to itself.
+        BFLOAT16_ON_CPU: Whether it was measured to learn as well in bfloat16, and sooner, so that
+            the precision `auto` may take that on a CPU.
         augmentation: What its samplers apply. The training data loader sets it.
         weights: Each term's weight, for a method that takes a trial step of its own.
     """
@@ -57,6 +59,7 @@ class Method(nn.Module, ABC):
     Settings: ClassVar[type[ModelSettings]]
     MODEL: ClassVar[str]
     STYLE: ClassVar[tuple[str, ...]] = ()
+    BFLOAT16_ON_CPU: ClassVar[bool] = False
     network: nn.Module
     weights: Mapping[str, float]
 

@@ -26,7 +26,9 @@ class TrainingSettings(Section):
     clip: Positive = Field(2.0, description="Largest norm of a group's gradient")
     averaging: Decay = Field(0.99, description="Decay of the weights' moving average; 0 for none")
     precision: Literal["auto", "float32", "bfloat16"] = Field(
-        "auto", description="`auto` is `bfloat16` where the hardware has it natively"
+        "auto",
+        description="`auto` is `bfloat16` where the hardware has it natively; on a CPU, only for "
+        "`unet` and `sdnet`",
     )
     compile: bool = Field(False, description="Use `torch.compile`; meant for GPUs")
     weights: dict[Text, NonNegative] = Field({}, description="The weight of each loss term")

@@ -45,7 +45,7 @@ BUNDLES = {
     "sequential_vae": ("cines", TINY),
 }
 #: With these, no term depends on which other patches are in the batch, but for the batch's Dice.
-PLAIN = TINY | {"model.norm": "group", "training.steps": 3}
+PLAIN = TINY | {"model.norm": "group", "training.steps": 3, "training.precision": "float32"}
 JOINED = {
     "unet": PLAIN,
     "sdnet": PLAIN | {"model.decoded": 99, "model.consistency": 0, "model.cross_style": False},

@@ -16,6 +16,7 @@ class UNetMethod(SegmentationMethod):
     """Segments the image directly. By default it learns from the labels alone."""
 
     Settings = DeepSettings
+    BFLOAT16_ON_CPU = True
 
     def class_axes(self) -> dict[str, ClassAxis]:
         """Those of the network's outputs, which give the background first."""

@@ -96,7 +96,7 @@ def test_the_style_flag_follows_the_runs_own_range(trained, tmp_path):
 
 def test_a_network_that_goes_by_brightness_is_unsteady(run):
     model, scan = medisent.load(run, "cpu"), phantom_cine()[0].at(1)
-    model.network = lambda x: 9 * torch.cat([0.5 - x, 0 * x - 9, x - 0.5], 1)
+    model.network.forward = lambda x: 9 * torch.cat([0.5 - x, 0 * x - 9, x - 0.5], 1)
     assert "Unsteady mask" in kinds(model.segment(replace(scan, array=scan.array**2.0)))
 
 

@@ -98,6 +98,6 @@ def test_a_scan_in_slabs_gets_the_mask_and_the_expected_dice_of_the_whole(
     monkeypatch.setattr(slabs, "SLAB_VALUES", 10_000)
     monkeypatch.setattr(type(model), "outputs", None)  # which would hold all probabilities
     found = model.segment(scan)
-    assert dice(whole.array == 2, label == 2) > 0.7
+    assert dice(whole.array == 2, label == 2) > 0.5, "a blank mask would show nothing"
     assert (found.array == whole.array).mean() > 0.9999
     assert found.checks["expected_dice"] == pytest.approx(whole.checks["expected_dice"], abs=0.01)

@@ -42,6 +42,7 @@ class SDNetMethod(SegmentationMethod):
     """Segments from binary anatomy, which together with a style must also rebuild the image."""
 
     Settings = SDNetSettings
+    BFLOAT16_ON_CPU = True
     MODEL = "medisent.apps.segmentation.sdnet.model:SDNetModel"
     STYLE = "style_encoder", "decoder"
     model: SDNetSettings

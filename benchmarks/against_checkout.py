@@ -5,9 +5,11 @@
     python -m benchmarks.against_checkout OTHER train MANIFEST BUNDLE
 
 OTHER is a checkout such as `git worktree add ../other db3ebfb` makes. `large` segments 512 x 512
-slices with a default 3D `sdnet`, which OTHER has trained for a few steps. `train` has 1,000 steps.
+slices with a default 3D `sdnet`, which OTHER has trained for a few steps. `train` has 1,000 steps,
+and counts the time from the first to the last, without reading the scans.
 """
 
+import csv
 import shutil
 import statistics
 import sys
@@ -46,7 +48,12 @@ def run(checkout, output, *words):
     """`python -m` takes the package from the working directory."""
     shutil.rmtree(output, ignore_errors=True)
     with chdir(checkout):
-        return process("medisent", *words, "-o", output, "--device", "cpu")
+        seconds, memory = process("medisent", *words, "-o", output, "--device", "cpu")
+    if (history := Path(output, "history.csv")).exists():
+        rows = list(csv.DictReader(history.read_text().splitlines()))
+        print(f"  {checkout}: {seconds:.1f} s as a whole process")
+        seconds = float(rows[-1]["seconds"]) - float(rows[0]["seconds"])
+    return seconds, memory
 
 
 def command(other, folder, task, *given):
@@ -54,7 +61,13 @@ def command(other, folder, task, *given):
     if task == "cine":
         return ["segment", Path(given[0]).absolute()], 9
     if task == "train":
-        return ["train", given[1], Path(given[0]).absolute(), "--set=training.steps=1000"], 2
+        return [
+            "train",
+            given[1],
+            Path(given[0]).absolute(),
+            "--set=training.steps=1000",
+            "--set=training.validations=1",
+        ], 2
     sizes = [*map(int, given), *(12, 300)[len(given) :]]
     child = Process(target=write_stripes, args=(folder, *sizes))  # this process must stay small
     child.start()

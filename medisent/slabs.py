@@ -43,3 +43,8 @@ def in_plane(slab: Tensor, size: Sequence[int]) -> Tensor:
         return slab
     planes = functional.interpolate(slab.permute(3, 0, 2, 1), size[::-1], mode="bilinear")
     return planes.permute(1, 3, 2, 0)
+
+
+def joined(slabs: Iterable[Tensor]) -> Tensor:
+    """Return all slabs as one tensor `(K, x, y, z)`, which keeps their order in memory."""
+    return torch.cat([slab.permute(3, 0, 2, 1) for slab in slabs]).permute(1, 3, 2, 0)

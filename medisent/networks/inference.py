@@ -15,10 +15,12 @@ from torch import Tensor, nn
 from medisent.networks.blocks import crop, main_output
 from medisent.networks.partial import folded
 from medisent.networks.stitching import stitched
-from medisent.slabs import along_z, in_plane, slices_in_slab
+from medisent.slabs import along_z, in_plane, joined, slices_in_slab
 
 #: How many voxels go through the network at once, unless one window alone has more.
 VOXELS_AT_ONCE, VOXELS_AT_ONCE_ON_GPU = 2**18, 2**23
+#: Windows of up to so many voxels go at least two at a time.
+VOXELS_IN_PAIRS = 2**20
 #: A scan of more voxels stays on the CPU, and its windows are stitched together there.
 VOXELS_ON_DEVICE = 2**24
 
@@ -60,7 +62,9 @@ class _Batches:
         self, function: Callable[[Tensor], Tensor], device: torch.device, size: torch.Size
     ) -> None:
         self.function, self.device = function, device
-        self.at_once = max(_voxels_at_once(device) // size.numel(), 1)
+        # For a batch of one, torch leaves oneDNN for a kernel that is several times as slow.
+        least = 2 if size.numel() <= VOXELS_IN_PAIRS else 1
+        self.at_once = max(_voxels_at_once(device) // size.numel(), least)
 
     def __call__(self, windows: Tensor) -> Tensor:
         outputs, done = list[Tensor](), 0
@@ -116,7 +120,7 @@ class WindowInferer(Inferer):
         """Windows run on `device`, by default the network's, and are stitched where `inputs` is."""
         inputs, device = inputs.as_subclass(Tensor), device or _device_of(network)
         if self._blends_logits(inputs):
-            scans = (torch.cat([*self._of_logits(scan, network, device)], 3) for scan in inputs)
+            scans = (joined(self._of_logits(scan, network, device)) for scan in inputs)
             return torch.stack(list(scans)) if len(inputs) > 1 else next(scans)[None]
         return self.blend(inputs, partial(self._probabilities, network), device)
 

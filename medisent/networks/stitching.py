@@ -16,6 +16,8 @@ SIGMA = 0.125
 #: A row of windows with more values is held in half precision.
 VALUES_IN_FLOAT32 = 2**27
 
+Corner = tuple[int, ...]
+
 
 def _places(length: int, width: int, overlap: float) -> dict[int, Tensor]:
     """Return each window's start along an axis, with weights that add up to 1 over the windows."""
@@ -54,7 +56,7 @@ def stitched(
     row = torch.zeros(0)
     for start, following in itertools.pairwise([*starts, shape[-1]]):
         corners = [(*corner, start) for corner in itertools.product(*across)]
-        for corner, output in zip(corners, outputs.of(corners), strict=True):
+        for corner, output in outputs.of(corners):
             if not row.numel():
                 row = _zeros(output, (*output.shape[:2], *shape[:-1], size[-1]))
             axes = (places[at] for places, at in zip([*across, along], corner, strict=True))
@@ -90,23 +92,27 @@ class _Outputs:
         self.at_once = max(at_once // len(inputs), 1)
         self.of_blank: dict[float, Tensor] = {}
 
-    def of(self, corners: Sequence[Sequence[int]]) -> Iterator[Tensor]:
-        """Yield the output `(B, K, *size)` of the window at each corner."""
-        for start in range(0, len(corners), self.at_once):
-            windows = torch.cat(list(map(self._cut, corners[start : start + self.at_once])))
-            # Reading a value would wait for a GPU, whose batches are seldom all blank.
-            low, high = windows.aminmax() if windows.is_cpu else (0, 1)
+    def of(self, corners: Sequence[Corner]) -> Iterator[tuple[Corner, Tensor]]:
+        """Yield each corner with the output `(B, K, *size)` of its window, in any order."""
+        waiting: dict[Corner, Tensor] = {}
+        for corner in corners:
+            window = self._cut(corner)
+            low, high = window.aminmax() if window.is_cpu else (0, 1)  # a GPU is not waited for
             if low != high:
-                yield from self._run(windows).split(len(self.inputs))
-                continue
-            if (value := float(low)) not in self.of_blank:
-                self.of_blank = {value: self._run(windows[: len(self.inputs)])}
-            yield from [self.of_blank[value]] * (len(windows) // len(self.inputs))
+                waiting[corner] = window
+            else:
+                if (value := float(low)) not in self.of_blank:
+                    self.of_blank = {value: self._run(window)}
+                yield corner, self.of_blank[value]
+            if waiting and (len(waiting) == self.at_once or corner == corners[-1]):
+                outputs = self._run(torch.cat(list(waiting.values()))).split(len(self.inputs))
+                yield from zip(waiting, outputs, strict=True)
+                waiting = {}
 
     def _run(self, windows: Tensor) -> Tensor:
         return crop(self.function(windows), self.size)
 
-    def _cut(self, corner: Sequence[int]) -> Tensor:
+    def _cut(self, corner: Corner) -> Tensor:
         """A last window may reach past the scan by less than the stride, and is padded there."""
         axes = list(zip(corner, self.size, self.stride, strict=True))
         window = self.inputs[:, :, *(slice(at * by, (at + n) * by) for at, n, by in axes)]

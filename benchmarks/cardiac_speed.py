@@ -36,12 +36,13 @@ def process(*arguments):
 
 
 def cohort(cine, folder, count):
-    """Return a folder of so many exams, each a copy of the DICOM cine in a study of its own."""
+    """Return a folder of so many exams, copies of the DICOM cine that differ in one pixel."""
     files = [pydicom.dcmread(path) for path in Path(cine).rglob("*.dcm")]
     for number in range(count):
         (folder / str(number)).mkdir(parents=True)
         for index, file in enumerate(files):
             file.StudyInstanceUID = f"1.2.3.{number + 1}"
+            file.PixelData = bytes([number]) + file.PixelData[1:]  # equal scans would be one case
             file.save_as(folder / str(number) / f"{index}.dcm")
     return folder
 

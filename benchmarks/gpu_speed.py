@@ -42,11 +42,10 @@ def show(title, rates):
         print(f"  {name}: {rate:.1f}, {rate / next(iter(rates.values())):.1f} times", flush=True)
 
 
-def rates_of(ways, work, device):
-    """On a GPU, the median of three after a warm-up."""
-    repeats = 1 if device == "cpu" else 4
+def rates_of(ways, work):
+    """The median of three after a warm-up."""
     return {
-        name: work / statistics.median([seconds(way) for _ in range(repeats)][-3:])
+        name: work / statistics.median([seconds(way) for _ in range(4)][-3:])
         for name, way in ways.items()
     }
 
@@ -116,7 +115,7 @@ def volume(device):
         "MONAI's, 4 windows at once": lambda: stock(scan.to(device), network).softmax(1).cpu(),
         "medisent": lambda: ours(placed(scan, torch.device(device)), network).cpu(),
     }
-    show("Million voxels a second, in 3D", rates_of(ways, scan.numel() / 1e6, device))
+    show("Million voxels a second, in 3D", rates_of(ways, scan.numel() / 1e6))
 
 
 @torch.inference_mode()
@@ -145,7 +144,7 @@ def cine(device, count):
         "medisent": lambda: ours(False),
     }
     ways |= {} if device == "cpu" else {"medisent, bfloat16": lambda: ours(True)}
-    show("Slices a second, in a cine", rates_of(ways, len(frames) * frames[0].shape[3], device))
+    show("Slices a second, in a cine", rates_of(ways, len(frames) * frames[0].shape[3]))
 
 
 def main(device="cuda", budget=45, frames=30):

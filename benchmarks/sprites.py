@@ -21,8 +21,9 @@ from medisent.apps.representation.phantoms import SPRITES, draw_sprite, sprite_l
 from medisent.components import build
 from medisent.data.manifests.attributes import Attribute
 from medisent.data.view_sampler import ViewBatch
-from medisent.engine.devices import choose_device, keep_freed_memory
+from medisent.engine.devices import choose_device
 from medisent.engine.learner import Learner
+from medisent.engine.memory import keep_freed_memory
 from medisent.engine.ranks import ALONE
 from medisent.metrics import mig, z_min
 from medisent.optimizers import WarmupDecay

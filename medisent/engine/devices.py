@@ -1,9 +1,7 @@
 """Choosing a device, and seeding its random numbers."""
 
-import ctypes
 import operator
 import os
-import platform
 from types import MethodType
 from typing import Any
 
@@ -13,9 +11,6 @@ from torch import Tensor, nn
 
 import medisent
 from medisent.errors import SettingsError
-
-#: As in glibc's malloc.h.
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 def choose_device(name: str | torch.device = "auto") -> torch.device:
@@ -88,14 +83,6 @@ def visible_gpus() -> list[str]:
     """Return the CUDA GPUs that this process may use, as `CUDA_VISIBLE_DEVICES` names them."""
     count, given = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
     return given.split(",")[:count] if given else list(map(str, range(count)))
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse a step's buffers. Mapping them afresh takes up to a quarter of a step."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_THRESHOLD, 32 * 2**20)
-        mallopt(M_TRIM_THRESHOLD, 512 * 2**20)
 
 
 def seed_step(seed: int, step: int, device: torch.device, *, rank: int = 0) -> np.random.Generator:

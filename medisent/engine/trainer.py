@@ -16,9 +16,10 @@ from monai.engines import SupervisedTrainer
 from torch import Tensor
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from medisent.engine.devices import keep_freed_memory, seed_step
+from medisent.engine.devices import seed_step
 from medisent.engine.feed import Feed
 from medisent.engine.learner import Applied, Learner, NotFiniteError, checked_terms
+from medisent.engine.memory import keep_freed_memory
 from medisent.engine.method import Method
 from medisent.engine.ranks import Ranks
 from medisent.engine.record import Record

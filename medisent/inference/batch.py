@@ -1,5 +1,6 @@
 """The one batch runner. It goes past a bad scan, and says at the end which gave nothing."""
 
+import gc
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from medisent.data.loading import RowReader
+from medisent.engine.memory import release_memory
 from medisent.engine.ranks import ALONE, Ranks
 from medisent.errors import MedisentError
 from medisent.inference.inputs import Input, files_of, refuse_replacing, thinned
@@ -96,6 +98,8 @@ def for_each(
         failures.pop(scan.row.case, None)
         with noting_failure(scan.row.case, failures):
             results[scan.row.case] = work(scan)
+        if inputs[1:] and gc.get_freeze_count():  # as in a command, where collecting is then quick
+            release_memory()
 
     waiting = inputs[ranks.rank :: ranks.size]
     if at_once > 1:

@@ -86,7 +86,7 @@ class BatchOptions:
     def load(self, run: Path | list[Path], verb: str) -> "Model":
         """Load a run, and refuse one that does not have the verb."""
         with _without_collecting():
-            from medisent.engine.devices import keep_freed_memory
+            from medisent.engine.memory import keep_freed_memory
             from medisent.inference.loading import load
 
             keep_freed_memory()
@@ -97,15 +97,17 @@ class BatchOptions:
         self, model: "Model", modality: str | None, writer: Any = None, **options: Any
     ) -> NoReturn:
         """Run the model's own writer, or this one. The exit code is 1 if some scans failed."""
-        from medisent.engine.devices import keep_freed_memory
         from medisent.inference.batch import exit_code
 
-        keep_freed_memory()
         where = {"series": self.series, "split": self.split, "dataset_dir": self.dataset_dir}
         scans = model.find(self.inputs, modality, output_dir=self.output, **where)
         writer = writer or model.writer_class()
         batch = writer(model, scans, self.output, overwrite=self.overwrite, **options)
-        raise typer.Exit(exit_code(batch.run(join())))
+        gc.freeze()  # so that collecting after each scan passes over the modules' objects
+        try:
+            raise typer.Exit(exit_code(batch.run(join())))
+        finally:
+            gc.unfreeze()
 
 
 def batch_command(command: Callable[..., None]) -> Callable[..., None]:

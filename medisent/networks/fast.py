@@ -66,7 +66,7 @@ class FastInferer(Inferer):
 
     def slabs(self, image: Tensor, network: Any) -> Iterator[Tensor]:
         """A single frame has no earlier one to go by."""
-        return self.windows.slabs(image, network)
+        return self.windows.slabs(image, folded(network))
 
     def frames(self, images: Iterable[Tensor], network: Any) -> Iterator[Tensor]:
         """Yield the probabilities `(K, x, y, z)` of each frame `(C, x, y, z)` of one scan."""

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from medisent.networks.blocks import crop, main_output
-from medisent.networks.partial import folded
 from medisent.networks.stitching import stitched
 from medisent.slabs import along_z, in_plane, joined, slices_in_slab
 
@@ -21,6 +20,8 @@ from medisent.slabs import along_z, in_plane, joined, slices_in_slab
 VOXELS_AT_ONCE, VOXELS_AT_ONCE_ON_GPU = 2**18, 2**23
 #: Windows of up to so many voxels go at least two at a time.
 VOXELS_IN_PAIRS = 2**20
+#: The 3D windows of a larger scan are blended as logits, which is quicker.
+VOXELS_AS_PROBABILITIES = 2**21
 #: A scan of more voxels stays on the CPU, and its windows are stitched together there.
 VOXELS_ON_DEVICE = 2**24
 
@@ -126,7 +127,7 @@ class WindowInferer(Inferer):
 
     def slabs(self, image: Tensor, network: Any) -> Iterator[Tensor]:
         """A 2D network gets a few slices at a time, and a 3D one a row of windows."""
-        network, device = folded(network), _device_of(network)
+        device = _device_of(network)
         if len(self.window) == 2:
             count = max(_voxels_at_once(device or image.device) // image[0, ..., 0].numel(), 1)
             return (self(part[None], network)[0] for part in image.split(count, 3))
@@ -143,7 +144,13 @@ class WindowInferer(Inferer):
 
     def _blends_logits(self, inputs: Tensor) -> bool:
         sizes = zip(self.window, inputs.shape[2:], strict=False)
-        return len(self.window) == 3 and not self.views[1:] and any(w < n for w, n in sizes)
+        is_large = inputs.shape[2:].numel() > VOXELS_AS_PROBABILITIES
+        return (
+            len(self.window) == 3
+            and not self.views[1:]
+            and is_large
+            and any(w < n for w, n in sizes)
+        )
 
     def _of_logits(self, image: Tensor, network: Any, device: Any) -> Iterator[Tensor]:
         """Blend the logits, as nnU-Net does, and at the resolution that the network has them in."""

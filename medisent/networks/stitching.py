@@ -11,23 +11,23 @@ from torch.nn import functional
 
 from medisent.networks.blocks import crop
 
-#: The Gaussian's standard deviation, as a share of the window. MONAI and nnU-Net have the same.
-SIGMA = 0.125
+#: The Gaussian's standard deviation, as a share of the window, and its floor. Both are MONAI's.
+SIGMA, LEAST_WEIGHT = 0.125, 1e-3
 #: A row of windows with more values is held in half precision.
 VALUES_IN_FLOAT32 = 2**27
 
 Corner = tuple[int, ...]
 
 
-def _places(length: int, width: int, overlap: float) -> dict[int, Tensor]:
-    """Return each window's start along an axis, with weights that add up to 1 over the windows."""
-    step = max(int(width * (1 - overlap)), 1)
-    starts = dict.fromkeys([*range(0, length - width, step), length - width])
-    bell = (-0.5 * ((torch.arange(width) - (width - 1) / 2) / (SIGMA * width)) ** 2).exp()
-    total = torch.zeros(length)
-    for start in starts:
-        total[start : start + width] += bell
-    return {start: bell / total[start : start + width] for start in starts}
+def _starts(length: int, width: int, overlap: float) -> list[int]:
+    return [*range(0, length - width, max(int(width * (1 - overlap)), 1)), length - width]
+
+
+def _bell(size: Sequence[int], device: torch.device) -> Tensor:
+    """Return the weight of each voxel of a window."""
+    offsets = ((torch.arange(n, device=device) - (n - 1) / 2) / (SIGMA * n) for n in size)
+    axes = ((-0.5 * offset**2).exp() for offset in offsets)
+    return reduce(lambda a, b: a[..., None] * b, axes).clamp(min=LEAST_WEIGHT)
 
 
 def stitched(
@@ -51,18 +51,26 @@ def stitched(
     """
     shape = [-(-n // by) for n, by in zip(inputs.shape[2:], stride, strict=True)]
     size = [min(width // by, n) for width, by, n in zip(window, stride, shape, strict=True)]
-    *across, along = (_places(n, width, overlap) for n, width in zip(shape, size, strict=True))
-    starts, outputs = list(along), _Outputs(inputs, function, size, stride, at_once)
-    row = torch.zeros(0)
+    *across, starts = (_starts(n, width, overlap) for n, width in zip(shape, size, strict=True))
+    outputs, row = _Outputs(inputs, function, size, stride, at_once), torch.zeros(0)
+    boxes = {
+        corner: tuple(slice(at, at + width) for at, width in zip(corner, size, strict=False))
+        for corner in itertools.product(*across)
+    }
+    bell, depth = _bell(size, inputs.device), size[-1]
+    of_row = bell.new_zeros(*shape[:-1], depth)
+    for box in boxes.values():
+        of_row[box] += bell
     for start, following in itertools.pairwise([*starts, shape[-1]]):
-        corners = [(*corner, start) for corner in itertools.product(*across)]
-        for corner, output in outputs.of(corners):
+        total = torch.zeros_like(of_row)
+        for shift in (other - start for other in starts if abs(other - start) < depth):
+            here, there = (slice(max(n, 0), depth + min(n, 0)) for n in (shift, -shift))
+            total[..., here] += of_row[..., there]
+        for corner, output in outputs.of([(*corner, start) for corner in boxes]):
             if not row.numel():
-                row = _zeros(output, (*output.shape[:2], *shape[:-1], size[-1]))
-            axes = (places[at] for places, at in zip([*across, along], corner, strict=True))
-            weights = reduce(lambda a, b: a[..., None] * b, axes).to(row.device)
-            box = (slice(at, at + width) for at, width in zip(corner[:-1], size, strict=False))
-            row[:, :, *box] += output * weights
+                row = _zeros(output, (*output.shape[:2], *of_row.shape))
+            box = boxes[corner[:-1]]
+            row[:, :, *box] += output * (bell / total[box])
         done = following - start
         for part in row[..., :done].split(8, -1):
             yield part.to(torch.float32, copy=True)

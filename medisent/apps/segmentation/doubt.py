@@ -148,14 +148,30 @@ class _Sums:
 
 
 class SlabSigns:
-    """Adds up a large scan's signs as its slabs pass, before any post-processing."""
+    """Adds up a large scan's signs as its slabs pass.
 
-    def __init__(self) -> None:
+    Args:
+        depth: The number of slices of all slabs.
+        mask: As for `signs_of`. By default each voxel has its most probable class.
+    """
+
+    def __init__(self, depth: int, mask: np.ndarray | None = None) -> None:
+        self.depth, self.mask, self.passed = depth, mask, 0
         self.sums: dict[int, _Sums] = defaultdict(_Sums)
+
+    def _marked(self, slab: Tensor) -> np.ndarray:
+        """Return where the next slab has each class but the background."""
+        first, self.passed = self.passed, self.passed + slab.shape[3]
+        if self.mask is None:
+            return (slab[1:] == slab.amax(0)).numpy()
+        sizes = zip(self.mask.shape, (*slab.shape[1:3], self.depth), strict=True)
+        x, y, z = (((np.arange(new) + 0.5) * old / new).astype(int) for old, new in sizes)
+        nearest = self.mask[np.ix_(x, y, z[first : self.passed])]
+        return nearest == np.arange(1, len(slab)).reshape(-1, 1, 1, 1)
 
     def watch(self, slabs: Iterable[Tensor]) -> Iterator[Tensor]:
         """Yield the slabs of probabilities. Each is counted once the slice after it is known."""
-        marked = ((slab, slab.numpy()[1:] > 0.5) for slab in slabs)
+        marked = ((slab, self._marked(slab)) for slab in slabs)
         start, before = 0, None
         for (slab, own), following in itertools.pairwise(itertools.chain(marked, [None])):  # type: ignore[misc]
             halo = [own[..., :1] if before is None else before[..., -1:], own]

@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import pkgutil
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -41,6 +42,9 @@ logger = logging.getLogger(__name__)
 
 #: A frame with more class probabilities on the network's grid is segmented in slabs.
 MOST_PROBABILITIES = 2**26
+#: If post-processing removes a larger share of such a mask, the network runs again, for the
+#: expected Dice of what is left.
+MOST_REMOVED = 0.01
 
 
 class Segmenter(Model):
@@ -271,9 +275,15 @@ class Segmenter(Model):
     def _segmented_in_slabs(self, volumes: Sequence[Volume]) -> Iterator[dict[str, Any]]:
         """As `_segmented`, but only the mask and the sums behind the expected Dice are kept."""
         for frame in range(volumes[0].frames):
-            (item, slabs), signs = self.slabs([volume.at(frame) for volume in volumes]), SlabSigns()
-            slabs = _with_progress(slabs, item["grid"].shape[2])
+            channels = [volume.at(frame) for volume in volumes]
+            item, slabs = self.slabs(channels)
+            signs = SlabSigns(depth := item["grid"].shape[2])
+            slabs = _with_progress(slabs, depth)
             item = self.finish(item, signs.watch(slabs) if self.options.flags else slabs)
+            if self.options.flags and item["removed"] > MOST_REMOVED:
+                mask = item["grid"].orientation.apply(self.to_indices(item["mask"].array))
+                signs = SlabSigns(depth, mask)
+                deque(signs.watch(_with_progress(self.slabs(channels)[1], depth)), maxlen=0)
             found = [name for name, size in class_volumes_ml(self._named(item)).items() if size]
             yield item | {"signs": signs.of({name: self.indices[name] for name in found})}
 

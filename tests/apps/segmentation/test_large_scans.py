@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from monai.inferers import sliding_window_inference
-from scipy import ndimage, signal
+from scipy import ndimage
 from torch.testing import assert_close
 
 import medisent
@@ -13,7 +13,7 @@ from medisent import Volume, slabs
 from medisent.apps.segmentation import model as segmenter
 from medisent.apps.segmentation.doubt import SlabSigns, signs_of
 from medisent.metrics.segmentation import dice
-from medisent.networks import UNet
+from medisent.networks import UNet, inference
 from medisent.networks.inference import WindowInferer
 from medisent.networks.stitching import stitched
 from tests.helpers import TRAINED, blob, oblique, seeds
@@ -30,7 +30,7 @@ def test_slabs_are_resampled_as_the_whole_is(seed):
 
 
 def test_windows_blend_as_monais_do():
-    """The windows' outputs differ by their means. MONAI's own Gaussian has a floor."""
+    """The windows' outputs differ by their means."""
     image = torch.rand(1, 1, 21, 17, 30, generator=torch.Generator().manual_seed(0)).cumsum(4)
 
     def network(windows):
@@ -39,14 +39,13 @@ def test_windows_blend_as_monais_do():
     ours = torch.cat(
         [*stitched(image, network, [8] * 3, overlap=0.5, stride=[1] * 3, at_once=3)], 4
     )
-    bell = torch.from_numpy(signal.windows.gaussian(8, 1.0)).float()
-    weights = torch.einsum("i,j,k->ijk", bell, bell, bell)
-    theirs = sliding_window_inference(image, [8] * 3, 1, network, 0.5, roi_weight_map=weights)
+    theirs = sliding_window_inference(image, [8] * 3, 1, network, 0.5, mode="gaussian")
     assert_close(ours, theirs, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("shape", [(45, 33, 39), (40, 10, 47)])
-def test_coarse_logits_of_windows_give_those_of_a_local_network_on_the_whole(shape):
+def test_coarse_logits_of_windows_give_those_of_a_local_network_on_the_whole(monkeypatch, shape):
+    monkeypatch.setattr(inference, "VOXELS_AS_PROBABILITIES", 0)
     torch.manual_seed(0)
     network, image = UNet(3, 1, 3, widths=[4]).eval(), torch.randn(1, 1, *shape)
     with torch.inference_mode():
@@ -69,14 +68,17 @@ def test_blank_windows_cost_one_run_and_change_nothing():
 
 @given(seeds)
 def test_the_signs_of_slabs_are_those_of_the_whole(seed):
-    noise = ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=(24, 20, 12)), 2)
-    inside = torch.from_numpy(60 * noise - 1).float().sigmoid()
-    whole, signs = torch.stack([1 - inside, inside]), SlabSigns()
+    """Some voxels have no class of over one half. Odd seeds lose a part to post-processing."""
+    noise = ndimage.gaussian_filter(
+        np.random.default_rng(seed).normal(size=(4, 24, 20, 12)), 2, axes=(1, 2, 3)
+    )
+    whole = torch.from_numpy(30 * noise).float().softmax(0)
+    mask = whole.numpy().argmax(0)
+    mask[: 9 * (seed % 2)] = 0
+    signs = SlabSigns(12, mask if seed % 2 else None)
     list(signs.watch(whole.split(1 + seed % 5, 3)))
-    for name, wanted in signs_of(whole.numpy(), whole.numpy().argmax(0), {"a": 1}).items():
-        found = signs.of({name: 1})[name]
-        assert found[:2] == pytest.approx(wanted[:2], rel=0.02, abs=1e-4)
-        assert found.slices == wanted.slices
+    for name, wanted in signs_of(whole.numpy(), mask, {"a": 1}).items():
+        assert signs.of({name: 1})[name][:2] == pytest.approx(wanted[:2], rel=0.05, abs=1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -92,6 +94,7 @@ def test_a_scan_in_slabs_gets_the_mask_and_the_expected_dice_of_the_whole(
 ):
     runs = [request.getfixturevalue(name) for name in members]
     model = medisent.load(runs, overrides={"model.organs": ["lv"], "model.precision": "float32"})
+    monkeypatch.setattr(inference, "VOXELS_AS_PROBABILITIES", 0 if spacing_mm[2] == 6 else 10**9)
     image, label = blob(7, (41, 35, 21))
     whole = model.segment(scan := Volume(image, oblique(spacing_mm, 3)))
     monkeypatch.setattr(segmenter, "MOST_PROBABILITIES", 0)

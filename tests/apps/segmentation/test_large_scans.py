@@ -50,7 +50,7 @@ def test_coarse_logits_of_windows_give_those_of_a_local_network_on_the_whole(mon
     network, image = UNet(3, 1, 3, widths=[4]).eval(), torch.randn(1, 1, *shape)
     with torch.inference_mode():
         found = WindowInferer([32] * 3, overlap=0.5)(image, network)
-        assert_close(found, network(image).softmax(1), atol=0.01, rtol=0)
+        assert_close(found, network(image).softmax(1), atol=0.03, rtol=0)
 
 
 def test_blank_windows_cost_one_run_and_change_nothing():

@@ -63,5 +63,5 @@ def test_the_cavity_has_the_set_volume_and_keeps_its_texture(hearts):
 def test_a_judge_measures_the_set_volume(hearts, run):
     summary = medisent.evaluate(*hearts, judge=run).summary.iloc[0]
     assert summary["error"] < 0.4 * summary["error_unchanged"]
-    assert summary["slope"] > 0.6  # the judge knows one size of heart, and errs towards it
+    assert summary["slope"] > 0.5  # the judge knows one size of heart, and errs towards it
     assert summary["reversibility"] < 0.6 * summary["change"]

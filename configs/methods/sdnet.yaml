@@ -1,19 +1,20 @@
 method: medisent.apps.segmentation.sdnet.method:SDNetMethod
 wiring: masks
-description: Segments from binary anatomy channels, kept apart from a style vector
+description: Splits a scan into class channels, tissue channels and a style vector
 references:
   - Chartsias et al., Disentangled representation learning in cardiac image analysis, Medical Image Analysis 58, 2019
 model:
   unlabelled: 0
   pseudo_labels: 0.4
-  consistency: 2
 training:
   weights:
     segmentation: 1
     tied: 2
-    deep_supervision: 2
+    deep_supervision: 1
     reconstruction: 1
-    kl: 0.0003
+    edges: 2
+    clustering: 1
+    kl: 0.0001
     beta_kl: 0.0012
     capacity: 0.01
     dip_i: 0.003
@@ -24,8 +25,8 @@ training:
     total_correlation: 0.002
     dimension_kl: 0.0003
     latent: 0.1
-    invariance: 0.4
-    smoothness: 0.1
+    invariance: 0.12
+    smoothness: 0.02
     realism: 0.02
     critic: 1
     consistency: 0.5
@@ -34,6 +35,8 @@ training:
     temporal: 0.2
   ramped: [invariance, smoothness, realism, consistency, equivariance, temporal]
 needs:  # the configs list these terms only if their option is on
+  edges: tissues
+  clustering: tissues
   deep_supervision: deep_supervision
   consistency: consistency
   domain_adversary: domain_adversary

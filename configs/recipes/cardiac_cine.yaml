@@ -1,19 +1,16 @@
 # How the trained `cardiac_cine` bundle was made from `sdnet`, on ACDC's short-axis cine MR.
 model:
-  widths: [32, 64, 128, 128]
-  decoded: 1
-  consistency: 1
-  pseudo_labels: 0
-  read_tied: true
+  widths: [16, 32, 64, 128, 128]
+  stem_stride: 1
   flips: false
   each_class: true
   fast: true
   margin: 20
-data: {spacing_mm: [1.4], patch_size: [128], elastic: 0.3, bigaug: 0.05}
+# Random contrasts and scar-like stains make it hold up on late gadolinium enhancement.
+data: {spacing_mm: [1.4], patch_size: [96], gin: 0.3, stains: 0.5}
 training:
-  minutes: 112
-  batch_size: 10
-  muon_rate: 0.015
+  minutes: 105
+  muon_rate: 0.02
   averaging: 0.998
-  validations: 16
+  validations: 8
   keep: last

@@ -7,6 +7,8 @@ model:
   tied: false
   cross_style: false
   segmentor_widths: [64, 64]
+  style_dims: 8
+  decoder_width: 8
   decoder_blocks: 4
   decoded: 4
   unlabelled: 4

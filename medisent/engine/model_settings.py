@@ -110,8 +110,8 @@ class ModelSettings(Section):
         """Return the settings without what came from a donor, but does not suit the new data."""
         return self
 
-    def grown_from(self, donor: Self, new_classes: int) -> Self:
-        """Return the settings with which to fine-tune a donor's weights on further classes."""
+    def grown_from(self, pretrained: Self, *, added: int, dropped: int) -> Self:
+        """Return the settings that fit a pretrained run's weights, after a change of classes."""
         return self
 
     def series(self, given: Series) -> Series:

@@ -20,6 +20,11 @@ def style_moved(plain: Tensor, low: Tensor, high: Tensor) -> float:
     return float((low - high).norm(dim=1).mean() / plain.std(0).norm().clamp(min=1e-12))
 
 
+def agreement(a: Tensor, b: Tensor) -> dict[str, float]:
+    """Return the `content_agreement` of two styles' content maps, from every other voxel."""
+    return metrics.content_agreement(every_other(a), every_other(b))._asdict()
+
+
 def information(
     split: Callable[[Tensor], tuple[Tensor, Tensor]], fit: Tensor, test: Tensor
 ) -> dict[str, Any]:

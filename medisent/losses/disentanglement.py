@@ -47,6 +47,32 @@ def edge_share(anatomy: Tensor) -> Tensor:
     return torch.stack([anatomy.diff(dim=axis).abs().sum(1).mean() / 2 for axis in axes]).mean()
 
 
+def clustering(anatomy: Tensor, image: Tensor) -> Tensor:
+    """The mean distance of each voxel from its channel's mean intensity (Mumford and Shah 1989).
+
+    Args:
+        anatomy: Channel probabilities `(B, K, *spatial)`.
+        image: `(B, C, *spatial)`.
+
+    Example:
+        >>> image = torch.tensor([[[0.0, 0.0, 1.0, 1.0]]])
+        >>> together, apart = torch.ones(1, 1, 4), torch.cat([image, 1 - image], 1)
+        >>> clustering(together, image), clustering(apart, image)
+        (tensor(0.5000), tensor(0.))
+    """
+    regions, values = anatomy.flatten(2)[:, :, None], image.flatten(2)[:, None]
+    with torch.no_grad():
+        means = (regions * values).sum(3, True) / regions.sum(3, True).clamp(min=1e-3)
+    return (regions * (values - means).abs()).sum(1).mean()
+
+
+def gradient_error(a: Tensor, b: Tensor) -> Tensor:
+    """The mean absolute error of two images' differences between neighbouring voxels."""
+    error = a - b
+    axes = [axis for axis in range(2, error.ndim) if error.shape[axis] > 1]
+    return torch.stack([error.diff(dim=axis).abs().mean() for axis in axes]).mean()
+
+
 def hsic(a: Tensor, b: Tensor) -> Tensor:
     """The Hilbert-Schmidt criterion of two codes `(B, ...)`, which is near 0 if independent.
 

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from medisent.metrics.agreement import ContentAgreement, content_agreement
 from medisent.metrics.dependence import (
     distance_correlation,
     hsic,
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
 __all__ = [
     "DCI",
     "CodeMetric",
+    "ContentAgreement",
     "DCIMetric",
     "DistanceCorrelationMetric",
     "HSICMetric",
@@ -50,6 +52,7 @@ __all__ = [
     "MIGMetric",
     "SAPMetric",
     "SegmentationScores",
+    "content_agreement",
     "counterfactual_generativeness",
     "dci",
     "distance_correlation",

@@ -17,7 +17,7 @@ from medisent.networks.aligner import Aligner, believable
 from medisent.networks.blocks import conv
 from medisent.networks.decoders import FilmDecoder
 from medisent.networks.graphs import Traceable
-from medisent.networks.sdnet import StyleEncoder
+from medisent.networks.styles import StyleEncoder
 from medisent.networks.unet import UNet
 
 Fusion = Literal["sum", "weighted", "learned", "max"]

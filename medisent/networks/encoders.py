@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from medisent.networks.blocks import crop, main_output
-from medisent.networks.unet import UNet
+from medisent.networks.unet import Encoded, UNet
 
 
 class Parts(NamedTuple):
@@ -37,6 +37,9 @@ class WrappedEncoder(nn.Module):
         multiple: Along each axis, images are padded to a multiple of this.
     """
 
+    #: The network's inner features are unknown, so SDNet's tissue head gets none.
+    context_width = 0
+
     def __init__(self, network: nn.Module, multiple: Sequence[int]) -> None:
         super().__init__()
         self.network, self.multiple, self.stride = network, list(multiple), [1] * len(multiple)
@@ -46,7 +49,7 @@ class WrappedEncoder(nn.Module):
         return [self(image)]
 
     def decode(self, levels: Sequence[Tensor]) -> Tensor:
-        """Return that level."""
+        """Return the only level."""
         return levels[0]
 
     def enlarge(self, maps: Tensor, size: Sequence[int]) -> Tensor:
@@ -56,6 +59,10 @@ class WrappedEncoder(nn.Module):
     def with_bottleneck(self, image: Tensor) -> tuple[Tensor, Tensor]:
         """Return the output twice, since the network's inner features are unknown."""
         return (output := self(image)), output
+
+    def with_features(self, image: Tensor) -> Encoded:
+        """Return the output, which also stands in for the network's unknown inner features."""
+        return Encoded(output := self(image), [output])
 
     def forward(self, image: Tensor) -> Tensor:
         """Return the network's output, at the image's size."""

@@ -1,8 +1,8 @@
-"""SDNet's four networks (Chartsias et al. 2019)."""
+"""SDNet (Chartsias et al. 2019): an image as binary anatomy channels and a style vector."""
 
 import itertools
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,60 +11,60 @@ from medisent.networks.blocks import Binarisation, binarise, conv, in_fast_layou
 from medisent.networks.decoders import FilmDecoder, SpadeDecoder
 from medisent.networks.encoders import Parts, as_encoder
 from medisent.networks.graphs import Traceable
+from medisent.networks.styles import StyleEncoder
+from medisent.networks.tissues import (
+    LevelStyleEncoder,
+    PaintingDecoder,
+    TissueHead,
+    relative_intensities,
+)
+from medisent.networks.unet import Encoded
 
-#: By default, the anatomy's channels beyond one for each class.
-FREE_CHANNELS = 5
+#: The default numbers of anatomy channels beside the classes: from the tissue head, and from an
+#: encoder that gives all channels.
+TISSUE_CHANNELS, FREE_CHANNELS = 12, 5
 
 
-class StyleEncoder(nn.Module):
-    """Gives the mean and log-variance `(B, Z)` of the style of an image with known anatomy.
+class Anatomy(NamedTuple):
+    """Anatomy channels `(B, K, *spatial)`.
 
-    Beside pooled convolutions it reads the mean intensity in each anatomy channel, which is most
-    of what a style is. It has no normalisation layer, since that would erase what it must read.
+    Attributes:
+        binary: All channels, exactly 0 or 1. Gradients pass straight through.
+        soft: The probabilities of the tissue channels; without a tissue head, of all channels.
     """
 
-    #: The channels of its convolutions.
-    POOLED = 16
-
-    def __init__(self, dims: int, anatomy: int, channels: int, style: int) -> None:
-        super().__init__()
-        self.trunk = nn.Sequential()
-        width = self.POOLED
-        for inputs in (anatomy + channels, width, width):
-            self.trunk.extend([conv(dims, inputs, width, 3, 2), nn.LeakyReLU(0.2)])
-        self.hidden = nn.Sequential(nn.Linear(width + anatomy * channels, 32), nn.LeakyReLU(0.2))
-        self.mean, self.log_var = nn.Linear(32, style), nn.Linear(32, style)
-        # At unit variance the noise would teach the decoder to ignore the style from the start.
-        nn.init.constant_(self.log_var.bias, -4.0)
-
-    def forward(self, anatomy: Tensor, image: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the mean and the log-variance."""
-        pooled = self.trunk(torch.cat([anatomy, image], 1)).flatten(2).mean(2)
-        regions = anatomy.flatten(2)
-        means = regions @ image.flatten(2).mT / (regions.sum(2, keepdim=True) + 10)
-        hidden = self.hidden(torch.cat([pooled, 4 * means.flatten(1) - 1], 1))
-        return self.mean(hidden), self.log_var(hidden)
+    binary: Tensor
+    soft: Tensor
 
 
 class SDNet(Traceable):
-    """Splits an image into binary anatomy channels and a style, and segments the anatomy alone.
+    """Splits an image into binary anatomy channels and a style, and segments it.
+
+    By default the anatomy has two layers. The encoder gives a channel for each class, as a U-Net
+    does. A shallow head gives tissue channels, which cover the whole image, classes included.
+    Without `tissues`, as in the paper, the encoder gives all channels and a segmentor reads them.
 
     Args:
         spatial_dims: 2 or 3.
-        in_channels: Of the image.
-        out_channels: The classes, and the background.
-        anatomy_channels: By default one for each class, and five that share the background.
-        style_dims: The style's length.
-        encoder: Any network from the image to `anatomy_channels` maps. By default a `UNet`.
+        in_channels: The image's channels.
+        out_channels: The number of classes, plus one for the background.
+        anatomy_channels: By default the classes and 12 tissues; without `tissues`, the classes
+            and 5 free channels.
+        style_dims: The length of the style vector.
+        encoder: Any segmentation network; by default a `UNet`. With `tissues`, it gives a map for
+            each class and then at least one for the background. Otherwise it gives
+            `anatomy_channels` maps.
+        tissues: Whether there is a tissue head. By default there is, unless `tied`, `read_tied`
+            or `segmentor_widths` calls for a segmentor.
         segmentor_widths: The segmentor's hidden layers. By default one, 8 wide.
-        decoder: How the style and the anatomy meet: `film` or `spade`.
+        decoder: How the style modulates the anatomy: `film` or `spade`.
         decoder_width: The decoder's channels.
-        decoder_blocks: Its residual blocks.
+        decoder_blocks: The decoder's residual blocks.
         binarisation: `argmax`, `round` or `gumbel`. Gradients pass straight through.
-        tied: Whether the first anatomy channels are the classes, which learns far sooner than the
-            paper's free channels do.
-        read_tied: Whether `forward` then gives those channels' own logits, and leaves the segmentor
-            out. Edges fall between voxels, and it costs less.
+        tied: Whether the first anatomy channels are the classes, which are learnt far sooner than
+            the paper's free channels.
+        read_tied: Whether `forward` gives the class channels' own logits, and not the
+            segmentor's. The mask's edges are then placed more finely than the network's grid.
     """
 
     def __init__(
@@ -74,11 +74,12 @@ class SDNet(Traceable):
         out_channels: int,
         *,
         anatomy_channels: int | None = None,
-        style_dims: int = 8,
+        style_dims: int = 16,
         encoder: nn.Module | None = None,
+        tissues: bool | None = None,
         segmentor_widths: Sequence[int] | None = None,
         decoder: Literal["film", "spade"] = "film",
-        decoder_width: int = 8,
+        decoder_width: int = 16,
         decoder_blocks: int = 2,
         binarisation: Binarisation = "argmax",
         tied: bool = True,
@@ -87,34 +88,78 @@ class SDNet(Traceable):
         super().__init__()
         self.example = in_channels, *[64] * spatial_dims
         dims, classes = spatial_dims, out_channels - 1
-        self.anatomy_channels = channels = anatomy_channels or classes + FREE_CHANNELS
         self.tied_channels, self.read_tied = classes if tied else 0, tied and read_tied
+        needs_segmentor = bool(segmentor_widths) or not self.read_tied
+        if tissues and needs_segmentor:
+            raise ValueError("An SDNet with tissues has no segmentor. It needs tied and read_tied.")
+        tissues = not needs_segmentor if tissues is None else tissues
+        usual = classes + (TISSUE_CHANNELS if tissues else FREE_CHANNELS)
+        self.anatomy_channels = channels = anatomy_channels or usual
         self.binarisation = binarisation
-        self.anatomy_encoder = as_encoder(encoder, dims, in_channels, channels)
-        self.segmentor, segmentor_widths = nn.Sequential(), segmentor_widths or [8]
-        for inputs, outputs in itertools.pairwise([channels, *segmentor_widths]):
-            self.segmentor.extend([conv(dims, inputs, outputs), nn.LeakyReLU(0.2, inplace=True)])
-        self.segmentor.append(conv(dims, segmentor_widths[-1], out_channels, 1))
-        self.style_encoder = StyleEncoder(dims, channels, in_channels, style_dims)
-        self.decoder = {"film": FilmDecoder, "spade": SpadeDecoder}[decoder](
+        maps = out_channels if tissues else channels
+        self.anatomy_encoder = as_encoder(encoder, dims, in_channels, maps)
+        self.segmentor = self.tissue_head = None
+        sizes = dims, channels, in_channels, style_dims
+        if tissues:
+            deep_width = self.anatomy_encoder.context_width
+            self.tissue_head = TissueHead(
+                dims, in_channels, classes, deep_width, max(channels - classes, 1)
+            )
+            self.style_encoder: StyleEncoder = LevelStyleEncoder(*sizes, classes=classes)
+        else:
+            self.segmentor = _segmentor(dims, [channels, *(segmentor_widths or [8])], out_channels)
+            self.style_encoder = StyleEncoder(*sizes)
+        self.decoder: nn.Module = {"film": FilmDecoder, "spade": SpadeDecoder}[decoder](
             dims, channels, style_dims, in_channels, width=decoder_width, blocks=decoder_blocks
         )
+        if isinstance(self.style_encoder, LevelStyleEncoder):
+            self.decoder = PaintingDecoder(self.decoder, self.style_encoder)
         in_fast_layout(self, dims)
 
-    def binarise(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+    def binarise(self, logits: Tensor) -> Anatomy:
         """Return the binary channels of the encoder's logits, and the probabilities behind them."""
-        return binarise(logits, self.binarisation, sample=self.training, tied=self.tied_channels)
+        how = "argmax" if self.tissue_head else self.binarisation
+        return Anatomy(*binarise(logits, how, sample=self.training, tied=self.tied_channels))
+
+    def tissue_context(self, encoded: Encoded, box: Sequence[slice] = ()) -> Tensor:
+        """Return what the tissue head reads of the encoder: binary classes, then deep features.
+
+        Args:
+            encoded: The encoder's output.
+            box: A crop of the images, as a slice along each spatial axis. By default all of them.
+        """
+        assert self.tissue_head
+        classes = self.binarise(encoded.logits[..., *box]).binary[:, : self.tied_channels]
+        if self.tissue_head.project is None:
+            return classes
+        deep = self.tissue_head.project(encoded.context.detach())
+        deep = self.anatomy_encoder.enlarge(deep, encoded.logits.shape[2:])
+        return torch.cat([classes, deep[..., *box]], 1)
+
+    def with_tissues(self, intensities: Tensor, context: Tensor) -> Anatomy:
+        """Return both layers of channels, from `relative_intensities` and `tissue_context`."""
+        assert self.tissue_head
+        logits = self.tissue_head(intensities, context)
+        tissues, soft = binarise(logits, self.binarisation, sample=self.training)
+        return Anatomy(torch.cat([context[:, : self.tied_channels], tissues], 1), soft)
+
+    def anatomy_of(self, image: Tensor, encoded: Encoded) -> Anatomy:
+        """Return the anatomy of an image that the encoder has already read."""
+        if self.tissue_head is None:
+            return self.binarise(encoded.logits)
+        return self.with_tissues(relative_intensities(image), self.tissue_context(encoded))
 
     def anatomy(self, image: Tensor) -> Tensor:
         """Return the binary channels, `(B, K, *spatial)`."""
-        return self.binarise(self.anatomy_encoder(image))[0]
+        return self.anatomy_of(image, self.anatomy_encoder.with_features(image)).binary
 
     def segment(self, anatomy: Tensor) -> Tensor:
-        """Return the class logits of an anatomy."""
+        """Return the segmentor's class logits of an anatomy."""
+        assert self.segmentor
         return self.segmentor(anatomy).float().contiguous()
 
     def forward(self, image: Tensor) -> Tensor:
-        """Return the class logits. The style encoder and the decoder do not run."""
+        """Return the class logits. The tissue head, style encoder and decoder do not run."""
         if not self.read_tied:
             return self.segment(self.anatomy(image))
         return self.anatomy_encoder.enlarge(self.coarse_logits(image), image.shape[2:])
@@ -125,16 +170,15 @@ class SDNet(Traceable):
         return self.anatomy_encoder.stride if self.read_tied else None
 
     def coarse_logits(self, image: Tensor) -> Tensor:
-        """Return the tied channels' logits, after one for all the others together."""
+        """Return the tied channels' logits, after one for the background."""
         encoder = self.anatomy_encoder
         logits = encoder.decode(encoder.encode(image))
         classes, free = logits.tensor_split([self.tied_channels], 1)
         return torch.cat([free.float().contiguous().logsumexp(1, True), classes.float()], 1)
 
     def decompose(self, image: Tensor) -> Parts:
-        """Take an image apart and rebuild it, with the mean of its style."""
-        anatomy = self.anatomy(image)
-        style = self.style_encoder(anatomy, image)[0]
+        """Return the anatomy, the mean of the style, and the reconstruction from both."""
+        anatomy, style = self.split(image)
         return Parts(anatomy, style, self.render(anatomy, style))
 
     def render(self, anatomy: Tensor, style: Tensor) -> Tensor:
@@ -142,8 +186,9 @@ class SDNet(Traceable):
         return self.decoder(anatomy, style)
 
     def split(self, image: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the content and the style."""
-        return self.decompose(image)[:2]
+        """Return the anatomy and the mean of the style."""
+        anatomy = self.anatomy(image)
+        return anatomy, self.style_encoder(anatomy, image)[0]
 
     def rebuild(self, image: Tensor) -> Tensor:
         """Return the image as its anatomy and style describe it."""
@@ -152,3 +197,11 @@ class SDNet(Traceable):
     def adaptable(self) -> list[nn.Module]:
         """Return what test-time adaptation may change."""
         return [self.anatomy_encoder, self.style_encoder]
+
+
+def _segmentor(dims: int, widths: Sequence[int], outputs: int) -> nn.Sequential:
+    """Return the paper's segmentor. The first of `widths` is the number of anatomy channels."""
+    layers = nn.Sequential()
+    for inputs, width in itertools.pairwise(widths):
+        layers.extend([conv(dims, inputs, width), nn.LeakyReLU(0.2, inplace=True)])
+    return layers.append(conv(dims, widths[-1], outputs, 1))

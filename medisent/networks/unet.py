@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -47,6 +47,32 @@ def plan_strides(
     return strides
 
 
+class Encoded(NamedTuple):
+    """What an encoder makes of a batch.
+
+    Attributes:
+        logits: `(B, K, *spatial)`, on the images' grid.
+        features: The bottleneck's maps, and then each decoder level's, from coarse to fine.
+    """
+
+    logits: Tensor
+    features: Sequence[Tensor]
+
+    @property
+    def bottleneck(self) -> Tensor:
+        """The deepest features."""
+        return self.features[0]
+
+    @property
+    def context(self) -> Tensor:
+        """The second finest features, which know organs but not single voxels."""
+        return self.features[-2:][0]
+
+    def rows(self, images: slice) -> "Encoded":
+        """Return the logits and features of some images of the batch."""
+        return Encoded(self.logits[images], [maps[images] for maps in self.features])
+
+
 class UNet(Traceable):
     """Maps `(B, in_channels, *spatial)` to logits `(B, out_channels, *spatial)`, at any size.
 
@@ -81,7 +107,7 @@ class UNet(Traceable):
         self.mixstyle, self.local_contrast = mixstyle, local_contrast
         dims, pairs = spatial_dims, list(itertools.pairwise(widths))
         strides = strides or [[2] * dims] * len(widths)
-        self.stride = list(strides[0])
+        self.stride, self.context_width = list(strides[0]), widths[:2][-1]
         self.multiple = [math.prod(axis) for axis in zip(*strides, strict=True)]
         # An even kernel keeps the stem's grid centred on the image's, as interpolation expects.
         kernel = [stride + 2 for stride in strides[0]]
@@ -128,8 +154,10 @@ class UNet(Traceable):
         return self.head(features)
 
     def enlarge(self, maps: Tensor, size: Sequence[int]) -> Tensor:
-        """Take maps at the first level's resolution onto the grid of an image of this size."""
-        if self.training and maps.is_cpu and max(self.stride) > 1:
+        """Take the maps of any level onto the grid of an image of this size."""
+        if not torch.jit.is_tracing() and list(maps.shape[2:]) == self._padded(size):
+            return crop(maps, size).contiguous()
+        if self.training and maps.is_cpu:
             return crop(interpolated(maps, self._padded(size), "bilinear"), size)
         return crop(stretch(maps.contiguous(), self._padded(size)), size)
 
@@ -146,6 +174,12 @@ class UNet(Traceable):
         """Return the logits, and the deepest features."""
         levels = self.encode(image)
         return self.enlarge(self.decode(levels), image.shape[2:]), levels[-1]
+
+    def with_features(self, image: Tensor) -> Encoded:
+        """Return the logits, and the features of the bottleneck and of each decoder level."""
+        levels, decoded = self.encode(image), list[Tensor]()
+        logits = self.enlarge(self.decode(levels, decoded), image.shape[2:])
+        return Encoded(logits, [levels[-1], *decoded])
 
     def forward(self, image: Tensor) -> Tensor:
         """Return the logits."""

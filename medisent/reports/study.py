@@ -21,6 +21,8 @@ CODES = {
     "content_largest_share": "Largest channel's share",
     "content_solidity": "Neighbours in one channel",
     "content_changed_by_gamma": "Content changed by gamma",
+    "content_agreement": "Content agreement across gammas",
+    "content_agreement_shuffled": "Content agreement, shuffled",
     "style_moved_by_gamma": "Style moved by gamma",
     "distance_correlation": "Content-style distance correlation",
 }

@@ -19,7 +19,7 @@ ABSENT: Layer = {
     "model": {
         "local_contrast": 0, "mixstyle": 0, "pseudo_labels": 0, "real_styles": 0, "consistency": 0,
         "organs": [], "each_class": False, "fast": False,
-        "protected": False, "read_tied": False, "rebuilding": 1, "matched": "anatomy",
+        "protected": False, "read_tied": False, "tissues": False, "matched": "anatomy",
         "blended": False, "start": "headers",
     },
     "data": {
@@ -29,7 +29,7 @@ ABSENT: Layer = {
     "training": {},
 }  # fmt: skip
 #: The options of training that are gone, with the values at which they were off.
-REMOVED = {"ends": 0, "cutmix": 0, "fused_steps": 1}
+REMOVED = {"ends": 0, "cutmix": 0, "fused_steps": 1, "rebuilding": 1}
 OUR_TRANSFORMS = re.compile(r"medisent\.tasks\.(transforms|hosted)\.")
 A_SETTING = re.compile(r'\$@(model|data)\.get\("(\w+)"\)')
 

@@ -113,8 +113,9 @@ class Donor(NamedTuple):
 
     def fitted(self, settings: Settings) -> Settings:
         """Return the settings with room for its weights and for the new classes."""
-        added = set(settings.data.classes or ()) - set(self.settings.data.classes or ())
-        return settings._replace(model=settings.model.grown_from(self.settings.model, len(added)))
+        old, new = (set(each.data.classes or ()) for each in (self.settings, settings))
+        changes = {"added": len(new - old), "dropped": len(old - new)}
+        return settings._replace(model=settings.model.grown_from(self.settings.model, **changes))
 
     def facts(self) -> dict[str, str]:
         """Return what the new run's provenance says of it."""
@@ -126,7 +127,8 @@ class Donor(NamedTuple):
         if (before := self.settings.data.classes or []) != list(classes):
             for name, (axes, first, width) in method.class_axes().items():
                 if name in weights:
-                    sources = _sources(before, classes, weights[name].shape[axes[0]], first, width)
+                    sizes = (tensor.shape[axes[0]] for tensor in (weights[name], fresh[name]))
+                    sources = _sources(before, classes, *sizes, first=first, width=width)
                     weights[name] = _rearranged(weights[name], fresh[name], axes, sources)
         shapes = {name: tensor.shape for name, tensor in weights.items()}
         if shapes != {name: tensor.shape for name, tensor in fresh.items()}:
@@ -138,15 +140,26 @@ class Donor(NamedTuple):
 
 
 def _sources(
-    before: Sequence[str], classes: Sequence[str], size: int, first: int, width: int
+    before: Sequence[str],
+    classes: Sequence[str],
+    size: int,
+    new_size: int,
+    *,
+    first: int,
+    width: int,
 ) -> list[int | None]:
-    """Return the old index of each place on an axis: the classes', and then all that is left."""
+    """Return the old index of each place on an axis: the classes', and then the rest.
+
+    The places of dropped classes join the rest only if the new axis has room for them.
+    """
     kept = [
         first + before.index(name) * width + n if name in before else None
         for name in classes
         for n in range(width)
     ]
-    return [*range(first), *kept, *(n for n in range(first, size) if n not in kept)]
+    rest = [n for n in range(first, size) if n not in kept]
+    excess = first + len(kept) + len(rest) - new_size
+    return [*range(first), *kept, *rest[max(excess, 0) :]]
 
 
 def _rearranged(

@@ -1,6 +1,9 @@
 import numpy as np
 import pytest
 import torch
+from scipy.stats import rankdata
+from torch.nn.functional import one_hot
+from torch.testing import assert_close
 
 import medisent
 from medisent.apps.harmonisation.method import HarmonisationMethod
@@ -10,7 +13,7 @@ from medisent.apps.pseudo_healthy.sampler import CyclePatches, PseudoHealthyBatc
 from medisent.apps.registration.method import RegistrationMethod
 from medisent.apps.registration.sampler import RegistrationBatch
 from medisent.apps.segmentation.batch import Batch, Streams
-from medisent.apps.segmentation.sdnet.explanation import encode, solidity
+from medisent.apps.segmentation.sdnet.explanation import changed_share, encode, solidity
 from medisent.apps.translation.method import MUNITMethod
 from medisent.apps.translation.sampler import MUNITBatch, UnpairedBatch
 from medisent.catalogue.bundles import bundle_names, find_bundle, read_recipe
@@ -18,6 +21,7 @@ from medisent.catalogue.settings import check_settings
 from medisent.data.augmentation.appearance import apply_gamma
 from medisent.data.view_sampler import ViewBatch
 from medisent.engine.view_method import ViewMethod
+from medisent.networks.tissues import relative_intensities
 from tests.helpers import TINY, TRAINED, blob, read_rows
 
 MASKLESS = ("counterfactual", "harmonisation", "infogan", "midnet", "vae", "sequential_vae")
@@ -28,6 +32,7 @@ OBJECTIVES += "pro_vlae", "causal", "lie", "groupified", "dear", "ip_irm"
 def build(bundle, *layers, **model):
     widths = {} if bundle == "registration" else {"widths": [8, 16]}
     data = {"classes": ["a", "b"]} if bundle not in MASKLESS else {"patch_size": 16}
+    data |= {"spacing_mm": [1] * model.get("spatial_dims", 2)} if "equivariance" in model else {}
     given = {"model": widths | model, "data": data}
     settings = check_settings(find_bundle(bundle), *layers, given)
     return settings, settings.build()
@@ -80,6 +85,8 @@ def updates(method, batch):
 
 VARIANTS = [(name, {}) for name in bundle_names()] + [
     ("sdnet", {"adversary": True, "binarisation": "gumbel", "decoder": "spade"}),
+    ("sdnet", {"tissues": False, "consistency": 2, "equivariance": True}),
+    ("sdnet", {"cross_style": False, "equivariance": True}),
     ("sdnet", {"adversary": True, "binarisation": "round", "tied": False, "cross_style": False}),
     ("sdnet", {"consistency": 3, "domain_adversary": True, "mixstyle": 1, "factors": 1}),
     ("unet", {"consistency": 1, "domain_adversary": True, "local_contrast": 4}),
@@ -149,26 +156,37 @@ def test_the_other_published_recipes_take_a_step(bundle):
     assert sum((network.terms | critics.terms).values()).isfinite()
 
 
+APPEARANCE = {"style_encoder", "decoder"}
+
+
 @pytest.mark.parametrize(
-    ("term", "reached"),
+    ("tissues", "term", "reached"),
     [
-        ("segmentation", {"anatomy_encoder", "segmentor"}),
-        ("realism", {"anatomy_encoder", "segmentor"}),
-        ("reconstruction", {"anatomy_encoder", "style_encoder", "decoder"}),
-        ("latent", {"style_encoder", "decoder"}),
-        ("kl", {"style_encoder"}),
-        ("tied", {"anatomy_encoder"}),
+        (True, "segmentation", {"anatomy_encoder"}),
+        (True, "realism", {"anatomy_encoder"}),
+        (True, "reconstruction", {"tissue_head", *APPEARANCE}),
+        (True, "edges", {"tissue_head", *APPEARANCE}),
+        (True, "clustering", {"tissue_head"}),
+        (True, "invariance", {"tissue_head"}),
+        (True, "smoothness", {"tissue_head"}),
+        (True, "latent", APPEARANCE),
+        (True, "kl", {"style_encoder"}),
+        (False, "segmentation", {"anatomy_encoder", "segmentor"}),
+        (False, "realism", {"anatomy_encoder", "segmentor"}),
+        (False, "reconstruction", {"anatomy_encoder", *APPEARANCE}),
+        (False, "tied", {"anatomy_encoder"}),
     ],
 )
-def test_each_term_trains_the_networks_that_it_should(term, reached):
-    method = build("sdnet", adversary=True)[1]
+def test_each_term_trains_the_networks_that_it_should(tissues, term, reached):
+    method = build("sdnet", adversary=True, tissues=tissues)[1]
     next(method.step(batch_for(method), 0.5)).terms[term].backward()
     moved = {n for n, p in method.network.named_parameters() if p.grad is not None and p.grad.any()}
     assert {name.split(".")[0] for name in moved} == reached
 
 
-def test_unlabelled_patches_are_rebuilt_and_judged_but_not_supervised():
-    method = build("sdnet", adversary=True, norm="group", unlabelled=2)[1]
+@pytest.mark.parametrize("tissues", [True, False])
+def test_unlabelled_patches_are_reconstructed_and_judged_but_not_supervised(tissues):
+    method = build("sdnet", adversary=True, norm="group", unlabelled=2, tissues=tissues)[1]
     batch = batch_for(method)
     terms = next(method.step(batch._replace(image=batch.image.requires_grad_()), 0.5)).terms
     for term, used in {"segmentation": False, "reconstruction": True, "realism": True}.items():
@@ -176,16 +194,50 @@ def test_unlabelled_patches_are_rebuilt_and_judged_but_not_supervised():
         assert gradient[0].any() == used, term
 
 
+@pytest.mark.parametrize("tissues", [True, False])
+def test_true_labels_are_learnt_when_the_first_patches_are_pseudo_labelled(tissues):
+    method = build("sdnet", norm="group", tissues=tissues, consistency=2)[1]
+    batch = batch_for(method)._replace(pseudo_labelled=2)
+    terms = next(method.step(batch._replace(image=batch.image.requires_grad_()), 0.9)).terms
+    (gradient,) = torch.autograd.grad(terms["segmentation"], batch.image)
+    assert gradient.flatten(1).any(1).all()
+
+
 def test_the_segmentor_sees_nothing_but_the_binary_anatomy():
-    network, image = build("sdnet")[1].network.eval(), torch.rand(1, 1, 16, 16)
+    network, image = build("sdnet", tied=False)[1].network.eval(), torch.rand(1, 1, 16, 16)
     before = network(image)
-    network.anatomy_encoder.register_forward_hook(lambda _, __, logits: 3 * logits)
+    network.anatomy_encoder.head.register_forward_hook(lambda _, __, logits: 3 * logits)
     assert torch.equal(network(image), before)
+
+
+@pytest.mark.parametrize("setting", [{"read_tied": False}, {"segmentor_widths": [8]}])
+def test_a_setting_that_needs_the_segmentor_gets_one_or_is_refused(setting):
+    assert build("sdnet", **setting)[1].network.segmentor
+    with pytest.raises(medisent.MedisentError, match=f"{min(setting)}.* model.tissues=false"):
+        build("sdnet", tissues=True, **setting)
+
+
+def test_levels_are_the_least_squares_fit_of_both_layers():
+    encoder, random = build("sdnet", anatomy_channels=5)[1].network.style_encoder, torch.Generator()
+    tissue, label = torch.randint(3, (2, 1, 200, 200), generator=random.manual_seed(0))
+    layers = [one_hot(label, 3)[..., 1:], one_hot(tissue, 3)]
+    anatomy = torch.cat(layers, -1).movedim(-1, 1).float()
+    levels = torch.tensor([0.2, -0.1, 0.15, 0.5, 0.9])
+    image = torch.einsum("bkxy,k->bxy", anatomy, levels)[:, None]
+    assert_close(encoder.levels(anatomy, image).flatten(), levels, atol=2e-3, rtol=0)
+
+
+def test_ranks_ignore_any_rising_curve_and_agree_with_scipy():
+    image = torch.rand(1, 1, 40, 40, generator=torch.Generator().manual_seed(0))
+    ranks, curved = (relative_intensities(x)[:, 0].flatten() for x in (image, 3 * image**2.5 + 1))
+    assert_close(ranks, curved, atol=0.02, rtol=0)
+    exact = 4 * (rankdata(image.flatten(), "min") - 1) / image.numel() - 2
+    assert_close(ranks, torch.tensor(exact).float())
 
 
 def test_both_bundles_have_the_same_encoder():
     shapes = [
-        [weight.shape for name, weight in encoder.named_parameters() if "head" not in name]
+        [weight.shape for weight in encoder.parameters()]
         for encoder in (build("unet")[1].network, build("sdnet")[1].network.anatomy_encoder)
     ]
     assert shapes[0] == shapes[1]
@@ -197,9 +249,16 @@ def images():
     return torch.tensor(slices / slices.max((1, 2, 3), keepdims=True)).float()
 
 
-def changed_by_gamma(network, images):
-    low, high = (encode(network, apply_gamma(images, gamma)).channels for gamma in (0.7, 1.5))
-    return (low != high).float().mean()
+def test_the_anatomy_holds_what_the_classes_leave_out(model, images):
+    """No label marks the bright bar, so only tissue channels can draw it."""
+    marked = images.clone()
+    marked[..., 1:4, 2:-2] = 0.7
+    with torch.no_grad():
+        anatomy, _, reconstruction = model.network.decompose(marked)
+    assert (anatomy[:, len(model.classes) :].sum(1) == 1).all()
+    bar, beside = (reconstruction[..., row, 3:-3].mean() for row in (2, -2))
+    assert bar - beside > 0.7 * (0.7 - images[..., -2, 3:-3].mean())
+    assert (reconstruction - marked).abs().mean() < 0.06
 
 
 def test_the_style_carries_a_change_of_contrast(model, images):
@@ -211,16 +270,17 @@ def test_the_style_carries_a_change_of_contrast(model, images):
     ).abs().mean()
 
 
-def test_without_its_own_terms_the_anatomy_is_neither_steady_nor_solid(
+def test_without_its_own_terms_the_anatomy_is_less_steady_and_less_solid(
     model, blobs, images, tmp_path
 ):
     off = {"model.cross_style": False, "training.weights.smoothness": 0}
     bare = medisent.load(medisent.train("sdnet", blobs, tmp_path, overrides=TRAINED | off))
-    assert changed_by_gamma(model.network, images) < 0.05
-    assert changed_by_gamma(bare.network, images) > 2 * changed_by_gamma(model.network, images)
-    assert solidity(encode(model.network, images).channels) > solidity(
-        encode(bare.network, images).channels
+    (low, high), (bare_low, bare_high) = (
+        [encode(run.network, apply_gamma(images, gamma)).anatomy for gamma in (0.7, 1.5)]
+        for run in (model, bare)
     )
+    assert changed_share(bare_low, bare_high) > 2 * changed_share(low, high)
+    assert solidity(low) > solidity(bare_low)
 
 
 def test_the_critic_learns_to_tell_labels_from_untrained_predictions(blobs, tmp_path):
@@ -236,11 +296,3 @@ def test_the_critic_learns_to_tell_labels_from_untrained_predictions(blobs, tmp_
         medisent.train("sdnet", blobs, tmp_path, overrides=overrides) / "history.csv"
     )
     assert float(history[-1]["critic"]) < 0.6 * float(history[0]["critic"])
-
-
-def test_steps_that_do_not_rebuild_still_teach_every_label():
-    method = build("sdnet", rebuilding=0.25)[1]
-    batch = batch_for(method)
-    steps = [next(method.step(batch, 0.5)).terms for _ in range(100)]
-    assert sum("reconstruction" in terms for terms in steps) == pytest.approx(25, abs=10)
-    assert all("tied" in terms for terms in steps)

@@ -26,17 +26,17 @@ def agreement(a, b, name):
     ("classes", "names"),
     [("myo=1 lv=2", ["myo", "lv"]), ("lv=2 myo=1", ["lv", "myo"]), ("lv=2 background=1", ["lv"])],
 )
-@pytest.mark.parametrize("tied", [False, True])
-def test_each_class_keeps_what_it_learnt(run, blobs, tmp_path, classes, names, tied):
-    manifest, read = relabelled(blobs, tmp_path, classes), {"model.read_tied": tied}
-    order = {"data.classes": names}
-    tuned = medisent.train(run, manifest, tmp_path / "run", overrides=STILL | read | order)
-    before, after = (medisent.load(folder, overrides=read).segment(SCAN) for folder in (run, tuned))
-    assert list(after.classes) == names
-    # A dropped class has no output in the segmentor, so its neighbours share it until retrained.
-    assert min(agreement(before, after, name) for name in names) > (
-        0.93 if tied or names[1:] else 0.8
-    )
+def test_each_class_keeps_what_it_learnt(run, blobs, tmp_path, classes, names):
+    manifest, order = relabelled(blobs, tmp_path, classes), {"data.classes": names}
+    tuned = medisent.train(run, manifest, tmp_path / "run", overrides=STILL | order)
+    before, after = (medisent.load(folder) for folder in (run, tuned))
+    masks = before.segment(SCAN), after.segment(SCAN)
+    assert list(masks[1].classes) == names
+    assert min(agreement(*masks, name) for name in names) > 0.93
+    image = before.prepare([SCAN])["image"][None, ..., 0]
+    old, new = (model.network.decompose(image) for model in (before, after))
+    assert (old.anatomy[:, -12:] == new.anatomy[:, -12:]).all(1).float().mean() > 0.8
+    assert (old.reconstruction - new.reconstruction).abs().mean() < (0.005 if names[1:] else 0.05)
 
 
 def test_a_new_class_is_learnt(run, blobs, tmp_path):

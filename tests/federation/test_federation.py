@@ -65,7 +65,7 @@ def test_sites_start_each_round_from_the_average_and_end_on_it(blobs, tmp_path):
     for site in sites:
         site.trainer.add_event_handler(
             Events.STARTED,
-            lambda engine: starts.append(engine.network.segmentor[0].weight.clone()),
+            lambda engine: starts.append(engine.network.anatomy_encoder.head.weight.clone()),
         )
     for _ in range(2):
         a, b = (site.train(common) for site in sites)

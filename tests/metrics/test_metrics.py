@@ -105,3 +105,13 @@ def test_information_over_bias_of_spatial_codes(size):
     maps = np.random.default_rng(0).random((2, 80, 1, *size)) > 0.5
     assert metrics.information_over_bias(maps[0], maps[0], steps=80).ratio > 3
     assert metrics.information_over_bias(maps[1], maps[0], steps=80).ratio < 1.02
+
+
+def test_content_agreement_is_numpys_correlation_and_its_mean_over_other_pairings():
+    random = np.random.default_rng(0)
+    layout = random.normal(size=(1, 1, 30))
+    a = layout + random.normal(size=(4, 1, 30))
+    b = a + random.normal(size=a.shape)
+    by_shift = [np.corrcoef(a.ravel(), np.roll(b, n, 0).ravel())[0, 1] for n in range(4)]
+    assert metrics.content_agreement(a, b) == pytest.approx((by_shift[0], np.mean(by_shift[1:])))
+    assert metrics.content_agreement(np.ones((4, 2, 9), bool), np.ones((4, 2, 9), bool)) == (0, 0)

@@ -67,9 +67,14 @@ class Batch(NamedTuple):
     motion: Motion | None = None
 
     @property
-    def first_label(self) -> int:
-        """The index, in `all_images`, of the first patch that has a label or a pseudo-label."""
-        return len(self.restyled) + self.unlabelled
+    def labelled(self) -> slice:
+        """The patches of `image` that have a label or a pseudo-label."""
+        return slice(self.unlabelled, None)
+
+    @property
+    def patches(self) -> slice:
+        """Where the patches are in `all_images`, after the restyled copies."""
+        return slice(len(self.restyled), len(self.restyled) + len(self.image))
 
     def all_images(self) -> Tensor:
         """Return the restyled copies and then the patches, for one pass through a network."""
@@ -77,4 +82,4 @@ class Batch(NamedTuple):
 
     def of_patches(self, outputs: Tensor) -> Tensor:
         """Drop the restyled copies from a network's outputs for `all_images`."""
-        return outputs[len(self.restyled) :]
+        return outputs[self.patches]

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from medisent import metrics
 from medisent.apps.segmentation.model import Segmenter
-from medisent.apps.segmentation.sdnet.explanation import Codes, solidity
+from medisent.apps.segmentation.sdnet.explanation import solidity
 from medisent.data.augmentation.appearance import apply_gamma
-from medisent.evaluation.measures import GAMMAS, style_moved
+from medisent.evaluation.measures import GAMMAS, agreement, style_moved
 from medisent.evaluation.patches import sample_patches
 from medisent.inference.inputs import Input
 from medisent.networks.blocks import every_other
@@ -26,22 +26,26 @@ def code_scores(model: Segmenter, inputs: Sequence[Input]) -> dict[str, float]:
         return {}
     images = sample_patches(inputs[:: -(-len(inputs) // SCANS)], model, "Measuring codes").images
 
-    def split(batch: Tensor) -> tuple[Tensor, Codes]:
+    def split(batch: Tensor) -> tuple[Tensor, Tensor]:
         parts = zip(*(network.split(some.to(model.device)) for some in batch.split(8)), strict=True)
         content, style = (torch.cat(part).cpu() for part in parts)
-        return content, Codes(content.max(1)[1], style)
+        return content, style
 
-    content, codes = split(images)
-    styled = codes.style.shape[1] > 0 and len(images) >= 4
-    low, high = (split(apply_gamma(images, power))[1] for power in GAMMAS)
-    voxels = codes.channels.numel()
+    content, style = split(images)
+    (low, low_style), (high, high_style) = (split(apply_gamma(images, g)) for g in GAMMAS)
+    strongest = content.max(1, keepdim=True)[1]
     scores = {
-        "content_largest_share": float(codes.channels.flatten().bincount().max() / voxels),
-        "content_solidity": solidity(codes.channels),
-        "content_changed_by_gamma": float((low.channels != high.channels).float().mean()),
+        "content_largest_share": float(strongest.flatten().bincount().max() / strongest.numel()),
+        "content_solidity": solidity(strongest),
+        "content_changed_by_gamma": float((low.max(1)[1] != high.max(1)[1]).float().mean()),
     }
-    if styled:
-        pair = every_other(content), codes.style
-        scores["style_moved_by_gamma"] = style_moved(codes.style, low.style, high.style)
+    if len(images) < 4:
+        return scores
+    scores["content_agreement"], scores["content_agreement_shuffled"] = agreement(
+        low, high
+    ).values()
+    if style.shape[1]:
+        pair = every_other(content), style
+        scores["style_moved_by_gamma"] = style_moved(style, low_style, high_style)
         scores["distance_correlation"] = metrics.distance_correlation(*pair, unbiased=True)
     return scores

@@ -38,7 +38,7 @@ from medisent.networks.blocks import reverse_gradient
 from medisent.networks.critics import domain_critic
 from medisent.networks.encoders import WrappedEncoder
 from medisent.networks.inference import placed
-from medisent.networks.unet import UNet
+from medisent.networks.unet import Encoded, UNet
 from medisent.runs import folder as runs
 from medisent.settings import per_axis
 
@@ -174,23 +174,15 @@ class SegmentationMethod(Method):
             terms["domain_adversary"] = cross_entropy(self.domain_critic(hidden), domains)
         return terms
 
-    def encoded(
-        self, encoder: Any, images: Tensor, batch: Batch, first: int
-    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        """Return an encoder's logits, its deepest features, and any term of deep supervision.
-
-        The batch's labelled patches are among the images, from the index `first` on.
-        """
+    def deep_terms(self, encoder: Any, patches: Encoded, batch: Batch) -> dict[str, Tensor]:
+        """Return the loss of deep supervision, if it is on, from the features of `batch.image`."""
         if self.deep is None:
-            logits, bottleneck = encoder.with_bottleneck(images)
-            return logits, bottleneck, {}
-        levels, decoded, size = encoder.encode(images), list[Tensor](), images.shape[2:]
-        logits = encoder.enlarge(encoder.decode(levels, decoded), size)
-        truth = batch.label[batch.unlabelled :], batch.annotated[batch.unlabelled :]
-        decoded = [features[first : first + len(truth[0])] for features in decoded]
+            return {}
+        decoded, size = patches.rows(batch.labelled).features[1:], batch.image.shape[2:]
+        truth = batch.label[batch.labelled], batch.annotated[batch.labelled]
         weighted = self.deep.weighted_masks(encoder, decoded, size)
         losses = [weight * self.mask_loss(masks, *truth) for weight, masks in weighted]
-        return logits, levels[-1], {"deep_supervision": torch.stack(losses).sum()}
+        return {"deep_supervision": torch.stack(losses).sum()}
 
     def use_loss(self, loss: Any) -> None:
         """Take this loss wherever masks are compared with labels."""

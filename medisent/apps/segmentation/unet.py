@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator
 
-from torch import Tensor
-
 from medisent.apps.segmentation.batch import Batch
 from medisent.apps.segmentation.method import SegmentationMethod
 from medisent.apps.segmentation.settings import DeepSettings
 from medisent.engine.method import ClassAxis, Update
 from medisent.networks.blocks import main_output
-from medisent.networks.unet import UNet
+from medisent.networks.unet import Encoded, UNet
 
 
 class UNetMethod(SegmentationMethod):
@@ -24,11 +22,14 @@ class UNetMethod(SegmentationMethod):
 
     def step(self, batch: Batch, progress: float) -> Iterator[Update]:
         """Fit the labels."""
-        images, terms = batch.all_images(), dict[str, Tensor]()
+        images = batch.all_images()
         if isinstance(self.network, UNet):
-            logits, bottleneck, terms = self.encoded(self.network, images, batch, batch.first_label)
+            encoded = self.network.with_features(images)
         else:
-            logits = bottleneck = main_output(self.network(images), images)
-        masks = logits.float().softmax(1)
-        terms = {"segmentation": self.supervised_loss(batch, batch.of_patches(masks))} | terms
-        yield Update("network", terms | self.shared_terms(batch, masks, bottleneck, progress))
+            encoded = Encoded(logits := main_output(self.network(images), images), [logits])
+        masks = encoded.logits.float().softmax(1)
+        terms = {"segmentation": self.supervised_loss(batch, batch.of_patches(masks))}
+        terms |= self.deep_terms(self.network, encoded.rows(batch.patches), batch)
+        yield Update(
+            "network", terms | self.shared_terms(batch, masks, encoded.bottleneck, progress)
+        )

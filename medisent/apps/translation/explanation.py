@@ -15,7 +15,7 @@ from medisent.data.augmentation.appearance import apply_gamma
 from medisent.data.manifests.manifest import Row
 from medisent.errors import ManifestError
 from medisent.evaluation.explain import Explanation, explain_patches
-from medisent.evaluation.measures import GAMMAS, dependence, information, style_moved
+from medisent.evaluation.measures import GAMMAS, agreement, dependence, information, style_moved
 from medisent.evaluation.patches import VOXELS_AT_ONCE, ScanPatches, middle_slices
 from medisent.losses.alignment import structure_distance
 from medisent.metrics.segmentation import dice
@@ -87,6 +87,7 @@ def _measure(
         "gamma": {
             "values": list(GAMMAS),
             "content_changed": float((low[0] - high[0]).square().mean() / 2),
+            "content_agreement": agreement(low[0], high[0]),
             "style_moved": style_moved(style, low[1], high[1]),
         },
         "translation": {

@@ -37,7 +37,7 @@ VENDORS = {
 }
 
 
-def _anatomy(seed: int, contraction: float, size: int) -> tuple[np.ndarray, np.ndarray]:
+def phantom_anatomy(seed: int, contraction: float, size: int) -> tuple[np.ndarray, np.ndarray]:
     """Return each voxel's tissue and class."""
     random = np.random.default_rng([seed, 0])
     draw = random.uniform
@@ -105,7 +105,7 @@ def cine_phantom(seed: int, vendor: str, contraction: float) -> tuple[Volume, Vo
     scanner, random = VENDORS[vendor], np.random.default_rng([seed, 1])
     size = round(FIELD_MM / scanner.spacing_mm)
     step_mm = FIELD_MM / size
-    tissue, label = _anatomy(seed, contraction, size)
+    tissue, label = phantom_anatomy(seed, contraction, size)
     signal = (np.array(scanner.signal) * random.uniform(0.9, 1.1, len(scanner.signal)))[tissue]
     signal *= 1 + 0.08 * _smooth(random, tissue.shape, 24)
     signal *= np.exp(scanner.shading * _smooth(random, tissue.shape, 3))

@@ -9,7 +9,7 @@ import torch
 import medisent
 from medisent.apps.segmentation.cycles import Cycles
 from medisent.apps.segmentation.pseudo_labels import MISTAKEN, PseudoLabels
-from medisent.apps.segmentation.sdnet.options import Movement, temporal_error
+from medisent.apps.segmentation.sdnet.options import Equivariance
 from medisent.bundle.launch import build_trainer
 from medisent.catalogue.settings import nest
 from medisent.data.augmentation import Augmentation, RandWarp
@@ -175,25 +175,26 @@ def test_equivariance_is_zero_for_a_pointwise_encoder_and_not_for_a_shifted_one(
     turns = Augmentation(
         [RandWarp(rotation_degrees=180, zoom=1.4)], DataSettings(spacing_mm=[1, 1])
     )
-    movement = Movement.draw(image, turns)
-    assert movement.mismatch(1 - image, 1 - movement(image)) < 1e-6
-    assert movement.mismatch(image.roll(4, 2), movement(image).roll(4, 2)) > 0.01
+    option = Equivariance()
+    moved = option.images(SimpleNamespace(image=image, restyled=image), turns)
+    assert option.mismatch(1 - image, 1 - moved) < 1e-6
+    assert option.mismatch(image.roll(4, 2), moved.roll(4, 2)) > 0.01
 
 
 def test_factor_augmentation_gives_a_patch_another_scans_style(model):
     method = build("sdnet", factors=1)[1]
     image = torch.tensor(blob(30)[0][None, None, ..., 0]).float()
     image /= image.max()
-    method.bank.add(model.network.decompose(image**0.5).style.expand(64, -1))
+    method.bank.styles = model.network.decompose(image**0.5).style.expand(64, -1)
     rendered = method.bank.rerender(model.network, image)
     model.network.eval()
     assert (rendered - image**0.5).abs().mean() < 0.8 * (image - image**0.5).abs().mean()
 
     def loss(styles):
         method.bank.styles = styles
-        return next(method.step(batch_for(method), 0.5)).terms["tied"]
+        return next(method.step(batch_for(method), 0.5)).terms["segmentation"]
 
-    assert loss(torch.zeros(64, 8)) != loss(torch.full((64, 8), 3.0))
+    assert loss(torch.zeros(64, 16)) != loss(torch.full((64, 16), 3.0))
 
 
 @pytest.fixture(scope="module")
@@ -217,9 +218,10 @@ def test_the_temporal_network_beats_copying_the_earlier_anatomy(cines, blobs, tm
     method, errors = trainer.learner.method.eval(), []
     with torch.no_grad():
         for motion in (draw(trainer, step).motion for step in range(8)):
-            anatomy = method.network.anatomy(torch.cat(motion[:2]))
-            copied = soft_dice_distance(*anatomy.chunk(2))
-            errors.append([temporal_error(method.temporal, anatomy, motion), copied])
+            logits = method.network.anatomy_encoder(torch.cat(motion[:2]))
+            earlier, later = method.network.binarise(logits).binary.chunk(2)
+            guesses = method.temporal(earlier, motion.times), earlier
+            errors.append([soft_dice_distance(guess, later) for guess in guesses])
     predicted, copied = np.mean(errors, 0)
     assert predicted < 0.9 * copied
 
@@ -361,7 +363,7 @@ def test_a_divided_background_beats_a_less_likely_class():
 
 @pytest.mark.parametrize("protected", [True, False])
 def test_losses_on_appearance_leave_protected_channels_alone(protected):
-    method = build("sdnet", protected=protected)[1]
+    method = build("sdnet", protected=protected, tissues=False)[1]
     terms = next(method.step(batch_for(method), 0.5)).terms
     loss = terms["reconstruction"] + terms["invariance"] + terms["smoothness"]
     (slopes,) = torch.autograd.grad(loss, method.network.anatomy_encoder.head.bias)

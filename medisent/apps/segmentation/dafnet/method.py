@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate
+from torch.nn.functional import interpolate, l1_loss
 
 from medisent.apps.segmentation.batch import Batch
 from medisent.apps.segmentation.dafnet.settings import DAFNetSettings
+from medisent.apps.segmentation.latent import latent_regression
 from medisent.apps.segmentation.method import SegmentationMethod
-from medisent.apps.segmentation.rebuilding import rebuilding_terms
 from medisent.engine.method import ClassAxis, Update
+from medisent.losses.disentanglement import Posterior, gaussian_kl
 from medisent.networks.dafnet import DAFNet, first_present, presence
 
 #: The patches of a step that are rebuilt.
@@ -71,19 +72,27 @@ class DAFNetMethod(SegmentationMethod):
             terms["centring"] = torch.cat(drifts).square().sum(1).mean()
         image = first_present(batch.image[:count].split(1, 1), present)
         other = first_present([*maps[1:], reference], [*present[1:], present[0]])
-        yield Update("network", terms | self._rebuilding(image, reference, other))
+        yield Update("network", terms | self._reconstruction_terms(image, reference, other))
 
     def _shapes(self, maps: Tensor) -> Tensor:
         """The anatomy and the background. A mirror would swap classes that have sides."""
         background = maps[:, : self.network.classes].softmax(1)[:, :1]
         return torch.cat([self.network.anatomy(maps), background], 1)
 
-    def _rebuilding(self, image: Tensor, reference: Tensor, other: Tensor) -> dict[str, Tensor]:
+    @torch.autocast("cuda", enabled=False)  # in networks so narrow, casts cost more than they save
+    def _reconstruction_terms(
+        self, image: Tensor, reference: Tensor, other: Tensor
+    ) -> dict[str, Tensor]:
         """Rebuild an image from its own anatomy, and from another modality's aligned one."""
         network, rows = self.network, slice(DECODED)
         maps = torch.cat([reference[rows], other[rows]])
         classes = reference[rows, : network.classes].detach().softmax(1)
         anatomy = torch.cat([torch.cat([classes, classes]), network.anatomy(maps)], 1)
         small = interpolate(network.unet.pad(image[rows]), maps.shape[2:], mode="area")
-        parts = network.style_encoder, network.decoder, torch.cat([small, small])
-        return rebuilding_terms(*parts, torch.cat([anatomy.chunk(2)[0]] * 2), anatomy)[0]
+        target, own = torch.cat([small, small]), torch.cat([anatomy.chunk(2)[0]] * 2).detach()
+        style = Posterior.draw(*network.style_encoder(own, target))
+        return {
+            "reconstruction": l1_loss(network.decoder(anatomy, style.sample), target),
+            "kl": gaussian_kl(style.mean, style.log_var),
+            "latent": latent_regression(network.style_encoder, network.decoder, own, style.mean),
+        }

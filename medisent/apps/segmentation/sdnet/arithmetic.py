@@ -31,7 +31,13 @@ class Mixed(NamedTuple):
 
 
 class _Parts(NamedTuple):
-    """A scan on the network's grid: each voxel's channel, and what the decoder leaves out."""
+    """A scan on the network's grid, taken apart.
+
+    Attributes:
+        channels: `(2, x, y, z)`: each voxel's class channel, or -1, and its other channel, or -1.
+            Only a tissue channel can lie under a class.
+        residue: What the decoder leaves out of the image.
+    """
 
     volume: Volume
     grid: NetworkGrid
@@ -70,16 +76,14 @@ def mix(
         _take_apart(model, scan, label, label_classes or "")
         for scan, label in zip((recipient, donor), labels or (None, None), strict=True)
     )
-    masks = [np.isin(parts.channels, chosen) for parts in (host, guest)]
+    masks = [np.isin(parts.channels[0], chosen) for parts in (host, guest)]
     for name, mask in zip(("recipient", "donor"), masks, strict=True):
         if mask.all((0, 1)).any() or not mask.any():
             raise ImageError(
                 f"The {name} shows none of these structures, or nothing else. Check the scan, or "
                 "give its label."
             )
-    rest = [
-        (p.channels < len(model.classes)) & ~m for p, m in zip((host, guest), masks, strict=True)
-    ]
+    rest = [(p.channels[0] >= 0) & ~m for p, m in zip((host, guest), masks, strict=True)]
     angle = 0.0
     if all(others.any() for others in rest):
         angle = grafting.bearing(masks[1], rest[1]) - grafting.bearing(masks[0], rest[0])
@@ -136,8 +140,10 @@ def _take_apart(model: Model, scan: Scan, label: Scan | None, text: str) -> _Par
     grid = NetworkGrid.of(volume, data.spacing_mm or ())
     image, known = grid.image([volume], data)[None], grid.label(indices)
     dims = model.settings.model.spatial_dims
-    logits = blend_widely(image.to(model.device), network.anatomy_encoder, dims)[0].cpu()
-    channels = np.where(known > 0, known - 1, count + logits[count:].argmax(0).numpy())
+    reader = network.anatomy if network.tissue_head else network.anatomy_encoder
+    others = count + blend_widely(image.to(model.device), reader, dims)[0, count:].argmax(0).cpu()
+    covered = (known > 0) & (network.tissue_head is None)
+    channels = np.stack([known.astype(int) - 1, np.where(covered, -1, others.numpy())])
     pair = _anatomy(model, channels), image.to(model.device)
     if dims == 2:  # the slice with the most of the structures stands for the scan
         pair = pair[0][..., at := (known > 0).sum((0, 1)).argmax()], pair[1][..., at]
@@ -147,7 +153,8 @@ def _take_apart(model: Model, scan: Scan, label: Scan | None, text: str) -> _Par
 
 
 def _anatomy(model: Model, channels: np.ndarray) -> Tensor:
-    hot = one_hot(torch.from_numpy(channels).long(), model.network.anatomy_channels)  # type: ignore[arg-type]
+    indices, count = torch.from_numpy(channels).long(), model.network.anatomy_channels
+    hot = one_hot(indices + 1, count + 1).sum(0)[..., 1:]  # type: ignore[arg-type, operator]
     return hot.movedim(-1, 0)[None].float().to(model.device)
 
 
@@ -161,14 +168,14 @@ def _rendered(model: Model, channels: np.ndarray, style: Tensor) -> np.ndarray:
 
 
 def _moved(channels: np.ndarray, allowed: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """Read channels at these places. Where one is not allowed, the nearest that is stands in."""
-    filled = channels[
-        *ndimage.distance_transform_edt(~allowed, return_distances=False, return_indices=True)
-    ]
-    present = np.unique(filled)
-    return present[
-        np.argmax([grafting.sample(filled == channel, places) for channel in present], 0)
-    ]
+    """Read channels `(2, x, y)` at these places, each from the nearest allowed voxel."""
+    nearest = ndimage.distance_transform_edt(~allowed, return_distances=False, return_indices=True)
+    moved = []
+    for layer in channels:
+        present = np.unique(filled := layer[*nearest])
+        shares = [grafting.sample(filled == channel, places) for channel in present]
+        moved.append(present[np.argmax(shares, 0)])
+    return np.stack(moved)
 
 
 def _put_together(
@@ -180,7 +187,7 @@ def _put_together(
     made, share = (host.grid.values(torch.from_numpy(part)) for part in (image, reach))
     made = (zero + unit * made).clip(volume.array.min(), volume.array.max())
     array = np.where(share > 1e-3, volume.array + share * (made - volume.array), volume.array)
-    hot = one_hot(torch.from_numpy(np.where(channels < count, channels + 1, 0)).long(), count + 1)
+    hot = one_hot(torch.from_numpy(channels[0] + 1).long(), count + 1)
     label = np.where(share > 0.5, host.grid.mask(hot.movedim(-1, 0).float()), host.label)
     mixed = synthetic_like(volume, array)
     label = renumbered(label, range(1, count + 1), list(model.classes.values()))

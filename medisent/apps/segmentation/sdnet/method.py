@@ -1,45 +1,40 @@
 """SDNet (Chartsias et al. 2019). See `docs/concepts/sdnet.md`."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import l1_loss
 
 from medisent.apps.segmentation.batch import Batch
+from medisent.apps.segmentation.latent import latent_regression
 from medisent.apps.segmentation.method import SegmentationMethod
-from medisent.apps.segmentation.rebuilding import rebuilding_terms
-from medisent.apps.segmentation.sdnet.options import MaskCritic, Movement, StyleBank, temporal_error
+from medisent.apps.segmentation.sdnet import options
+from medisent.apps.segmentation.sdnet.parts import (
+    BatchParts,
+    Rendered,
+    class_probabilities,
+    encoder_anatomy,
+    with_tissues,
+)
 from medisent.apps.segmentation.sdnet.settings import SDNetSettings
 from medisent.data.settings import DataSettings
 from medisent.engine.method import ClassAxis, Update
 from medisent.engine.model_settings import level_strides
 from medisent.engine.regularisers import Regulariser
 from medisent.errors import SettingsError
-from medisent.losses.disentanglement import Posterior, disagreement, edge_share
-from medisent.networks.decoders import SpadeDecoder
+from medisent.losses.disentanglement import gaussian_kl
+from medisent.networks.decoders import SpadeBlock
 from medisent.networks.sdnet import SDNet
-from medisent.networks.temporal import TemporalNet
-from medisent.networks.unet import UNet
+from medisent.networks.unet import Encoded, UNet
 
 TEMPORAL_WIDTHS = (16, 16, 32, 64)
 #: How many styles total correlation takes there to be. Augmentation makes each patch's a new one.
 POPULATION = 10_000
 
 
-class Anatomy(NamedTuple):
-    """Channels `(B, K, *spatial)`: exactly 0 or 1, and the probabilities behind them."""
-
-    binary: Tensor
-    soft: Tensor
-
-    def rows(self, start: int, count: int) -> "Anatomy":
-        """Return that of `count` images."""
-        return Anatomy(self.binary[start : start + count], self.soft[start : start + count])
-
-
 class SDNetMethod(SegmentationMethod):
-    """Segments from binary anatomy, which together with a style must also rebuild the image."""
+    """Learns binary anatomy channels that give the mask and, with a style, the image."""
 
     Settings = SDNetSettings
     BFLOAT16_ON_CPU = True
@@ -51,174 +46,129 @@ class SDNetMethod(SegmentationMethod):
     def __init__(self, model: SDNetSettings, data: DataSettings, network: SDNet) -> None:
         super().__init__(model, data, network)
         dims, classes = model.spatial_dims, len(self.classes)
-        channels = model.encoder_channels(classes)
-        if channels <= classes:
+        if network.anatomy_channels <= classes:
             raise SettingsError(
-                f"model.anatomy_channels is {channels}, too few for {classes} classes and the "
-                f"background. Raise it to at least {classes + 1}."
+                f"model.anatomy_channels is {network.anatomy_channels}, too few for {classes} "
+                f"classes and the background. Raise it to at least {classes + 1}."
             )
-        self.critic = MaskCritic(dims, classes, model.critic_widths) if model.adversary else None
-        self.bank = StyleBank(model.style_dims, model.factors) if model.factors else None
+        critic = dims, classes, model.critic_widths
+        self.critic = options.MaskCritic(*critic) if model.adversary else None
+        self.bank = options.StyleBank(model.style_dims, model.factors) if model.factors else None
         self.regulariser = Regulariser(
             model.regulariser, model.style_dims, capacity=model.capacity, population=POPULATION
         )
         self.temporal = None
         if model.temporal:
+            maps = model.encoder_channels(classes)
             strides = level_strides(len(TEMPORAL_WIDTHS), data, dims, stem_stride=model.stem_stride)
-            unet = UNet(
-                dims, channels, channels, widths=TEMPORAL_WIDTHS, strides=strides, norm=model.norm
-            )
-            self.temporal = TemporalNet(unet, TEMPORAL_WIDTHS[-1])
-        needs_second_style = model.cross_style or model.equivariance
-        restyled_count = model.decoded if needs_second_style else 0
+            unet = UNet(dims, maps, maps, widths=TEMPORAL_WIDTHS, strides=strides, norm=model.norm)
+            self.temporal = options.TemporalPrediction(unet, TEMPORAL_WIDTHS[-1])
+        encodes_copies = model.equivariance or (model.cross_style and not network.tissue_head)
         self.streams = self.streams._replace(
             unlabelled=model.unlabelled,
-            restyled=max(restyled_count, model.consistency),
+            restyled=max(model.decoded * encodes_copies, model.consistency),
             motion=model.temporal,
         )
 
+    def step(self, batch: Batch, progress: float) -> Iterator[Update]:
+        """Segment the labelled patches, and reconstruct patches from their anatomy and style."""
+        network, active = self.network, self.active_options()
+        if self.bank:
+            batch = self.bank.augment(network, batch, progress)
+        parts = self.decompose(batch, active)
+        image, anatomy, _, style, reconstruction = parts.rendered
+        terms = {
+            "segmentation": self.supervised_loss(batch, parts.masks[batch.patches]),
+            "reconstruction": l1_loss(reconstruction, image),
+            "latent": latent_regression(
+                network.style_encoder, network.decoder, anatomy.binary, style.mean
+            ),
+        }
+        if self.model.regulariser == "plain":
+            terms["kl"] = gaussian_kl(style.mean, style.log_var)
+        for option in active:  # tissue clustering, invariance, the mask critic, ...
+            terms |= option.terms(network, batch, parts, progress)
+        yield Update("network", terms | self._encoder_terms(batch, parts, progress))
+        for option in active:
+            yield from option.updates(batch, parts)
+
+    def active_options(self) -> list[options.Option]:
+        """Return the options that the settings turn on."""
+        model, has_tissues = self.model, bool(self.network.tissue_head)
+        switches: list[tuple[bool, options.Option]] = [
+            (has_tissues, options.Tissues()),
+            (model.tied and not has_tissues, options.TiedChannels(self.supervised_loss)),
+            (True, options.Smoothness()),
+            (model.cross_style, options.Invariance()),
+            (model.regulariser != "plain", options.StylePrior(self.regulariser)),
+            (model.equivariance, options.Equivariance()),
+        ]
+        learnt = filter(None, (self.bank, self.temporal, self.critic))
+        return [*(option for is_on, option in switches if is_on), *learnt]
+
+    def decompose(self, batch: Batch, active: list[options.Option]) -> BatchParts:
+        """Take the batch and the options' further images apart, in one pass of the encoder."""
+        added = {type(option): option.images(batch, self.augmentation) for option in active}
+        further = {kind: images for kind, images in added.items() if images is not None}
+        groups = [batch.all_images(), *further.values()]
+        whole = self.network.anatomy_encoder.with_features(torch.cat(groups))
+        logits = whole.logits.split([len(group) for group in groups])[1:]
+        encoded = whole.rows(slice(len(groups[0]))) if further else whole
+        masks, rendered = self._masks(encoded.logits), self._rendered(batch, encoded)
+        return BatchParts(encoded, masks, rendered, dict(zip(further, logits, strict=True)))
+
+    def _masks(self, logits: Tensor) -> Tensor:
+        """Return class probabilities: the segmentor's, or without one the class channels' own."""
+        if self.network.segmentor is None:
+            return class_probabilities(logits, len(self.classes))
+        anatomy = self.network.binarise(logits).binary
+        if self.model.tied:  # the segmentor has use for one free channel, so it must not train them
+            tied, free = anatomy.tensor_split([len(self.classes)], 1)
+            anatomy = torch.cat([tied, free.detach()], 1)
+        return self.network.segment(anatomy).softmax(1)
+
+    def _rendered(self, batch: Batch, encoded: Encoded) -> Rendered:
+        """Reconstruct the unlabelled patches, and the next `model.decoded` patches."""
+        network, cross_style = self.network, self.model.cross_style
+        decoded = slice(min(batch.unlabelled + self.model.decoded, len(batch.image)))
+        image, own = batch.image[decoded], encoded.rows(batch.patches).rows(decoded)
+        if network.tissue_head:
+            return with_tissues(network, image, own, cross_style=cross_style)
+        anatomy = encoder_anatomy(network, own.logits)
+        restyled = encoder_anatomy(network, encoded.logits[decoded]) if cross_style else anatomy
+        return Rendered.of(network, image, anatomy, restyled)
+
+    def _encoder_terms(self, batch: Batch, parts: BatchParts, progress: float) -> dict[str, Tensor]:
+        """Return the losses of the options that `unet` has too."""
+        encoded, masks = parts.encoded, parts.masks
+        if self.model.tied and self.model.consistency and self.network.segmentor:
+            masks = class_probabilities(encoded.logits, len(self.classes))
+        deep = self.deep_terms(self.network.anatomy_encoder, encoded.rows(batch.patches), batch)
+        return deep | self.shared_terms(batch, masks, encoded.bottleneck, progress)
+
     def groups(self) -> dict[str, list[nn.Module]]:
-        """The critic learns in a step of its own."""
+        """Each critic learns in an update of its own."""
         network = [*super().groups()["network"], *filter(None, [self.temporal])]
         groups = {"network": network} | self.regulariser.groups()
         return groups | ({"critic": [self.critic]} if self.critic else {})
 
     def class_axes(self) -> dict[str, ClassAxis]:
-        """Beside the logits, each layer that gives or reads the anatomy channels."""
-        network, style = self.network, self.network.style_encoder
-        decoders = (
-            network.decoder.blocks
-            if isinstance(network.decoder, SpadeDecoder)
-            else [network.decoder]
-        )
-        readers = (self.convolutions(module)[0] for module in (network.segmentor, style, *decoders))
-        return {
-            **super().class_axes(),
-            **self.encoder_axes(network.anatomy_encoder, first=0),
-            **{f"{name}.weight": ClassAxis((1,), 0) for name in readers},
-            "style_encoder.hidden.0.weight": ClassAxis((1,), style.POOLED, self.in_channels),
+        """Return the axes of each layer that gives or reads the class channels."""
+        network, per_class = self.network, self.in_channels
+        spade = [block for block in network.decoder.modules() if isinstance(block, SpadeBlock)]
+        readers = network.segmentor, network.style_encoder, *(spade or [network.decoder])
+        axes = {
+            f"{self.convolutions(reader)[0]}.weight": ClassAxis((1,), 0)
+            for reader in filter(None, readers)
         }
-
-    def step(self, batch: Batch, progress: float) -> Iterator[Update]:
-        """Segment the anatomy, and rebuild the image from it and a style. Then teach any critics.
-
-        The paper's terms are `segmentation`, `reconstruction`, `kl`, `latent` and `realism`. Ours
-        are `tied`, `smoothness` and `invariance`.
-        """
-        network, model = self.network, self.model
-        if model.rebuilding < 1 and progress > 0 and torch.rand(()) >= model.rebuilding:
-            yield Update("network", self._masks_only(batch, progress))
-            return
-        if self.bank:
-            batch = self.bank.augment(network, batch, progress)
-        movement = Movement.draw(batch.restyled, self.augmentation) if model.equivariance else None
-        logits, bottleneck, deep = self._encode(batch, movement)
-
-        # Tied channels teach the encoder every label, so the segmentor needs only a few patches.
-        copies = len(batch.restyled)
-        rebuilt = min(batch.unlabelled + model.decoded, len(batch.image))
-        segmented = max(rebuilt, copies) if model.tied else len(batch.image)
-        used_logits = logits["all"][: copies + segmented]
-        anatomy = Anatomy(*network.binarise(used_logits))
-        masks, compared = self._segment(anatomy, copies)
-        terms = {"segmentation": self.supervised_loss(batch, masks)}
-        if model.tied:
-            compared = self._tied_masks(logits["all"])
-            terms["tied"] = self.supervised_loss(batch, batch.of_patches(compared))
-        terms |= deep | self.shared_terms(batch, compared, bottleneck, progress)
-
-        if model.tied and model.protected:
-            anatomy = self._protected(used_logits, anatomy)
-        of_patches, of_copies = anatomy.rows(copies, rebuilt), anatomy.rows(0, rebuilt)
-        # The copy's anatomy cannot know this image's look, so only the style can carry it.
-        source = of_copies if model.cross_style else of_patches
-        rebuilding, style = rebuilding_terms(
-            network.style_encoder,
-            network.decoder,
-            batch.image[:rebuilt],
-            of_patches.binary,
-            source.binary,
-        )
-        terms |= rebuilding | {"smoothness": edge_share(of_patches.soft)}
-
-        if self.bank:
-            self.bank.add(style.mean)
-        if model.regulariser != "plain":
-            style = self._all_styles(batch, logits["all"])
-            del terms["kl"]
-            terms |= self.regulariser(style, progress)
-        if model.cross_style:
-            terms["invariance"] = disagreement(of_patches.soft, of_copies.soft)
-        if movement:
-            unmoved, moved = anatomy.rows(copies, copies).soft, logits["moved"].float().softmax(1)
-            terms["equivariance"] = movement.mismatch(unmoved, moved)
-        if self.temporal and batch.motion:
-            frames = network.binarise(logits["frames"])[0]
-            terms["temporal"] = temporal_error(self.temporal, frames, batch.motion)
-        if self.critic:
-            terms["realism"] = self.critic.realism(batch, masks)
-        yield Update("network", terms)
-
-        if self.critic:
-            yield self.critic.update(batch, masks)
-        yield from self.regulariser.updates(style.sample)
-
-    def _masks_only(self, batch: Batch, progress: float) -> dict[str, Tensor]:
-        """Return the tied channels' terms, at the cost of a U-Net's step."""
-        encoder = self.network.anatomy_encoder
-        if batch.pseudo_labelled:
-            images = batch.all_images()
-            logits, bottleneck, deep = self.encoded(encoder, images, batch, batch.first_label)
-            masks = self._tied_masks(logits)
-            terms = {"tied": self.supervised_loss(batch, batch.of_patches(masks))}
-            return terms | deep | self.shared_terms(batch, masks, bottleneck, progress)
-        labelled = slice(batch.unlabelled, None)
-        logits, _, deep = self.encoded(encoder, batch.image[labelled], batch, 0)
-        truth = batch.label[labelled], batch.annotated[labelled]
-        return {"tied": self.mask_loss(self._tied_masks(logits), *truth)} | deep
-
-    def _encode(
-        self, batch: Batch, movement: Movement | None
-    ) -> tuple[dict[str, Tensor], Tensor, dict[str, Tensor]]:
-        """Return what `encoded` does, from one pass, with each kind of image's logits apart."""
-        images = {"all": batch.all_images()}
-        if movement:
-            images["moved"] = movement(batch.restyled)
-        if batch.motion:
-            images["frames"] = torch.cat([batch.motion.earlier, batch.motion.later])
-        encoder, joined = self.network.anatomy_encoder, torch.cat([*images.values()])
-        logits, bottleneck, deep = self.encoded(encoder, joined, batch, batch.first_label)
-        parts = logits.split([len(part) for part in images.values()])
-        return dict(zip(images, parts, strict=True)), bottleneck, deep
-
-    @torch.autocast("cuda", enabled=False)  # as in `rebuilding_terms`
-    def _segment(self, anatomy: Anatomy, copies: int) -> tuple[Tensor, Tensor]:
-        """Return the segmentor's probabilities of the patches; and with any copies to compare."""
-        compared = copies if self.model.consistency and not self.model.tied else 0
-        binary = anatomy.binary[copies - compared :]
-        if self.model.tied:  # the segmentor has use for one free channel, so it must not train them
-            tied, free = binary.tensor_split([len(self.classes)], 1)
-            binary = torch.cat([tied, free.detach()], 1)
-        probabilities = self.network.segment(binary).softmax(1)
-        return probabilities[compared:], probabilities
-
-    def _tied_masks(self, logits: Tensor) -> Tensor:
-        """Return class probabilities, with all free channels together as the background."""
-        tied, free = logits.float().softmax(1).tensor_split([len(self.classes)], 1)
-        return torch.cat([free.sum(1, keepdim=True), tied], 1)
-
-    def _protected(self, logits: Tensor, anatomy: Anatomy) -> Anatomy:
-        """Return the same anatomy, with a gradient only in how the background is divided.
-
-        Rebuilding would move dark muscle out of a bright cavity, and smoothing shrink thin parts.
-        """
-        count = len(self.classes)
-        tied = logits.detach().float().softmax(1)[:, :count]
-        free = (1 - tied.sum(1, keepdim=True)) * logits[:, count:].float().softmax(1)
-        soft = torch.cat([tied, free], 1)
-        return Anatomy(anatomy.binary.detach() + (soft - soft.detach()), soft)
-
-    def _all_styles(self, batch: Batch, logits: Tensor) -> Posterior:
-        """Return every patch's style, for the regularisers that compare styles."""
-        anatomy = self.network.binarise(batch.of_patches(logits).detach())[0]
-        return Posterior.draw(*self.network.style_encoder(anatomy, batch.image))
+        return axes | {
+            **(super().class_axes() if network.segmentor else {}),
+            **self.encoder_axes(network.anatomy_encoder, first=0),
+            "style_encoder.hidden.0.weight": ClassAxis(
+                (1,), network.style_encoder.POOLED, per_class
+            ),
+            "style_encoder.code.weight": ClassAxis((1,), 0, per_class),
+            "decoder.levels.weight": ClassAxis((0,), 0, per_class),
+            "decoder.levels.bias": ClassAxis((0,), 0, per_class),
+            "tissue_head.layers.0.weight": ClassAxis((1,), 2 * self.in_channels),
+        }

@@ -1,17 +1,25 @@
-"""SDNet's options, each an object that adds its own images or terms to a step."""
+"""SDNet's options. Each is an object that adds its own images, losses or updates to a step."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from medisent.apps.segmentation.batch import Batch, Motion
+from medisent.apps.segmentation.batch import Batch
+from medisent.apps.segmentation.sdnet.parts import BatchParts, class_probabilities
 from medisent.data.augmentation import Augmentation
 from medisent.data.augmentation.warps import warp
 from medisent.engine.method import Update
+from medisent.engine.regularisers import Regulariser
 from medisent.losses.adversarial import least_squares
+from medisent.losses.disentanglement import (
+    Posterior,
+    clustering,
+    disagreement,
+    edge_share,
+    gradient_error,
+)
 from medisent.losses.segmentation import soft_dice_distance
 from medisent.networks.critics import patch_critic
 from medisent.networks.sdnet import SDNet
@@ -19,34 +27,130 @@ from medisent.networks.temporal import TemporalNet
 
 #: The share of the run after which the decoder is good enough to render training images.
 FACTORS_START = 0.15
-#: How many recent styles there are to re-render in.
+#: How many recent styles the style bank holds.
 STYLES = 64
 
+Terms = dict[str, Tensor]
 
-class Movement(NamedTuple):
-    """A random turn, zoom and mirroring of each patch, for the equivariance loss (Lorenz 2019)."""
 
-    warps: Tensor
+class Option:
+    """Base class of the options. By default an option adds nothing."""
 
-    @classmethod
-    def draw(cls, image: Tensor, augmentation: Augmentation) -> "Movement":
-        """Draw from the ranges of the augmentation."""
+    def images(self, batch: Batch, augmentation: Augmentation) -> Tensor | None:
+        """Return further images for the encoder, whose logits come back in `parts.further`."""
+        return None
+
+    def terms(self, network: SDNet, batch: Batch, parts: BatchParts, progress: float) -> Terms:
+        """Return further losses of the network's update."""
+        return {}
+
+    def updates(self, batch: Batch, parts: BatchParts) -> Iterator[Update]:
+        """Yield the updates of the option's own critic, which follow the network's."""
+        yield from ()
+
+
+class Smoothness(Option):
+    """Keeps the channels from encoding brightness as stripes or checkerboards."""
+
+    def terms(self, network: SDNet, batch: Batch, parts: BatchParts, progress: float) -> Terms:
+        """Return the share of neighbouring voxels that are in different channels."""
+        return {"smoothness": edge_share(parts.rendered.anatomy.soft)}
+
+
+class Invariance(Option):
+    """Asks an image and its restyled copy for the same anatomy."""
+
+    def terms(self, network: SDNet, batch: Batch, parts: BatchParts, progress: float) -> Terms:
+        """Return the share of voxels whose channel changes with the style."""
+        rendered = parts.rendered
+        return {"invariance": disagreement(rendered.anatomy.soft, rendered.restyled.soft)}
+
+
+class Tissues(Option):
+    """Keeps the tissue channels in use, and the reconstruction's edges sharp."""
+
+    def terms(self, network: SDNet, batch: Batch, parts: BatchParts, progress: float) -> Terms:
+        """Return the spread of intensities in each tissue, and the error of image gradients."""
+        rendered = parts.rendered
+        return {
+            "clustering": clustering(rendered.anatomy.soft, rendered.image),
+            "edges": gradient_error(rendered.reconstruction, rendered.image),
+        }
+
+
+class TiedChannels(Option):
+    """In a network with a segmentor, also supervises one anatomy channel as each class."""
+
+    def __init__(self, supervised_loss: Callable[[Batch, Tensor], Tensor]) -> None:
+        self.supervised_loss = supervised_loss
+
+    def terms(self, network: SDNet, batch: Batch, parts: BatchParts, progress: float) -> Terms:
+        """Return the segmentation loss of the encoder's first channels."""
+        masks = class_probabilities(parts.encoded.logits[batch.patches], parts.masks.shape[1] - 1)
+        return {"tied": self.supervised_loss(batch, masks)}
+
+
+class StylePrior(Option):
+    """Another objective in place of the style's KL. It compares the styles of all patches."""
+
+    def __init__(self, regulariser: Regulariser) -> None:
+        self.regulariser = regulariser
+
+    def terms(self, network: SDNet, batch: Batch, parts: BatchParts, progress: float) -> Terms:
+        """Return the regulariser's losses."""
+        with torch.no_grad():
+            anatomy = network.anatomy_of(batch.image, parts.encoded.rows(batch.patches)).binary
+        self.styles = Posterior.draw(*network.style_encoder(anatomy, batch.image))
+        return self.regulariser(self.styles, progress)
+
+    def updates(self, batch: Batch, parts: BatchParts) -> Iterator[Update]:
+        """Train FactorVAE's critic, if the regulariser has one."""
+        return self.regulariser.updates(self.styles.sample)
+
+
+class Equivariance(Option):
+    """Asks the anatomy to turn, zoom and mirror as the image does (Lorenz et al. 2019)."""
+
+    def images(self, batch: Batch, augmentation: Augmentation) -> Tensor:
+        """Return the restyled copies, moved within the ranges of the augmentation."""
         random = np.random.default_rng(int(torch.randint(2**31, ())))
-        warps = augmentation.warp.matrices(len(image), augmentation.data, random)
-        return cls(torch.from_numpy(warps).to(image))
+        warps = augmentation.warp.matrices(len(batch.restyled), augmentation.data, random)
+        self.warps = torch.from_numpy(warps).to(batch.image)
+        return self.moved(batch.restyled)
 
-    def __call__(self, maps: Tensor) -> Tensor:
-        """Move `(B, K, *spatial)`. What comes from beyond the patch is zero."""
+    def moved(self, maps: Tensor) -> Tensor:
+        """Move `(B, K, *spatial)` as the copies were. What comes from beyond the patch is zero."""
         return warp(maps, maps[:, 0].detach(), self.warps, maps.shape[2:])[0]
 
     def mismatch(self, before: Tensor, after: Tensor) -> Tensor:
-        """Return the squared error of `after` from the moved `before`, where that stays in view."""
-        in_view = self(torch.ones_like(before[:, :1])) > 0.999
-        errors = (self(before) - after).square().sum(1, keepdim=True)
+        """Return the squared error of `after` from the moved `before`, within the moved view."""
+        in_view = self.moved(torch.ones_like(before[:, :1])) > 0.999
+        errors = (self.moved(before) - after).square().sum(1, keepdim=True)
         return (errors * in_view).sum() / in_view.sum().clamp(min=1)
 
+    def terms(self, network: SDNet, batch: Batch, parts: BatchParts, progress: float) -> Terms:
+        """Compare the encoder's channels of each patch with those of its moved copy."""
+        after = parts.further[Equivariance].float().softmax(1)
+        before = parts.encoded.logits[batch.patches][: len(after)].float().softmax(1)
+        return {"equivariance": self.mismatch(before, after)}
 
-class StyleBank(nn.Module):
+
+class TemporalPrediction(TemporalNet, Option):
+    """SDTNet (Valvano et al. 2019): predicts a later frame's anatomy from an earlier frame's."""
+
+    def images(self, batch: Batch, augmentation: Augmentation) -> Tensor | None:
+        """Return the earlier frames, and then the later ones."""
+        return batch.motion and torch.cat([batch.motion.earlier, batch.motion.later])
+
+    def terms(self, network: SDNet, batch: Batch, parts: BatchParts, progress: float) -> Terms:
+        """Return the soft Dice distance of the prediction from the later frame's channels."""
+        if not batch.motion:
+            return {}
+        earlier, later = network.binarise(parts.further[TemporalPrediction]).binary.chunk(2)
+        return {"temporal": soft_dice_distance(self(earlier, batch.motion.times), later.detach())}
+
+
+class StyleBank(nn.Module, Option):
     """Factor augmentation (Liu et al. 2020): a labelled anatomy in another scan's style."""
 
     styles: Tensor
@@ -56,9 +160,10 @@ class StyleBank(nn.Module):
         self.patches = patches
         self.register_buffer("styles", torch.zeros(STYLES, style_dims))
 
-    def add(self, styles: Tensor) -> None:
-        """Remember these styles in place of the oldest."""
-        self.styles = torch.cat([styles.detach().float(), self.styles])[:STYLES]
+    def terms(self, network: SDNet, batch: Batch, parts: BatchParts, progress: float) -> Terms:
+        """Remember this step's styles in place of the oldest. The bank has no loss."""
+        self.styles = torch.cat([parts.rendered.style.mean.detach(), self.styles])[:STYLES]
+        return {}
 
     def augment(self, network: SDNet, batch: Batch, progress: float) -> Batch:
         """Return the batch with its last labelled patches in remembered styles."""
@@ -74,30 +179,25 @@ class StyleBank(nn.Module):
         parts = network.eval().decompose(image)
         network.train()
         styles = self.styles[torch.randint(STYLES, (len(image),))]
-        return image + network.decoder(parts.anatomy, styles) - parts.reconstruction
+        return image + network.render(parts.anatomy, styles) - parts.reconstruction
 
 
-def temporal_error(temporal: TemporalNet, anatomy: Tensor, motion: Motion) -> Tensor:
-    """Predict the later frames' anatomy from the earlier ones', which come first in `anatomy`."""
-    earlier, later = anatomy.chunk(2)
-    return soft_dice_distance(temporal(earlier, motion.times), later.detach())
-
-
-class MaskCritic(nn.Sequential):
+class MaskCritic(nn.Sequential, Option):
     """The paper's adversary, which tells labels from predicted masks by least squares."""
 
     def __init__(self, dims: int, classes: int, widths: Sequence[int]) -> None:
         super().__init__(*patch_critic(dims, classes, widths))
 
-    def realism(self, batch: Batch, masks: Tensor) -> Tensor:
-        """Return the segmentor's loss, given the class probabilities of the first patches."""
-        return least_squares(self(_real_and_fake(batch, masks)[1]), target=1.0)
+    def terms(self, network: SDNet, batch: Batch, parts: BatchParts, progress: float) -> Terms:
+        """Return how far the critic is from taking the predicted masks for labels."""
+        fake = _real_and_fake(batch, parts.masks[batch.patches])[1]
+        return {"realism": least_squares(self(fake), target=1.0)}
 
-    def update(self, batch: Batch, masks: Tensor) -> Update:
-        """Return the critic's own update."""
-        real, fake = _real_and_fake(batch, masks.detach())
+    def updates(self, batch: Batch, parts: BatchParts) -> Iterator[Update]:
+        """Train the critic."""
+        real, fake = _real_and_fake(batch, parts.masks[batch.patches].detach())
         loss = least_squares(self(real), target=1.0) + least_squares(self(fake), target=0.0)
-        return Update("critic", {"critic": loss})
+        yield Update("critic", {"critic": loss})
 
 
 def _real_and_fake(batch: Batch, masks: Tensor) -> tuple[Tensor, Tensor]:

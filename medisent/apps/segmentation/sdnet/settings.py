@@ -1,8 +1,7 @@
 """The `model` section of the `sdnet` bundle."""
 
-import math
 from collections.abc import Sequence
-from typing import Annotated, Literal, Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -16,20 +15,27 @@ from medisent.engine.model_settings import Width, Widths
 from medisent.engine.regularisers import Kind
 from medisent.errors import SettingsError
 from medisent.networks.blocks import Binarisation
-from medisent.networks.sdnet import FREE_CHANNELS
+from medisent.networks.sdnet import FREE_CHANNELS, TISSUE_CHANNELS
 from medisent.settings import Count, NonNegative
-
-#: From this size of patch on, rebuilding takes most of a step's time.
-COSTLY_VOXELS = 64**2
 
 
 class SDNetSettings(RebuildingSettings, DeepSettings):
     """The `model` section of the `sdnet` bundle."""
 
     AT_INFERENCE = (*RebuildingSettings.AT_INFERENCE, "read_tied")
-    PLANNED = (*RebuildingSettings.PLANNED, "read_tied", "rebuilding", "real_styles")
+    PLANNED = (*RebuildingSettings.PLANNED, "tissues", "read_tied", "consistency", "real_styles")
 
-    anatomy_channels: Width | None = Field(None, description="Default: the classes and five more")
+    anatomy_channels: Width | None = Field(
+        None,
+        description="Binary anatomy channels. Default: the classes and 12 tissues; without "
+        "`tissues`, the classes and 5 free channels",
+    )
+    tissues: bool = Field(
+        True,
+        description="A shallow head gives tissue channels beside the encoder's class channels. If "
+        "false, the encoder gives all channels, and a segmentor reads them. Default: true, unless "
+        "another setting needs the segmentor",
+    )
     binarisation: Binarisation = Field("argmax", description="`argmax`, `round` or `gumbel`")
     tied: bool = Field(True, description="Supervise one anatomy channel as each class")
     protected: bool = Field(
@@ -41,23 +47,18 @@ class SDNetSettings(RebuildingSettings, DeepSettings):
     segmentor_widths: Widths | None = Field(
         None, description="The segmentor's hidden layers. Default: one, 8 or more wide"
     )
-    style_dims: Width = Field(8, description="Length of the style vector")
+    style_dims: Width = Field(16, description="Length of the style vector")
     regulariser: Kind = Field(
         "plain",
         description="The style's: `plain`, `beta`, `annealed`, `dip_i`, `dip_ii`, `factor` or `tc`",
     )
     capacity: NonNegative = Field(14.0, description="For `annealed`: the style's last KL")
     decoder: Literal["film", "spade"] = Field("film", description="`film` or `spade`")
-    decoder_width: Width = Field(8, description="The decoder's channels")
+    decoder_width: Width = Field(16, description="The decoder's channels")
     decoder_blocks: Count = Field(2, description="The decoder's residual blocks")
-    decoded: Count = Field(2, description="Labelled patches of each batch that are rebuilt")
-    rebuilding: Annotated[float, Field(gt=0, le=1)] = Field(
-        1.0,
-        description="Chance per step of all losses; other steps teach only the tied channels. "
-        "Default: 0.25, but 1 for small patches",
-    )
+    decoded: Count = Field(2, description="Labelled patches of each batch that are reconstructed")
     cross_style: bool = Field(
-        True, description="Rebuild each patch from the anatomy of a re-styled copy"
+        True, description="Reconstruct each patch from the anatomy of a re-styled copy"
     )
     adversary: bool = Field(False, description="Train a critic of masks, and learn to fool it")
     critic_widths: Widths = Field([16, 32, 64], description="The critic's layers")
@@ -71,13 +72,33 @@ class SDNetSettings(RebuildingSettings, DeepSettings):
     def _has_tied_channels(self) -> Self:
         if self.read_tied and not (self.is_open("read_tied") or (self.tied and self.protected)):
             raise ValueError("read_tied needs tied and protected")
-        if self.rebuilding < 1 and not self.tied:
-            raise ValueError("a rebuilding below 1 needs tied")
+        if self.tissues and not self.is_open("tissues") and self._segmentor_reason():
+            raise ValueError(
+                f"{self._segmentor_reason()} needs a segmentor, and an SDNet with tissues has "
+                "none. Leave it unset, or train with model.tissues=false"
+            )
         return self
 
+    def _segmentor_reason(self) -> str:
+        """Return the setting that calls for a segmentor, or an empty text."""
+        off = [
+            f"{key}=false" for key in ("tied", "protected", "read_tied") if not getattr(self, key)
+        ]
+        return next(iter(off), "segmentor_widths" if self.segmentor_widths else "")
+
+    @property
+    def has_tissues(self) -> bool:
+        """Whether the network has a tissue head, also before the plan has said so."""
+        return self.tissues and not self._segmentor_reason()
+
+    def all_channels(self, classes: int) -> int:
+        """Return the number of anatomy channels."""
+        beside = TISSUE_CHANNELS if self.has_tissues else FREE_CHANNELS
+        return self.anatomy_channels or classes + beside
+
     def encoder_channels(self, classes: int) -> int:
-        """Return the anatomy's channels."""
-        return self.anatomy_channels or classes + FREE_CHANNELS
+        """Return the classes and the background; without tissues, all anatomy channels."""
+        return 1 + classes if self.has_tissues else self.all_channels(classes)
 
     def network_def(self, data: DataSettings) -> Entry:
         """Return the entry of the SDNet."""
@@ -87,22 +108,27 @@ class SDNetSettings(RebuildingSettings, DeepSettings):
             *("anatomy_channels", "style_dims", "segmentor_widths", "binarisation", "read_tied"),
             *("decoder", "decoder_width", "decoder_blocks"),
             tied=self.tied and self.protected,
+            tissues=self.has_tissues,
         )
 
     def plan(self, rows: Sequence[Row], data: DataSettings, seed: int) -> Plan:
-        """Also choose how the mask is read, how much time the split gets, and what it is for."""
+        """Also choose the form of the anatomy, and how unlabelled scans are used."""
         plan = super().plan(rows, data, seed)
-        read_tied = Choice(True, "edges then fall between voxels")
-        rebuilding = Choice(0.25, "masks teach most, so they get most of the time")
-        if self.unlabelled and not all(row.label for row in plan.training):
-            rebuilding = Choice(1.0, "it is how the unlabelled patches teach")
-        elif math.prod(plan.data.patch_size or ()) < COSTLY_VOXELS:
-            rebuilding = Choice(1.0, "it costs little on so small a patch")
+        tissues = Choice(True, "tissue channels hold what the class channels leave out")
+        if setting := self._segmentor_reason():
+            tissues = Choice(False, f"model.{setting} needs a segmentor")
+        read_tied = Choice(True, "the class channels' own logits give finer edges than a segmentor")
         if not (self.tied and self.protected):
-            read_tied = Choice(False, "the class channels are not protected")
-            rebuilding = Choice(1.0, read_tied.reason)
-        chosen = {"model.read_tied": read_tied, "model.rebuilding": rebuilding}
-        chosen["model.real_styles"] = self._real_styles(plan.training)
+            read_tied = Choice(False, "only a segmentor can read unprotected anatomy channels")
+        consistency = Choice(0, "every training scan has a label")
+        if self.pseudo_labels and not all(row.label for row in plan.training):
+            consistency = Choice(2, "the masks of unlabelled scans should survive restyling")
+        chosen = {
+            "model.tissues": tissues,
+            "model.read_tied": read_tied,
+            "model.consistency": consistency,
+            "model.real_styles": self._real_styles(plan.training),
+        }
         return plan._replace(choices=plan.choices | chosen)
 
     def _real_styles(self, rows: Sequence[Row]) -> Choice:
@@ -119,12 +145,12 @@ class SDNetSettings(RebuildingSettings, DeepSettings):
                 "model.temporal needs cines, but no training row is one. Add rows of 4D scans with "
                 "no `label` and no `frame`, or set it to 0."
             )
-        channels = self.encoder_channels(len(plan.data.classes or ()))
-        widths = self.segmentor_widths or [max(channels, 8)]
+        channels = self.all_channels(len(plan.data.classes or ()))
+        widths = None if self.has_tissues else self.segmentor_widths or [max(channels, 8)]
         implied = {"anatomy_channels": channels, "segmentor_widths": widths}
         return super().resolved(plan).model_copy(update=implied)
 
-    def grown_from(self, donor: Self, new_classes: int) -> Self:
-        """Add a channel for each new class. Those of dropped classes become free."""
-        channels = (donor.anatomy_channels or 0) + new_classes
+    def grown_from(self, pretrained: Self, *, added: int, dropped: int) -> Self:
+        """Add a channel for each new class. Without tissues, a dropped class's becomes free."""
+        channels = (pretrained.anatomy_channels or 0) + added - dropped * self.has_tissues
         return self.model_copy(update={"anatomy_channels": channels})

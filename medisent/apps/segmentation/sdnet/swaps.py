@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from medisent.data.augmentation.appearance import apply_gamma
 from medisent.data.augmentation.regions import in_style, style_of
 from medisent.evaluation.patches import VOXELS_AT_ONCE, ScanPatches, middle_slices
 from medisent.evaluation.readers import fit_domain_reader
@@ -28,7 +29,9 @@ def by_regions(network: SDNet, images: Tensor, donors: Tensor) -> Tensor:
     return in_style(images, network(images).argmax(1), style)
 
 
-RENDERERS = {"regions": by_regions, "decoder": by_decoder}
+RENDERERS = {"decoder": by_decoder, "regions": by_regions}
+#: The gamma that gives a patch another style, in which its true appearance is known.
+OTHER_GAMMA = 0.6
 
 
 def swap_scores(network: SDNet, fit: ScanPatches, test: ScanPatches) -> dict[str, Any]:
@@ -36,11 +39,13 @@ def swap_scores(network: SDNet, fit: ScanPatches, test: ScanPatches) -> dict[str
     images, donors = test.images, _donors(test)
     masks, named = _masks(network, images), _domain_accuracy(fit, test)
     scores: dict[str, Any] = {"real_domain_named": named(images, torch.arange(len(images)))}
+    restyled = apply_gamma(images, OTHER_GAMMA)
     for name, renderer in RENDERERS.items():
         render = partial(_in_batches, network, renderer)
         swapped = render(images, images[donors])
         scores[name] = {
             "own_style_ssim": _ssim(images, render(images, images)),
+            "other_style_ssim": _ssim(restyled, render(images, restyled)),
             "there_and_back_ssim": _ssim(images, render(swapped, images)),
             "mask_dice": _dice(masks, _masks(network, swapped)),
             "donor_domain_named": named(swapped, donors),

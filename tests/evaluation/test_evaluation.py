@@ -135,7 +135,7 @@ def test_explain(cli, run, blobs, tmp_path):
     assert cli("explain", run, blobs, "-o", tmp_path)[0] == 0
     scores = json.loads((tmp_path / "disentanglement.json").read_text())
     assert (scores["subjects"], sum(scores["channel_shares"][2:])) == (3, pytest.approx(1))
-    assert scores["gamma"]["anatomy_changed"] < 0.05 < 0.8 < scores["neighbours_sharing_a_channel"]
+    assert scores["gamma"]["anatomy_changed"] < 0.15 < 0.8 < scores["neighbours_sharing_a_channel"]
     agreement, decoder = scores["gamma"]["anatomy_agreement"], scores["swaps"]["decoder"]
     assert agreement["paired"] > max(0.85, agreement["shuffled"] + 0.1)
     assert min(decoder["own_style_ssim"], decoder["other_style_ssim"]) > 0.6

@@ -129,12 +129,12 @@ class SDNet(Traceable):
             box: A crop of the images, as a slice along each spatial axis. By default all of them.
         """
         assert self.tissue_head
-        classes = self.binarise(encoded.logits[..., *box]).binary[:, : self.tied_channels]
+        classes = self.binarise(encoded.logits[:, :, *box]).binary[:, : self.tied_channels]
         if self.tissue_head.project is None:
             return classes
         deep = self.tissue_head.project(encoded.context.detach())
         deep = self.anatomy_encoder.enlarge(deep, encoded.logits.shape[2:])
-        return torch.cat([classes, deep[..., *box]], 1)
+        return torch.cat([classes, deep[:, :, *box]], 1)
 
     def with_tissues(self, intensities: Tensor, context: Tensor) -> Anatomy:
         """Return both layers of channels, from `relative_intensities` and `tissue_context`."""

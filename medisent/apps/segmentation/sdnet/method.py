@@ -103,8 +103,8 @@ class SDNetMethod(SegmentationMethod):
             (model.regulariser != "plain", options.StylePrior(self.regulariser)),
             (model.equivariance, options.Equivariance()),
         ]
-        learnt = filter(None, (self.bank, self.temporal, self.critic))
-        return [*(option for is_on, option in switches if is_on), *learnt]
+        modules: list[options.Option | None] = [self.bank, self.temporal, self.critic]
+        return [*(option for is_on, option in switches if is_on), *filter(None, modules)]
 
     def decompose(self, batch: Batch, active: list[options.Option]) -> BatchParts:
         """Take the batch and the options' further images apart, in one pass of the encoder."""
@@ -155,7 +155,7 @@ class SDNetMethod(SegmentationMethod):
     def class_axes(self) -> dict[str, ClassAxis]:
         """Return the axes of each layer that gives or reads the class channels."""
         network, per_class = self.network, self.in_channels
-        spade = [block for block in network.decoder.modules() if isinstance(block, SpadeBlock)]
+        spade: list[nn.Module] = [m for m in network.decoder.modules() if isinstance(m, SpadeBlock)]
         readers = network.segmentor, network.style_encoder, *(spade or [network.decoder])
         axes = {
             f"{self.convolutions(reader)[0]}.weight": ClassAxis((1,), 0)

@@ -72,7 +72,7 @@ def with_tissues(network: SDNet, image: Tensor, encoded: Encoded, *, cross_style
     """Reconstruct a crop of each image from both layers. No gradient reaches the encoder."""
     box = _random_box(image.shape[2:])
     context = network.tissue_context(encoded._replace(logits=encoded.logits.detach()), box)
-    images = [image := image[..., *box].contiguous()]
+    images = [image := image[:, :, *box].contiguous()]
     if cross_style:  # the copy shares the deep features, which saves a pass of the encoder
         images.append(_restyled(image, context[:, : network.tied_channels].detach()))
     intensities = relative_intensities(torch.cat(images))

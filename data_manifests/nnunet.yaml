@@ -1,4 +1,3 @@
 title: A data set in nnU-Net's raw layout
-layout: nnunet
+layout: described
 expects: dataset.json, imagesTr/<case>_0000.nii.gz and labelsTr/<case>.nii.gz, and perhaps imagesTs and labelsTs
-splits: {Tr: "", Ts: test}

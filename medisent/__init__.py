@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from medisent.apps.cardiac.measures import measure
     from medisent.apps.registration.direct import register
     from medisent.apps.segmentation.sdnet.arithmetic import mix
+    from medisent.comparing import compare
     from medisent.evaluation.explain import explain
     from medisent.inference.export import export
     from medisent.inference.loading import load
@@ -44,6 +45,7 @@ __all__ = [
     "MedisentWarning",
     "Volume",
     "as_volume",
+    "compare",
     "evaluate",
     "explain",
     "export",
@@ -65,6 +67,7 @@ __all__ = [
 _HOMES = {
     "Volume": "io.volume",
     "as_volume": "io.objects",
+    "compare": "comparing",
     "evaluate": "api",
     "explain": "evaluation.explain",
     "export": "inference.export",

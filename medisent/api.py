@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
 from collections.abc import Sequence
 from functools import partial
@@ -15,11 +16,14 @@ from medisent.errors import MedisentError, MedisentWarning
 from medisent.evaluation.masks import MaskFolder
 from medisent.evaluation.request import Evaluation, EvaluationRequest, evaluate_model
 from medisent.evaluation.scoring import score_masks
+from medisent.inference.channel_files import rows_of_masks
 from medisent.inference.inputs import inputs_of_rows, of_modality
 from medisent.io.volume import PathLike
 
 if TYPE_CHECKING:
     from medisent.inference.model import Model
+
+logger = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -44,7 +48,7 @@ def evaluate(
     A run that makes no masks has measures of its own, which its page of the docs describes.
 
     Args:
-        manifest: A path or a `DataFrame`, or a list of them.
+        manifest: A table's path, a `DataFrame` or a data set's folder, or a list of them.
         model: A run's folder, a list of them for their ensemble, or a loaded model. A
             registration's warped labels are scored.
         masks: Instead of a model, a folder of masks named `<case>.nii.gz`.
@@ -80,7 +84,8 @@ def evaluate(
         ranks=join() if distributed else ALONE,
     )
     if model is None:
-        folder = MaskFolder(Path(masks or "").expanduser(), classes, rows)
+        rows = rows_of_masks(rows, path := Path(masks or "").expanduser(), modality)
+        folder = MaskFolder(path, classes, rows)
         inputs = of_modality(inputs_of_rows(rows, None, split), modality)
         result = score_masks(
             request(inputs, scored=f"the masks in {folder.folder.resolve().name}"),
@@ -93,6 +98,12 @@ def evaluate(
 
         model = loaded(model, device, trust=trust)
         inputs, notices = unseen(model.inputs(rows, split, modality), model.cohorts, split)
+        if model.members:
+            notices.append(
+                f"These are the scores of one ensemble of {len(model.members)} models. To score "
+                "models against each other, use `medisent compare`."
+            )
+            logger.info(notices[-1])
         judge = judge and loaded(judge, device, trust=trust)
         result = evaluate_model(
             model, request(inputs, judge=judge, notices=model.notices + notices)

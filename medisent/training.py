@@ -19,6 +19,7 @@ def train(
     overrides: Mapping[str, Any] | None = None,
     *,
     folds: int | None = None,
+    splits: PathLike | None = None,
     slurm: bool = False,
     dataset_dir: PathLike | None = None,
     device: str = "auto",
@@ -31,12 +32,14 @@ def train(
     Args:
         bundle: One that `medisent bundles` lists, such as `sdnet`. A trained one, or a run's
             folder, is fine-tuned.
-        manifest: A path or a `DataFrame`, or a list of them.
+        manifest: A table's path, a `DataFrame`, or the folder of an nnU-Net or Decathlon data set;
+            or a list of them.
         output_dir: The run's folder.
         recipe: A recipe's name, or a YAML file with `model`, `data` and `training` sections.
         overrides: Settings that beat the recipe's, such as `{"training.minutes": 20}`.
-        folds: Cross-validate over so many, each with the whole budget. The folder then has
-            out-of-fold scores, and loads as their ensemble.
+        folds: The number of folds to cross-validate over, each with the whole budget. The folder
+            then has out-of-fold scores, and loads as their ensemble.
+        splits: An nnU-Net `splits_final.json`, whose folds to follow.
         slurm: Whether each fold is a task of a Slurm job array.
         dataset_dir: Where the manifest's relative paths start, if not at the manifest.
         device: `auto`, `cpu`, `mps`, `cuda` or `cuda:N`.
@@ -47,7 +50,7 @@ def train(
     given = str(bundle), manifest, Path(output_dir).expanduser(), recipe, overrides or {}
     options: dict[str, Any] = {"dataset_dir": dataset_dir, "device": device, "trust": trust}
     options |= {"resume": resume, "overwrite": overwrite}
-    if folds is None:
+    if folds is None and splits is None:
         if slurm:
             raise SettingsError("--slurm submits folds. Add --folds, or run this in a job script.")
         return train_run(*given, **options)
@@ -55,4 +58,4 @@ def train(
         raise SettingsError("Folds start their own processes. Run this without torchrun.")
     from medisent.studies.crossvalidation import cross_validate  # a single run needs none of it
 
-    return cross_validate(*given, folds=folds, slurm=slurm, **options)
+    return cross_validate(*given, folds=folds, splits=splits, slurm=slurm, **options)

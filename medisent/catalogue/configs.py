@@ -157,7 +157,7 @@ def prediction_config(settings: Settings, *, scores: bool) -> dict[str, Any]:
         unread = (
             "mirror",
             "patch_size",
-            *(k for k in ("source", "target") if not sections["data"][k]),
+            *(k for k in ("source", "target", "regions") if not sections["data"][k]),
         )
         sections["data"] = {key: v for key, v in sections["data"].items() if key not in unread}
     options = SCORING if scores else own.get("options", {}) | dict.fromkeys(bundle.options)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import typer
 
+from medisent.data.manifests.importers.nnunet import is_dataset
 from medisent.data.manifests.manifest import is_manifest
 from medisent.errors import ImageError
 from medisent.io import archives, formats
@@ -15,7 +16,7 @@ from medisent.progress import track
 
 def run_check(paths: list[Path], *, series: str | None, dataset_dir: Path | None) -> int:
     """Check manifests together, and folders and scans one by one. Return the exit code."""
-    manifests = list(filter(is_manifest, paths))
+    manifests = [path for path in paths if is_manifest(path) or is_dataset(path)]
     problems = sum(_list_scans(path, series) for path in paths if path not in manifests)
     if manifests:
         from medisent.data.manifests.checks import (

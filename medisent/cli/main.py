@@ -20,6 +20,7 @@ from medisent import apps
 from medisent.cli import measure, sharing
 from medisent.errors import MedisentError, MedisentWarning, SettingsError
 from medisent.inference.commands import (
+    AnyModality,
     Command,
     DatasetDir,
     Device,
@@ -200,6 +201,9 @@ def train(
     folds: Annotated[
         int | None, Option(help="Cross-validate. The run is then the ensemble of so many folds.")
     ] = None,
+    splits: Annotated[
+        Path | None, Option(metavar="FILE", help="Take the folds from nnU-Net's splits_final.json.")
+    ] = None,
     slurm: Annotated[bool, Option("--slurm", help="Submit the folds as a job array.")] = False,
     resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint.")] = False,
     dataset_dir: DatasetDir = None,
@@ -215,6 +219,7 @@ def train(
         recipe,
         parse_overrides(assignments),
         folds=folds,
+        splits=splits,
         slurm=slurm,
         dataset_dir=dataset_dir,
         device=device,
@@ -270,6 +275,52 @@ def evaluate(
         overwrite=overwrite,
         trust=trust,
         distributed=True,
+    )
+    raise typer.Exit(exit_code(result.failures))
+
+
+@app.command()
+def compare(
+    manifests: Manifests,
+    output: Output,
+    model: Annotated[
+        list[Path] | None, Option(metavar="RUN", help="A run, or cardiac_cine. Repeat it for more.")
+    ] = None,
+    masks: Annotated[
+        list[Path] | None,
+        Option(metavar="DIR", help="A folder of masks, from any program. Repeat it for more."),
+    ] = None,
+    classes: Annotated[
+        str | None, Option(help="What the masks' values mean, if not what the labels' values do.")
+    ] = None,
+    tolerance_mm: Annotated[float, Option(help="The tolerance of the surface Dice.")] = 2.0,
+    modality: AnyModality = None,
+    split: Split = None,
+    assignments: Set = None,
+    dataset_dir: DatasetDir = None,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+    trust: Trust = False,
+) -> None:
+    """Compare models and folders of masks on the same scans, paired by subject."""
+    from medisent.inference.batch import exit_code
+
+    if assignments and not model:
+        raise SettingsError("--set changes the models' settings, so it needs --model.")
+    how: dict[str, Any] = {"overrides": parse_overrides(assignments), "trust": trust}
+    result = medisent.compare(
+        manifests,
+        [medisent.load(run, device, **how) if assignments else run for run in model or ()],
+        masks=masks or [],
+        output_dir=output,
+        split=split,
+        modality=modality,
+        classes=classes,
+        tolerance_mm=tolerance_mm,
+        dataset_dir=dataset_dir,
+        device=device,
+        overwrite=overwrite,
+        trust=trust,
     )
     raise typer.Exit(exit_code(result.failures))
 

@@ -25,6 +25,11 @@ class DataSettings(Section):
     class_values: dict[Name, Annotated[int, Field(ge=1, le=MAX_CLASS_VALUE)]] = Field(
         {}, description="Each class's value in masks. Default: the one that it has in the labels"
     )
+    regions: dict[Name, Annotated[list[Name], Listed, Field(min_length=2)]] = Field(
+        {},
+        description="Unions of classes that are measured too, by their names. Default: the "
+        "overlapping entries of the manifest's `classes`",
+    )
     channels: Annotated[list[Text], Listed] | None = Field(
         None, description="Modalities to stack as input channels. Default: see `stacked`"
     )

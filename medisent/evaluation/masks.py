@@ -2,6 +2,7 @@
 
 import warnings
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,10 +11,13 @@ from medisent.data.manifests.classes import (
     ClassValues,
     Naming,
     check_values,
+    class_names,
     label_values,
     numbered_classes,
     parse_cell,
 )
+from medisent.data.manifests.datalist import classes_cell, read_json
+from medisent.data.manifests.importers.nnunet import DESCRIPTION
 from medisent.data.manifests.manifest import Row
 from medisent.data.manifests.segment_names import from_names, match_names, named_segments
 from medisent.errors import ImageError, MedisentWarning
@@ -28,18 +32,31 @@ from medisent.results.folder import ResultsFolder
 from medisent.results.record import Record
 
 
+def _described_classes(folder: Path, rows: Sequence[Row]) -> str:
+    """Return the classes of a folder's `dataset.json`, if it uses any of the manifest's names."""
+    if not (path := folder / DESCRIPTION).is_file():
+        return ""
+    cell = classes_cell(read_json(path), path)
+    is_shared = any(
+        name in row.classes for name in class_names(parse_cell(cell)[0]) for row in rows
+    )
+    return cell if is_shared else ""
+
+
 class MaskFolder:
     """Masks named after their cases, or after their images.
 
-    What a mask's values mean comes from the names in its own file; else from `classes`; and else
-    from its row of the manifest. In a results folder, a scan's own case counts, as corrected.
+    What a mask's values mean comes from the names in its own file; else from `classes`; else from
+    the `dataset.json` that nnU-Net leaves beside its masks; and else from the mask's row of the
+    manifest. In a results folder, a scan's own case counts, as corrected.
     """
 
     def __init__(self, folder: Path, classes: str | None, rows: list[Row]) -> None:
         if not folder.is_dir():
             raise ImageError(f"{folder}: no such folder. Give the folder that holds the masks.")
         self.results = ResultsFolder(folder)
-        self.folder, (self.classes, self.naming) = folder, parse_cell(classes or "")
+        self.folder = folder
+        self.classes, self.naming = parse_cell(classes or _described_classes(folder, rows))
         suffixes = formats.VOLUME_SUFFIX, formats.DICOM_SUFFIX, formats.PICTURE_SUFFIX
         files = [f for f in formats.list_files(folder) if any(s.search(f.name) for s in suffixes)]
         if not files:

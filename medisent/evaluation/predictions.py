@@ -15,6 +15,7 @@ from medisent.data.manifests.classes import (
     to_indices,
 )
 from medisent.data.manifests.manifest import Row
+from medisent.data.manifests.regions import is_unnamed_part, regions_within
 from medisent.data.sparse import known_indices
 from medisent.errors import ManifestError, MedisentWarning
 from medisent.io.segments import Segment
@@ -46,6 +47,18 @@ class Pair(NamedTuple):
     mask: Volume
     is_sparse: bool = False
     certainty: Certainty | None = None
+
+
+def scored_structures(row: Row, names: list[str]) -> dict[str, list[int]]:
+    """Return the indices into `names` of each region and class to score, counted from 1.
+
+    The parts of regions that have no name of their own are not scored, as in nnU-Net.
+    """
+    regions = regions_within(row.regions, names)
+    classes = {name: (name,) for name in names if not is_unnamed_part(name, regions)}
+    return {
+        name: [names.index(n) + 1 for n in parts] for name, parts in (regions | classes).items()
+    }
 
 
 def compare(

@@ -8,13 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 import pandas as pd
 
 from medisent.data.loading import RowReader
 from medisent.data.manifests.manifest import Row
 from medisent.data.sparse import sparse_notice
 from medisent.errors import ManifestError, MedisentWarning
-from medisent.evaluation.predictions import Pair
+from medisent.evaluation.predictions import Pair, scored_structures
 from medisent.evaluation.request import Evaluation, EvaluationRequest
 from medisent.evaluation.summary import ALL, VOLUMES, summarise
 from medisent.inference.batch import for_each, refuse_if_all_failed
@@ -92,7 +93,7 @@ def score_masks(
         observed = [supplement.observe(scan.row, pair) for supplement in supplements]
         records = _records(scan.row, pair, request.tolerance_mm)
         if folder:
-            write_case_page(folder, records, _viewer(pair), pair.mask.flags)
+            write_case_page(folder, records, pair_viewer(pair), pair.mask.flags)
         return records, observed, pair.is_sparse
 
     scored, failures = for_each(list(labelled.values()), score, "Scoring", request.ranks)
@@ -110,7 +111,9 @@ def score_masks(
             result = supplement.complete(result, scans, observed)
         if folder:
             for case, title in best_to_worst(scores).items():
-                result.views[title] = _viewer(predict(labelled[case], reader), REPORT_CHARACTERS)
+                result.views[title] = pair_viewer(
+                    predict(labelled[case], reader), REPORT_CHARACTERS
+                )
             _write(result, folder, request, supplements)
         return result
 
@@ -119,8 +122,8 @@ def score_masks(
 
 def _records(row: Row, pair: Pair, tolerance_mm: float) -> list[dict[str, Any]]:
     identity, records = {key: getattr(row, key) for key in IDENTITY}, []
-    for index, name in enumerate(pair.names, 1):
-        masks = pair.prediction == index, pair.reference == index
+    for name, indices in scored_structures(row, pair.names).items():
+        masks = _union(pair.prediction, indices), _union(pair.reference, indices)
         found = segmentation_scores(*masks, pair.image.spacing_mm, tolerance_mm=tolerance_mm)
         lesions, each_ml = count_lesions(*masks), voxel_ml(pair.image)
         each_ml = math.nan if pair.image.header == PICTURE else each_ml
@@ -128,9 +131,15 @@ def _records(row: Row, pair: Pair, tolerance_mm: float) -> list[dict[str, Any]]:
         scores |= {key: mask.sum() * each_ml for key, mask in zip(VOLUMES, masks, strict=True)}
         if pair.is_sparse:
             scores = dict.fromkeys(scores, math.nan) | {"dice": found.dice}
-        extras = {key: values[index - 1] for key, values in pair.extras.items()}
+        extras = {
+            key: values[indices[0] - 1] for key, values in pair.extras.items() if not indices[1:]
+        }
         records.append(identity | {"class": name} | scores | extras)
     return records
+
+
+def _union(mask: np.ndarray, indices: Sequence[int]) -> np.ndarray:
+    return np.isin(mask, indices) if indices[1:] else mask == indices[0]
 
 
 def _write(
@@ -186,7 +195,7 @@ def _protocol(request: EvaluationRequest) -> str:
     return f"Scores of {request.scored or 'the masks'} on {', '.join(manifests)}. Split: {splits}."
 
 
-def _viewer(pair: Pair, most_characters: int = MOST_CHARACTERS) -> Viewer:
+def pair_viewer(pair: Pair, most_characters: int = MOST_CHARACTERS) -> Viewer:
     """Return a scan with its prediction and its reference, opening where they differ most."""
     classes = {name: value for value, name in enumerate(pair.names, 1)}
     arrays = {"Prediction": pair.prediction, "Reference": pair.reference}

@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 from medisent.data.manifests.channel_names import NUMBER, names_pattern, nnunet_channels, without
 from medisent.data.manifests.datalist import read_json
+from medisent.data.manifests.importers.nnunet import DESCRIPTION
 from medisent.data.manifests.manifest import Row
+from medisent.errors import ImageError
 from medisent.io import formats
 from medisent.io.discovery import LABEL_ENDING, Found
 
@@ -47,10 +49,47 @@ def join_channels(
     return joined + [Joined(entry, {}) for entry in others if entry.path not in beside]
 
 
+def single_channels(found: Sequence[Found], channels: Sequence[str] | None) -> list[Joined]:
+    """Return the scans of a model with one channel, of which nnU-Net's `x_0000` is called `x`.
+
+    A number is a channel's only if a `dataset.json` names the channels, or if all images of the
+    folder end in `_0000`. Otherwise it may count scans.
+    """
+
+    @cache
+    def wanted_number(folder: Path) -> int | None:
+        named = _described_channels(folder)
+        if channels and len(named) > 1 and channels[0] in named.values():
+            return next(number for number, name in named.items() if name == channels[0])
+        suffixes = formats.VOLUME_SUFFIX, formats.PICTURE_SUFFIX
+        names = [
+            path for path in folder.glob("[!.]*") if any(s.search(path.name) for s in suffixes)
+        ]
+        return 0 if all(formats.stem(path).endswith("_0000") for path in names) else None
+
+    scans = []
+    for entry in found:
+        number = None if entry.scan or entry.problem else NUMBER.search(formats.stem(entry.path))
+        if not number or not number.start() or (wanted := wanted_number(entry.path.parent)) is None:
+            scans.append(entry)
+        elif int(number[1]) == wanted:
+            scans.append(entry._replace(name=entry.name.removesuffix(number[0])))
+    if found and not scans:
+        raise ImageError(f"{found[0].path} is not the model's channel, {channels}. Give that one.")
+    if others := len(found) - len(scans):
+        logger.info("Passed over %d files that are no channel of the model.", others)
+    return [Joined(entry, {}) for entry in scans]
+
+
+def _described_channels(folder: Path) -> dict[int, str]:
+    """Return the channels that a `dataset.json` above a folder of images names, by number."""
+    about = folder.absolute().parent / DESCRIPTION
+    return nnunet_channels(read_json(about)) if about.is_file() else {}
+
+
 def _numbered_channels(folder: Path, channels: Sequence[str]) -> dict[int, str]:
     """Return what nnU-Net's numbers stand for: as `dataset.json` says, or else in their order."""
-    about = folder.absolute().parent / "dataset.json"
-    named = nnunet_channels(read_json(about)) if about.is_file() else {}
+    named = _described_channels(folder)
     return named if set(channels) <= set(named.values()) else dict(enumerate(channels))
 
 

@@ -10,7 +10,7 @@ from medisent.data.manifests.manifest import Row, is_manifest, read_manifest
 from medisent.data.manifests.modalities import pair_rows
 from medisent.data.manifests.selection import rows_of_split, stack_channels
 from medisent.errors import ImageError, ManifestError, OutputError, suggest
-from medisent.inference.channel_files import Joined, join_channels
+from medisent.inference.channel_files import Joined, join_channels, single_channels
 from medisent.io import archives, formats
 from medisent.io.discovery import Found, find_scans
 from medisent.io.names import unique_names
@@ -125,9 +125,10 @@ def find_inputs(
     rows = read_manifest(manifests, dataset_dir) if manifests else []
     listed = inputs_of_rows(rows, channels, split, loose=loose) if rows else []
     found = [entry for p in paths if p not in manifests for entry in _find(p, series, output_dir)]
-    scans = [Joined(entry, {}) for entry in found]
     if channels and len(channels) > 1:
         scans = join_channels(found, channels, loose=loose)
+    else:
+        scans = single_channels(found, channels)
     taken = [scan.row.case for scan in listed]
     names = unique_names([(entry.name, entry.path) for entry, _ in scans], taken=taken)
     row = Row("", "", Path(), series=None if series is None or callable(series) else str(series))

@@ -1,50 +1,58 @@
-"""Intervals and tests, with one value and one weight for each subject."""
+"""A mean over subjects, with Student's interval and the test that agrees with that interval."""
+
+from typing import NamedTuple
 
 import numpy as np
 from scipy import stats
 
-#: With fewer subjects, an interval or a p-value would mean nothing.
+#: With fewer subjects, no interval and no p-value is given: skewed scores would make both wrong.
 FEWEST = 5
 
 
-def mean_interval(values: np.ndarray, weights: np.ndarray) -> tuple[float, float, float]:
-    """Return the weighted mean, and the ends of its 95% percentile bootstrap interval."""
-    if not len(values):
-        return np.nan, np.nan, np.nan
-    mean = float(np.average(values, weights=weights))
-    if len(values) < FEWEST or np.isinf(mean):
-        return mean, np.nan, np.nan
-    interval = stats.bootstrap(
-        (values, weights),
-        lambda v, w, axis: np.average(v, axis, w),
-        paired=True,
-        n_resamples=2000,
-        batch=500,
-        method="percentile",
-        rng=0,
-    ).confidence_interval
-    return mean, float(interval.low), float(interval.high)
+class Estimate(NamedTuple):
+    """A mean, the ends of its 95% interval, and the two-sided p-value for a true mean of 0.
+
+    The interval excludes 0 exactly if `p` is below 0.05.
+    """
+
+    mean: float
+    low: float = np.nan
+    high: float = np.nan
+    p: float = np.nan
 
 
-def sign_flip_p_value(differences: np.ndarray, weights: np.ndarray) -> float:
-    """Return the two-sided p-value of a paired permutation test of the weighted mean.
+def estimate_mean(values: np.ndarray, strata: np.ndarray | None = None) -> Estimate:
+    """Estimate the mean of one value for each subject, in which each stratum counts equally.
+
+    With several strata the degrees of freedom are Welch and Satterthwaite's, but never more than
+    equal variances would give: a small stratum often looks steadier than it is. A stratum of one
+    subject has no variance of its own, so the strata's means are then taken as the sample.
+
+    Args:
+        values: `(n,)`, such as scores or paired differences.
+        strata: `(n,)`: each subject's domain. By default all subjects are of one domain.
 
     Example:
-        >>> sign_flip_p_value(np.ones(6), np.ones(6))  # 2 of the 64 ways are as extreme
-        0.03125
+        >>> np.round(estimate_mean(np.array([1.0, 2, 3, 4, 5])), 3).tolist()
+        [3.0, 1.037, 4.963, 0.013]
     """
-    if len(differences) < FEWEST:
-        return np.nan
-    test = stats.permutation_test(
-        (differences * weights,),
-        lambda terms, axis: np.abs(terms.sum(axis)),
-        permutation_type="samples",
-        alternative="greater",
-        n_resamples=19_999,
-        batch=2000,
-        rng=0,
+    if not len(values):
+        return Estimate(np.nan)
+    groups = [values] if strata is None else [values[strata == name] for name in np.unique(strata)]
+    mean = float(np.mean([group.mean() for group in groups]))
+    if len(values) < FEWEST or not np.isfinite(mean):
+        return Estimate(mean)
+    if min(map(len, groups)) < 2:
+        groups = [np.array([group.mean() for group in groups])]
+    sizes = np.array([len(group) for group in groups])
+    variances = np.array([group.var(ddof=1) for group in groups]) / sizes / len(groups) ** 2
+    if (error := np.sqrt(variances.sum())) <= 1e-12 * abs(mean):
+        return Estimate(mean, mean, mean, float(mean == 0))
+    freedom = min(v.sum() ** 2 / (v**2 / (sizes - 1)).sum() for v in (variances, 1 / sizes))
+    margin = float(stats.t.ppf(0.975, freedom) * error)
+    return Estimate(
+        mean, mean - margin, mean + margin, float(2 * stats.t.sf(abs(mean) / error, freedom))
     )
-    return float(test.pvalue)
 
 
 def holm(p_values: np.ndarray) -> np.ndarray:

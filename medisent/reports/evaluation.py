@@ -1,5 +1,6 @@
 """The report of an evaluation: means, the spread over cases, and a page for each case."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,13 @@ HEADINGS = {
     "hd95_mm": "HD95, mm", "median_hd95_mm": "Median HD95, mm", "assd_mm": "ASSD, mm",
     "surface_dice": "Surface Dice", "one_empty": "One empty", "both_empty": "Both empty",
 }  # fmt: skip
-LESIONS = {
-    "lesions_found": "Found", "lesions_missed": "Missed", "lesions_false": "False",
-    "lesion_f1": "F1", "volume_bias_ml": "Volume bias, mL", "volume_error_ml": "Volume error, mL",
-}  # fmt: skip
+LESIONS = {"lesions_found": "Found", "lesions_missed": "Missed", "lesions_false": "False"}
+VOLUMES = {"volume_bias_ml": "Volume bias, mL", "volume_error_ml": "Volume error, mL"}
+#: A class with such a name is a lesion, even if every label has it in one piece.
+LESION_NAME = re.compile(
+    "lesion|tumou?r|cancer|oma($|_)|metasta|nodul|cyst|polyp|infarct|scar|stroke|bleed|ha?emorrh"
+    "|edema|necro|enhanc|plaque|aneurysm|wmh|gtv"
+)
 #: The folder of the cases' pages, and the size of each of the three viewers in the report itself.
 CASES, REPORT_CHARACTERS = "cases", 1_100_000
 #: The scores of each case that its page and the table of all cases show, with their decimals.
@@ -35,8 +39,12 @@ ABOUT_SPREAD = (
     "mask is empty, so that the distance is infinite."
 )
 ABOUT_LESIONS = (
-    "A lesion is a 26-connected piece of a class, and is found if the mask has a voxel of it. The "
-    "bias is the mean of the mask's volume less the label's, and the error its mean size."
+    "A lesion is a 26-connected piece of a class, and is found if the mask has a voxel of it. A "
+    "class is listed if its name is a lesion's, or if most of its labels are not one piece."
+)
+ABOUT_VOLUMES = (
+    "The bias is the mean of the mask's volume minus the label's, and the error is the mean "
+    "absolute difference."
 )
 
 
@@ -50,19 +58,34 @@ def evaluation_blocks(
         "means then are. Where both are empty, the pair counts in no mean."
     )
     table = [list(HEADINGS.values()), *summary[list(HEADINGS)].itertuples(index=False)]
+    further = [
+        Block("Volumes", ABOUT_VOLUMES, table=volume_table(summary, "domain", "class")),
+        Block("Lesions", ABOUT_LESIONS, table=lesion_table(summary, scores, "domain", "class")),
+    ]
     return [
         Block("Scores", text, table=table),
-        Block("Lesions and volumes", ABOUT_LESIONS, table=lesion_table(summary, "domain", "class")),
+        *(block for block in further if len(block.table) > 1),
         Block("Each case", ABOUT_SPREAD, _spread(scores)),
         *(Block(title, viewer=viewer) for title, viewer in views.items()),
     ]
 
 
-def lesion_table(summary: pd.DataFrame, *keys: str) -> list[list[object]]:
-    """Return a summary's lesions and volumes, beside these columns."""
-    rows = summary.dropna(subset="lesions_found")[[*keys, *LESIONS]]
-    rows = rows.astype({name: int for name in LESIONS if name.startswith("lesions")})
-    header: list[object] = [*(key.capitalize() for key in keys), *LESIONS.values()]
+def lesion_table(summary: pd.DataFrame, scores: pd.DataFrame, *keys: str) -> list[list[object]]:
+    """Return the counts of lesions beside the `keys`, for the classes that are lesions."""
+    pieces = scores.reindex(columns=["lesions_found", "lesions_missed"]).sum(axis=1, min_count=2)
+    one_piece = (pieces == 1).groupby(scores["class"]).mean()
+    lesions = [name for name, share in one_piece.items() if share < 0.5 or LESION_NAME.search(name)]
+    rows = summary[summary["class"].isin(lesions)].dropna(subset="lesions_found")
+    rows = rows[[*keys, *LESIONS, "lesion_f1"]].astype(dict.fromkeys(LESIONS, int))
+    header: list[object] = [*(key.capitalize() for key in keys), *LESIONS.values(), "F1"]
+    return [header, *map(list, rows.itertuples(index=False))]
+
+
+def volume_table(summary: pd.DataFrame, *keys: str) -> list[list[object]]:
+    """Return the errors of the volumes beside the `keys`."""
+    rows = summary.dropna(subset=list(VOLUMES))
+    rows = rows[list(keys)].assign(**{name: rows[name].map("{:z.2f}".format) for name in VOLUMES})
+    header: list[object] = [*(key.capitalize() for key in keys), *VOLUMES.values()]
     return [header, *map(list, rows.itertuples(index=False))]
 
 

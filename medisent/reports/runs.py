@@ -8,9 +8,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from medisent.io.colours import colour
+from medisent.reports.comparison import write_tables
 from medisent.reports.drawing import literal, panels, tidy
 from medisent.reports.page import Block, as_rows, shown, write_page
-from medisent.reports.study import write_tables
 from medisent.reports.typeset import Table, as_markdown
 
 
@@ -41,7 +41,7 @@ def write_runs_report(
         Block(
             "Scores",
             "Means over seeds, with their standard deviation. In `all`, each domain counts alike. "
-            "Each run's own report is test/report.html in its folder.",
+            "Each run's own report is test/report.html in its folder of jobs/.",
             table=tables["overview"],
         ),
         Block(

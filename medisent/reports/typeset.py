@@ -7,6 +7,10 @@ from typing import Any
 from medisent.reports.page import shown
 
 Table = Sequence[Sequence[Any]]
+#: How many characters fit a line of 15 cm in the normal and in the footnote size, and from how
+#: many characters on a cell may wrap.
+LINE_CHARACTERS, SMALL_CHARACTERS, WRAPPED_CHARACTERS = 76, 100, 40
+MINUS = re.compile(r"(?:^|(?<=[ }]))-(?=\d)")
 _LATEX = {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
     "<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}",
@@ -25,8 +29,28 @@ def as_markdown(table: Table) -> str:
 
 
 def as_latex(table: Table) -> str:
-    """Return a `tabular` for the `booktabs` package."""
-    escapes = str.maketrans(_LATEX)
-    header, *rows = (" & ".join(c.translate(escapes) for c in r) + r" \\" for r in _cells(table))
-    top = rf"\begin{{tabular}}{{{'l' * len(table[0])}}}", r"\toprule", header, r"\midrule"
-    return "\n".join([*top, *rows, r"\bottomrule", r"\end{tabular}", ""])
+    """Return a `tabular` for the `booktabs` package, which fits the width of a page's text.
+
+    A wide table gets a smaller font, and columns in which long cells and headings wrap.
+    """
+    escapes, cells = str.maketrans(_LATEX), _cells(table)
+    lines = [[MINUS.sub("$-$", cell.translate(escapes)) for cell in row] for row in cells]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    start, columns, row_end, end = "", "l" * len(widths), r" \\", ""
+    if sum(widths) + 2 * len(widths) > LINE_CHARACTERS:
+        needs = [_least_width(column) for column in zip(*cells, strict=True)]
+        shares = (f"{0.999 * need / sum(needs):.3f}" for need in needs)
+        columns = "".join(rf"p{{\dimexpr {share}\linewidth-2\tabcolsep}}" for share in shares)
+        lines = [[rf"\raggedright {cell}" for cell in row] for row in lines]
+        size = r"\footnotesize" if sum(needs) <= SMALL_CHARACTERS else r"\scriptsize"
+        start, row_end, end = rf"{{{size}\setlength{{\tabcolsep}}{{2pt}}", r" \tabularnewline", "}"
+    header, *rows = (" & ".join(row) + row_end for row in lines)
+    top = rf"{start}\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule"
+    return "\n".join([*top, *rows, r"\bottomrule", rf"\end{{tabular}}{end}", ""])
+
+
+def _least_width(column: Sequence[str]) -> int:
+    """Return the characters that a column needs if its heading and its long cells may wrap."""
+    words = (len(word) for cell in column for word in cell.split())
+    body = (min(len(cell), WRAPPED_CHARACTERS) for cell in column[1:])
+    return 2 + max(1, *words, *body)

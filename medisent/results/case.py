@@ -112,7 +112,8 @@ def state_of(results: ResultsFolder, record: Record) -> str:
         if name == owner.mask_file or name not in owner.files or owner.files[name].sha256 != sha256
     }
     origin, uncertainty = owner.prediction and owner.prediction.origin, map_file(owner, UNCERTAINTY)
-    facts = record.attributes, record.app, record.details, record.label_values, owner.scan
+    facts = [record.attributes, record.app, record.details, record.label_values, owner.scan]
+    facts += [record.regions] * bool(record.regions)
     return digest(edits, origin, uncertainty in owner.files, json.dumps(facts, sort_keys=True))
 
 

@@ -45,7 +45,7 @@ def case_page(
 ) -> str:
     """Fill in `templates/case.html`, or an app's template that extends it, from the record."""
     record, frame = case.record, viewer.data["frame"]
-    count = len(case.mask.classes)
+    count = len(case.mask.classes) + len(record.regions)
     rows = record.measured.rows[VOLUMES.file][frame * count : (frame + 1) * count]
     headline = {f"{r['class']}, mL": r["volume_ml"] for r in rows if r["volume_ml"] is not None}
     common = {

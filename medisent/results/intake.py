@@ -118,6 +118,7 @@ class Intake(NamedTuple):
         record.scan, record.sources = self.digests, self._sources()
         if mask is not None:
             record.classes, record.exports, record.replaced = mask.classes, {}, {}
+            record.regions = self.data.regions
             record.prediction = Prediction(
                 model=self.model,
                 origin=self.origin,

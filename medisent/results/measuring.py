@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from medisent.data.manifests.classes import parse_classes
+from medisent.data.manifests.classes import parse_classes, parse_regions
 from medisent.data.manifests.manifest import Row
 from medisent.errors import ImageError, SettingsError
 from medisent.inference.batch import Failures, noting_failure, refuse_if_all_failed
@@ -50,6 +50,7 @@ class Measuring:
     def run(self, paths: Sequence[Path]) -> Failures:
         """Measure the masks in these folders and files, and return those that could not be."""
         self.values = {n: list(v) for n, v in parse_classes(self.classes or "").items()}
+        self.regions = {n: list(v) for n, v in parse_regions(self.classes or "").items()}
         paths = [path.expanduser() for path in paths]
         asked = [each for path in paths for each in self._masks(path)]
         targets = {self._target(path): list[Record]() for path in paths}
@@ -125,11 +126,16 @@ class Measuring:
             return self._of_other_mask(results, path) if is_there else record
         if self.values and self.values != {name: [v] for name, v in record.classes.items()}:
             raise SettingsError(f"The mask has the classes {record.classes}. Leave --classes out.")
+        record.regions = self.regions or record.regions
         if home is results:
             return record
         path = home.path / record.mask_file
         listed = self._listed(results, path, replace(record.grid, classes=record.classes))
-        listed.attributes, listed.app = record.attributes, record.app
+        listed.attributes, listed.app, listed.regions = (
+            record.attributes,
+            record.app,
+            record.regions,
+        )
         listed.details = listed.details or dict(record.details)
         return listed
 
@@ -140,6 +146,7 @@ class Measuring:
         mask = read_other_mask(path, values)
         record, analysis = self._listed(results, path, mask), self.analysis_for(mask)
         record.label_values, record.classes, record.app = values, mask.classes, analysis.APP
+        record.regions = self.regions if self.values or not earlier else earlier[-1].regions
         analysis.describe(record, mask, Row("", record.name, path, record.name))
         return record
 

@@ -120,6 +120,7 @@ class Record(BaseModel):
         mask: The path of a mask that is no file of this case's own, relative to the folder; or an
             empty text if that path is unknown.
         label_values: For such a mask, the values of each class that `--classes` gave.
+        regions: The unions of `classes` that are measured too.
         attributes: Its subject and its other cells of the manifest, by their headings.
         listed_attributes: The attributes as the tables last had them.
         app: The folder in `apps/` whose `results.py` adds to the measures, such as `cardiac`.
@@ -142,6 +143,7 @@ class Record(BaseModel):
     frame: int | None = None
     is_picture: bool = False
     classes: dict[str, int]
+    regions: dict[str, list[str]] = {}
     sources: list[Source] = []
     mask: str | None = None
     label_values: dict[str, list[int]] = {}

@@ -86,7 +86,7 @@ def _measurement(case: Case, findings: Findings) -> Measurement:
     }
     if EXPECTED_DICE in checks:
         common[CALIBRATED] = "no" if "uncalibrated" in checks else "yes"
-    first_frame = volumes[: len(case.mask.classes)]
+    first_frame = volumes[: len(volumes) // case.mask.frames]
     brief = common | {"flags": " | ".join(flag_kinds(findings.flags))}  # for a cine's later rows
     rows = {VOLUMES.file: [r | (common if r in first_frame else brief) for r in volumes]}
     rows |= {file: [common | row for row in of_file] for file, of_file in findings.rows.items()}

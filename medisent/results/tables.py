@@ -114,7 +114,11 @@ def _owners(sheet: Sheet, records: Mapping[str, Record]) -> Iterator[Record | No
         else:
             record = records.get(finder.find(row.get("case", "")) or "")
             is_added = record and row.get("class") and not row.get("model")
-            yield None if is_added and record and row["class"] not in record.classes else record
+            yield (
+                None
+                if is_added and record and row["class"] not in (*record.classes, *record.regions)
+                else record
+            )
 
 
 def _row_key(row: Mapping[str, object], layout: Layout) -> str:

@@ -91,7 +91,7 @@ def _rows(case: Case) -> Iterator[Cells]:
         column = column_id(heading)
         if column in DESCRIBING or column not in COLUMNS:
             common[column if column in DESCRIBING else heading] = text
-    classes = classes_text({name: (value,) for name, value in record.classes.items()})
+    classes = classes_text({n: (v,) for n, v in record.classes.items()}, regions=record.regions)
     sources = _sources(case)
     for frame, file in sorted(case.corrected.items()) or [(0, "")]:
         of_cine = bool(file) and case.mask.frames > 1

@@ -1,6 +1,7 @@
 """The measured cells of `volumes.csv`: each class's size and intensity, in each frame."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,9 +21,10 @@ LARGE_VOXELS = 2**24
 
 
 def volume_rows(case: Case) -> list[Cells]:
-    """Return a row for each frame and class. A picture has no thickness, and so no volume.
+    """Return a row for each frame, and each class and region.
 
-    Intensities are those of the first channel, and the deviation is the population's.
+    A picture has no thickness, and so no volume. Intensities are
+    those of the first channel, and the deviation is the population's.
     """
     mask, rows = case.mask, list[Cells]()
     scan = first_channel(case.channels) if case.channels else None
@@ -32,6 +34,12 @@ def volume_rows(case: Case) -> list[Cells]:
         measure = partial(_class_row, frame, scan and scan.at(index), boxes)
         is_large = frame.array.size > LARGE_VOXELS
         rows += map_in_threads(measure, mask.classes, "Measuring", threads=1 + is_large)
+        for name, parts in case.record.regions.items():
+            inside = np.isin(frame.array, [frame.classes[part] for part in parts]).view(np.uint8)
+            region = replace(frame, array=inside, classes={name: 1})
+            rows.append(
+                _class_row(region, scan and scan.at(index), ndimage.find_objects(inside.T, 1), name)
+            )
     return rows
 
 

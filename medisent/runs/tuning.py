@@ -38,7 +38,7 @@ OF_THE_MANIFEST = {
         "organs",
         "real_styles",
     ),
-    "data": ("classes", "class_values", "labelled", "validation", "cache_dir"),
+    "data": ("classes", "class_values", "regions", "labelled", "validation", "cache_dir"),
 }
 #: Values that suit only some anatomy, so the new manifest has to imply them again.
 IMPLIED = dict.fromkeys(("mirror", "flips", "largest_component", "each_class"), True)

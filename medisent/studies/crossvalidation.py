@@ -10,7 +10,8 @@ from medisent.apps.segmentation.cleaning import mean_gains, revised_cleanup
 from medisent.apps.segmentation.settings import SegmentationSettings
 from medisent.catalogue.bundles import SECTIONS, find_bundle
 from medisent.catalogue.settings import check_settings
-from medisent.data.manifests.manifest import Manifests
+from medisent.data.manifests.importers.nnunet import DESCRIPTION
+from medisent.data.manifests.manifest import Manifests, each_manifest
 from medisent.errors import OutputError, RunError, SettingsError, suggest
 from medisent.inference.batch import listing
 from medisent.io.atomic import write_json
@@ -18,6 +19,7 @@ from medisent.io.volume import PathLike
 from medisent.runs import folder as runs
 from medisent.runs.tuning import bundle_or_donor
 from medisent.studies.design import design_of
+from medisent.studies.given_splits import FILE_NAME
 from medisent.studies.schedule import RESULT
 from medisent.studies.study import MARKER, run_study
 
@@ -34,7 +36,8 @@ def cross_validate(
     recipe: PathLike | None,
     overrides: Mapping[str, Any],
     *,
-    folds: int,
+    folds: int | None,
+    splits: PathLike | None,
     resume: bool,
     overwrite: bool,
     **options: Any,
@@ -47,7 +50,13 @@ def cross_validate(
         if (key := re.split("[.:#]", dotted)[0]) not in (known := (*SECTIONS, *STUDY_KEYS)):
             raise SettingsError(f"There is no section {key!r}. {suggest(key, known)}")
     _check_free(folder, resume=resume, overwrite=overwrite)
-    content = {"protocol": "kfold", "folds": folds, "methods": [bundle]}
+    given = Path(splits).expanduser().absolute() if splits else _splits_of_dataset(manifest)
+    content = {
+        "protocol": "kfold",
+        "folds": folds,
+        "splits": given and str(given),
+        "methods": [bundle],
+    }
     design = design_of(Path(bundle), content | {"recipe": recipe and str(recipe)}, overrides)
     members: list[Path] = []
 
@@ -68,6 +77,17 @@ def cross_validate(
         "%s is out of fold. %s now segments as the ensemble.", folder / "scores.csv", folder
     )
     return folder
+
+
+def _splits_of_dataset(manifests: Manifests) -> Path | None:
+    """Return the `splits_final.json` that lies in a data set's own folder, if there is one."""
+    first, *others = each_manifest(manifests)
+    if others or not isinstance(first, Path) or first.name != DESCRIPTION:
+        return None
+    if not (path := first.with_name(FILE_NAME)).is_file():
+        return None
+    logger.info("The folds are those of %s. To draw others, move that file away.", path)
+    return path.absolute()
 
 
 def _check_free(folder: Path, *, resume: bool, overwrite: bool) -> None:

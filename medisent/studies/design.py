@@ -21,6 +21,7 @@ from medisent.data.manifests.classes import parse_classes
 from medisent.errors import MedisentError, SettingsError, suggest
 from medisent.resources import CONFIGS
 from medisent.settings import Count, Listed, Positive, Section
+from medisent.studies.given_splits import read_splits
 
 Values = Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
@@ -70,7 +71,8 @@ class StudyFile(_Layered):
     """The keys of the file."""
 
     protocol: Literal["leave_one_out", "one_source", "official", "kfold"] = "leave_one_out"
-    folds: Annotated[int, Field(ge=2, le=100)] | None = None
+    folds: Annotated[int, Field(ge=1, le=100)] | None = None
+    splits: str | None = None
     by: str = "domain"
     domains: Names | None = None
     train_on: Annotated[list[Literal["train", "val", "test"]], Listed] = Field(["train"])
@@ -166,8 +168,17 @@ def design_of(path: Path, content: dict[str, Any], overrides: Mapping[str, Any])
     if isinstance(slurm := content.get("slurm") or {}, dict):
         content["slurm"] = check_section(Slurm, "slurm", slurm)
     file = check_section(StudyFile, "study", content)
-    if file.protocol != "kfold" and file.folds:
-        raise SettingsError("`folds` is for the protocol kfold. Set that, or remove it.")
+    if file.protocol != "kfold" and (file.folds or file.splits):
+        raise SettingsError("`folds` and `splits` are for the protocol kfold. Set that protocol.")
+    if file.folds == 1 and not file.splits:
+        raise SettingsError("Cross-validation needs at least 2 folds. Ask for more.")
+    if file.splits:
+        count = len(read_splits(splits := path.parent / Path(file.splits).expanduser()))
+        if (file.folds or count) != count:
+            raise SettingsError(f"{splits} has {count} folds, not {file.folds}. Ask for {count}.")
+        if file.by != "domain":
+            raise SettingsError(f"{splits} decides the folds, so `by` has no use. Leave it out.")
+        file = file.model_copy(update={"splits": str(splits)})
     if file.protocol == "kfold" and (file.domains or file.test_sources):
         raise SettingsError("kfold holds out no domain. Remove `domains` and `test_sources`.")
     shared = merge(*file.layers(path.parent))
@@ -221,7 +232,7 @@ def _override(content: dict[str, Any], dotted: str, value: Any) -> None:
     *parents, key = dotted.split(".")
     if dotted == "methods":
         value = _as_mapping(value, content["methods"])
-    elif key == "masks" or (key == "recipe" and Path(str(value)).is_file()):
+    elif key in ("masks", "splits") or (key == "recipe" and Path(str(value)).is_file()):
         value = str(Path(str(value)).expanduser().absolute())  # as typed, it starts here
     for parent in parents:
         content[parent] = content.get(parent) or {}

@@ -13,6 +13,7 @@ from medisent.errors import ManifestError, suggest
 from medisent.io.names import relative_path
 from medisent.io.tables import write_csv
 from medisent.studies.design import StudyFile
+from medisent.studies.given_splits import rows_of_splits
 
 FOLDS = 5
 #: The domain of rows that name none.
@@ -34,10 +35,13 @@ class Fold(NamedTuple):
 
 def make_folds(rows: Sequence[Row], study: StudyFile, *, masks: bool = True) -> list[Fold]:
     """Return the folds of the study's protocol. Unless `masks` are learnt, rows need no label."""
+    if study.splits:
+        given = enumerate(rows_of_splits(Path(study.splits), rows), 1)
+        return [_fold(f"fold{n}", pair[0], _named(pair[1]), study, masks) for n, pair in given]
     if study.protocol == "kfold":
         return _cross_validation(rows, study, masks)
-    if not (masks or any(row.domain for row in rows)):
-        rows = [replace(row, domain=UNNAMED) for row in rows]
+    if not any(row.domain for row in rows):
+        rows = _named(rows)
     rows = _with_domains(rows, study.by.lower())
     if study.protocol == "official":
         tests = [row for row in rows if row.split == "test"]
@@ -97,9 +101,13 @@ def _cross_validation(rows: Sequence[Row], study: StudyFile, masks: bool) -> lis
     folds = []
     for number in range(count):
         held = set(people[number::count])
-        tests = [replace(row, domain=row.domain or UNNAMED) for row in rows if row.person in held]
+        tests = _named([row for row in rows if row.person in held])
         folds.append(_fold(f"fold{number + 1}", rows, tests, study, masks))
     return folds
+
+
+def _named(rows: Sequence[Row]) -> list[Row]:
+    return [replace(row, domain=row.domain or UNNAMED) for row in rows]
 
 
 def _cells(rows: Sequence[Row], by: str) -> list[str]:

@@ -2,14 +2,16 @@
 
 import logging
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from medisent.data.loading import RowReader
 from medisent.data.manifests.classes import IGNORED
 from medisent.data.manifests.manifest import Row
+from medisent.data.manifests.regions import is_unnamed_part
 from medisent.data.manifests.selection import stack_channels
 from medisent.data.sparse import known_indices
 from medisent.errors import SettingsError
@@ -42,6 +44,27 @@ def export_nnunet(runs: Sequence[Run], folder: Path, *, overwrite: bool) -> None
     logger.info("Wrote %d data sets. Use %s as nnUNet_raw.", len(names), folder)
 
 
+def _labels(
+    classes: Sequence[str], regions: Mapping[str, Sequence[str]]
+) -> tuple[dict[str, Any], list[int]]:
+    """Return the `labels` of dataset.json, and for nested regions their `regions_class_order`.
+
+    nnU-Net paints regions from the largest on, each with one value. So it is given regions only if
+    each has exactly one class that no smaller region has.
+    """
+    values = {name: value for value, name in enumerate(classes, 1)}
+    named = {name: [name] for name in classes if not is_unnamed_part(name, regions)}
+    entries = sorted(({**regions} | named).items(), key=lambda entry: -len(entry[1]))
+    own = [
+        set(parts).difference(*(p for _, p in entries[n + 1 :]))
+        for n, (_, parts) in enumerate(entries)
+    ]
+    if not regions or any(len(parts) != 1 for parts in own):
+        return values, []
+    labels = {name: [values[part] for part in parts] for name, parts in entries}
+    return labels, [values[min(parts)] for parts in own]
+
+
 def _export(run: Run, folder: Path) -> None:
     assert run.method.settings is not None
     data = run.method.settings.data.model_copy(update={"labelled": run.labelled})
@@ -68,14 +91,14 @@ def _export(run: Run, folder: Path) -> None:
         if row.label:
             write_image(row, "imagesTs")
     modalities = plan.data.channels or ["CT" if plan.data.normalisation == "window" else "image"]
-    names = ["background", *classes, *["ignore"] * ignored]
+    labels, order = _labels(classes, plan.data.regions)
     about = {
         "channel_names": {str(index): name for index, name in enumerate(modalities)},
-        "labels": {name: value for value, name in enumerate(names)},
+        "labels": {"background": 0} | labels | ({"ignore": ignore} if ignored else {}),
         "numTraining": len(training + plan.validation),
         "file_ending": ".nii.gz",
     }
-    write_json(folder / "dataset.json", about)
+    write_json(folder / "dataset.json", about | ({"regions_class_order": order} if order else {}))
     # nnU-Net cannot do without validation cases, so with none it gets the training ones.
     split = {"train": training, "val": plan.validation or training}
     cases = {part: [row.case for row in rows] for part, rows in split.items()}

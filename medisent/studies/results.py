@@ -1,7 +1,6 @@
 """Gathering the runs' scores, and writing a study's tables and report."""
 
 import io
-import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,29 +10,32 @@ from typing import Any
 import pandas as pd
 
 from medisent.data.loading import RowReader
-from medisent.errors import ImageError, MedisentError
+from medisent.errors import MedisentError
+from medisent.evaluation import comparison
+from medisent.evaluation.differing_cases import differing_cases
 from medisent.evaluation.masks import MaskFolder
+from medisent.evaluation.predictions import Pair
 from medisent.evaluation.request import EvaluationRequest
-from medisent.evaluation.scoring import IDENTITY, score_masks
+from medisent.evaluation.scoring import IDENTITY, pair_viewer, score_masks
 from medisent.inference.batch import Failures, listing, noting_failure
 from medisent.inference.channel_files import rows_of_masks
 from medisent.inference.inputs import Input, inputs_of_rows
 from medisent.io.names import without_folders
 from medisent.io.tables import write_table
-from medisent.reports.cases import CaseView, case_view
-from medisent.reports.study import StudyResults, write_study_report
+from medisent.reports.comparison import Compared
+from medisent.reports.evaluation import REPORT_CHARACTERS
+from medisent.reports.page import Block
+from medisent.reports.study import write_study_report
 from medisent.runs.folder import read_run_file
-from medisent.studies import comparison
 from medisent.studies.design import Design
-from medisent.studies.protocol import protocol_table
+from medisent.studies.protocol import amount_of_labels, protocol_block
 from medisent.studies.schedule import RESULT, Run
 
 logger = logging.getLogger(__name__)
 
 TABLES = ("scores.csv", "summary.csv", "differences.csv", "runs.csv")
-OUTPUTS = (*TABLES, "tables", "report.html")
-#: The most methods whose worst case is drawn.
-DRAWN = 6
+BY_CLASS = "differences_by_class.csv"
+OUTPUTS = (*TABLES, BY_CLASS, "tables", "report.html")
 
 
 @dataclass(frozen=True)
@@ -69,18 +71,8 @@ def failure_notices(failures: Failures) -> list[str]:
 
 
 def mask_folder(run: Run, folder: Path) -> MaskFolder:
-    """Open a run's masks. nnU-Net leaves a `dataset.json` beside its own, to name the values."""
-    place, classes = run.masks(folder), run.method.classes
-    if not classes and (about := place / "dataset.json").is_file():
-        try:
-            labels = json.loads(about.read_bytes())["labels"]
-            classes = " ".join(f"{name}={int(value)}" for name, value in labels.items() if value)
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise ImageError(
-                f"{about}: its `labels` are not one value for each name. Give the method's "
-                "`classes`, such as 'lv=1 myo=2'."
-            ) from error
-    return MaskFolder(place, classes, run.fold.tests)
+    """Open a run's masks."""
+    return MaskFolder(run.masks(folder), run.method.classes, run.fold.tests)
 
 
 def conclude(
@@ -110,27 +102,39 @@ def conclude(
         raise MedisentError(f"None of the {len(runs)} runs gave scores:\n{listing(failures)}")
     scores = pd.concat(parts, ignore_index=True)
     domains = {row.domain for run in runs for row in run.fold.tests if row.label}
+    pairs = [(name, design.baseline) for name in design.methods if name != design.baseline]
     result = Study(
         scores.drop(columns="person"),
         comparison.summarise(scores, len(domains)),
-        comparison.differences(scores, design.baseline),
+        comparison.differences(scores, pairs, by_class=False),
         pd.DataFrame(records),
         failures,
     )
     result.write(folder)
-    findings = StudyResults(
-        result.scores,
-        result.summary,
-        result.differences,
+    write_table(folder / BY_CLASS, by_class := comparison.differences(scores, pairs))
+    names = _printed_names(design, runs)
+    overview = write_study_report(
+        folder,
+        design.name,
+        Compared(result.scores, result.summary, result.differences, by_class, names),
         result.runs,
-        protocol=protocol_table(design, runs, folder),
-        seen=set().union(*(run.fold.seen for run in runs if design.file.protocol != "kfold")),
-        views=_worst_views(scores, runs, folder),
+        protocol=protocol_block(design, runs, folder),
+        cases=_cases(scores, pairs, runs, folder),
         notices=[*notices, *failure_notices(failures)],
     )
-    logger.info(write_study_report(folder, design.name, findings))
-    logger.info("Report: %s", folder / "report.html")
+    logger.info("%s\nReport: %s", overview, folder / "report.html")
     return result
+
+
+def _printed_names(design: Design, runs: Sequence[Run]) -> dict[tuple[str, str], str]:
+    """Mark the methods that saw the test scans, and the test domains that training saw."""
+    seen = {domain for run in runs if design.file.protocol != "kfold" for domain in run.fold.seen}
+    kinds = {name: method.kind for name, method in design.methods.items()}
+    return {
+        **{("method", n): f"{n} ({kind})" for n, kind in kinds.items() if kind != "generalisation"},
+        **{("domain", name): f"{name} (seen)" for name in seen},
+        **{("labelled", name): amount_of_labels(level) for name, level in design.levels.items()},
+    }
 
 
 def _outcome(
@@ -154,16 +158,24 @@ def _outcome(
     return scores, result["failures"], training_facts(result) | result["codes"]
 
 
-def _worst_views(scores: pd.DataFrame, runs: Sequence[Run], folder: Path) -> list[CaseView]:
-    keys = ["method", "fold", "labelled", "seed"]
+def _cases(
+    scores: pd.DataFrame, pairs: Sequence[tuple[str, str]], runs: Sequence[Run], folder: Path
+) -> list[Block]:
+    """Draw the cases in which methods differ most; or of a single method, the worst case."""
     by_keys = {(run.method.name, run.fold.name, run.level, run.seed): run for run in runs}
-    means = scores.groupby([*keys, "case"], sort=False)["dice"].mean().dropna()
-    views, reader = [], RowReader()
-    for *run_keys, case in means.groupby("method", sort=False).idxmin()[:DRAWN]:
-        run = by_keys[tuple(run_keys)]
-        (row,) = (row for row in run.fold.tests if row.case == case)
-        title = f"Worst of {run_keys[0]}: {case} ({row.domain}), Dice {means[*run_keys, case]:.3f}"
-        with noting_failure(case, {}):  # a mask that was deleted since costs only its picture
-            pair = mask_folder(run, folder).predict(Input(row), reader)
-            views.append(case_view(title, pair.image, pair.reference, pair.prediction, pair.names))
-    return views
+    reader = RowReader()
+
+    def read(method: str, case: pd.Series) -> Pair:
+        run = by_keys[method, case["fold"], case["labelled"], case["seed"]]
+        (row,) = (row for row in run.fold.tests if row.case == case["case"])
+        return mask_folder(run, folder).predict(Input(row), reader)
+
+    if pairs:
+        return differing_cases(scores, pairs, read)
+    keys = ["method", "fold", "labelled", "seed", "case"]
+    means = scores.groupby(keys, as_index=False)["dice"].mean().dropna()
+    for _, case in means.nsmallest(1, "dice").iterrows():
+        with noting_failure(case["case"], {}):  # a mask that was deleted costs only its picture
+            viewer = pair_viewer(read(case["method"], case), REPORT_CHARACTERS)
+            return [Block(f"Worst: {case['case']}, Dice {case['dice']:.3f}", viewer=viewer)]
+    return []

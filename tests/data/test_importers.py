@@ -132,14 +132,14 @@ def test_brats_visits_children_and_case_355(scan, imported):
     assert stray.label.name == "W39_1998.09.19_Segm.nii"
 
 
-def test_nnunet_with_colour_pictures_and_regions(tmp_path, cli, imported):
+def test_nnunet_with_colour_pictures_and_regions(tmp_path, imported):
     for name, picture in (("imagesTr/a_0000", SCAN[..., :3]), ("labelsTr/a", TRUTH[..., 4])):
         (path := tmp_path / f"set/{name}.png").parent.mkdir(parents=True)
         Image.fromarray(picture.astype(np.uint8)).save(path)
     regions = {"background": 0, "heart": [1, 2, 3], "left": [1, 2], "lv": 1}
     content = {"channel_names": dict(enumerate("RGB")), "labels": regions}
     (tmp_path / "set/dataset.json").write_text(json.dumps(content))
-    assert "--classes" in cli("manifest", "nnunet", tmp_path / "set", "-o", tmp_path / "m.csv")[1]
+    assert list(read_manifest(tmp_path / "set")[0].regions) == ["heart", "left"]
     rows = imported("nnunet", "--classes", "lv=1 myo=2 rv=3")
     assert [(row.modality, row.series) for row in rows] == [("r", "1"), ("g", "2"), ("b", "3")]
 

@@ -3,9 +3,9 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from medisent.metrics.statistics import mean_interval, sign_flip_p_value
+from medisent.evaluation.comparison import MEASURES, differences, summarise
+from medisent.metrics.statistics import estimate_mean
 from medisent.reports.typeset import as_latex, as_markdown
-from medisent.studies.comparison import MEASURES, differences, summarise
 
 
 def scores_of(method, domain, dice, seed=0):
@@ -22,16 +22,23 @@ def overall(table):
     return table[table["domain"] == "all"].iloc[-1]
 
 
-def test_the_interval_is_the_normal_one_for_many_subjects():
-    values = np.random.default_rng(0).normal(0.8, 0.1, 400)
-    mean, low, high = mean_interval(values, np.ones(400))
-    assert (mean - low, high - mean) == pytest.approx([1.96 * stats.sem(values)] * 2, rel=0.1)
+@pytest.mark.parametrize("sizes", [[5], [7], [20], [5, 7], [3, 20], [1] * 6])
+@pytest.mark.parametrize("shape", ["normal", "dice"])
+def test_the_interval_covers_the_truth_and_agrees_with_the_test(sizes, shape):
+    random, strata = np.random.default_rng(0), np.repeat(range(len(sizes)), sizes)
+    size = 1200, len(strata)
+    draws = random.normal(size=size) if shape == "normal" else random.beta(17, 3, size) - 0.85
+    found = np.array([estimate_mean(values, strata) for values in draws])
+    covers = (found[:, 1] <= 0) & (found[:, 2] >= 0)
+    assert 0.925 <= covers.mean() <= 0.97
+    assert (covers == (found[:, 3] >= 0.05)).all()
 
 
-def test_the_p_value_is_the_t_tests_for_many_subjects():
-    values = np.random.default_rng(1).normal(0.2, 1, 200)
-    expected = stats.ttest_1samp(values, 0).pvalue
-    assert sign_flip_p_value(values, np.ones(200)) == pytest.approx(expected, abs=0.01)
+def test_the_mean_of_two_domains_has_welchs_interval():
+    a, b = np.random.default_rng(1).normal(0.2, [[3], [1]], (2, 9))
+    test = stats.ttest_ind(a[:5] / 2, -b / 2, equal_var=False)
+    found = estimate_mean(np.r_[a[:5], b], np.repeat([0, 1], [5, 9]))
+    assert found[1:] == pytest.approx((*test.confidence_interval(), test.pvalue))
 
 
 def test_more_scans_and_seeds_of_the_same_subjects_narrow_nothing():
@@ -52,17 +59,42 @@ def test_domains_count_equally_and_four_subjects_get_no_interval():
 
 def test_differences_are_paired_and_corrected():
     base = np.linspace(0.2, 0.9, 8)
-    methods = {"base": base, "up": base + 0.01, "same": base + [0.05, -0.05] * 4}
+    methods = {"base": base, "up": base + np.linspace(0, 0.02, 8), "same": base + [0.05, -0.05] * 4}
     scores = pd.concat(scores_of(name, "a", dice) for name, dice in methods.items())
-    table = differences(scores.sample(frac=1, random_state=0), "base").set_index("method")
+    pairs = [("up", "base"), ("same", "base")]
+    table = differences(scores.sample(frac=1, random_state=0), pairs, by_class=False)
+    table = table.set_index("method")
     up = table.loc["up", ["difference", "low", "high", "p", "p_holm"]].tolist()
-    assert up == pytest.approx([0.01, 0.01, 0.01, 2 / 2**8, 4 / 2**8])
+    test = stats.ttest_rel(methods["up"], base)
+    assert up == pytest.approx([0.01, *test.confidence_interval(), test.pvalue, 2 * test.pvalue])
     assert table.loc["same", "p_holm"] > 0.9
 
 
 def test_a_false_structure_counts_against_a_method_whose_baseline_rightly_has_none():
     scores = pd.concat([scores_of("base", "a", [np.nan] * 2), scores_of("m", "a", [0.0, np.nan])])
-    assert overall(differences(scores, "base"))[["subjects", "difference"]].tolist() == [1, -1]
+    found = overall(differences(scores, [("m", "base")], by_class=False))
+    assert found[["subjects", "difference"]].tolist() == [1, -1]
+
+
+def test_a_missed_structure_is_counted_beside_the_difference_of_distances():
+    scores = pd.concat(
+        [scores_of("base", "a", [1, 2, np.inf]), scores_of("m", "a", [2, np.inf, 1])]
+    )
+    found = differences(scores, [("m", "base")]).set_index("measure").loc["hd95_mm"]
+    assert found[["class", "subjects", "difference", "left_out"]].tolist() == ["lv", 1, 1, 2]
+
+
+def test_each_class_counts_equally_also_if_some_subjects_lack_one():
+    rare = scores_of("m", "a", [0.2, 0.4]).assign(**{"class": "scar"})
+    row = overall(summarise(pd.concat([scores_of("m", "a", [0.9] * 6), rare]), 1))
+    assert (row["dice"], row["subjects"]) == (pytest.approx(0.6), 6)
+
+
+def test_a_subject_of_two_domains_counts_once():
+    dice = np.array([0.5, 0.7, 0.6, 0.9, 0.8])
+    both = [scores_of("m", name, dice).assign(person=list("vwxyz")) for name in "ab"]
+    row = overall(summarise(pd.concat(both), 2))
+    assert row[["dice", "dice_low"]].tolist() == pytest.approx(estimate_mean(dice)[:2])
 
 
 def test_text_stays_text_in_typeset_tables():

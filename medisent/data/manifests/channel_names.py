@@ -1,4 +1,4 @@
-"""The words in files' names that tell a scan's modalities apart."""
+"""The words in files' names that tell a subject's modalities and visits apart."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -7,6 +7,10 @@ from typing import Any
 from medisent.data.manifests.datalist import plain_name
 
 MODALITY = r"t[12](?:w|c|n|f|ce|gd|star)?|flair|dwi|adc|cine|lge|ct|pet|suv|mri?"
+VISIT = (
+    r"ed|es|(?:end[_-]?)?(?:dia|sy)stole|4d|sa|la|sax|lax|baseline|follow[_-]?up|pre|post"
+    r"|(?:frame|phase|visit|session|tp|timepoint|run)[_-]?\d+|ses-[a-z0-9]+"
+)
 #: nnU-Net's number of a channel, at the end of a name.
 NUMBER = re.compile(r"_(00\d\d)$")
 
@@ -14,6 +18,10 @@ NUMBER = re.compile(r"_(00\d\d)$")
 def words_pattern(words: str) -> re.Pattern[str]:
     """Compile a pattern that finds one of the words in a name, with the mark before it."""
     return re.compile(rf"(?:^|[_. -]|(?<=\d))({words})(?=$|[_. -])", re.IGNORECASE)
+
+
+#: A word of a name that gives a phase or a visit.
+OF_A_VISIT = words_pattern(VISIT)
 
 
 def names_pattern(names: Iterable[str]) -> re.Pattern[str]:

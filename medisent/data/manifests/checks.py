@@ -89,6 +89,7 @@ def _describe(rows: dict[Row, Facts]) -> dict[str, str]:
                 }
             )
     frames = ranges([(facts.frames,) for facts in rows.values()])
+    regions = {name: "+".join(parts) for row in rows for name, parts in row.regions.items()}
     return {
         "subjects": ", ".join(f"{count} {split}" for split, count in splits.items()),
         "images": f"{len(rows)}, of which {sum(bool(row.label) for row in rows)} labelled",
@@ -96,4 +97,6 @@ def _describe(rows: dict[Row, Facts]) -> dict[str, str]:
         + f", {frames} frames" * (frames != "1"),
         "spacing": ranges([facts.spacing_mm for facts in rows.values()]) + " mm",
         "classes": ", ".join(f"{name} (in {count})" for name, count in classes.items()) or "none",
-    }
+    } | (
+        {"regions": ", ".join(f"{n} = {parts}" for n, parts in regions.items())} if regions else {}
+    )

@@ -2,11 +2,13 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from itertools import count
 from typing import NamedTuple
 
 import numpy as np
 
+from medisent.data.manifests.regions import Entries, Regions, regions_within, split_regions
 from medisent.errors import ManifestError
 from medisent.io.segments import Segment
 
@@ -61,7 +63,7 @@ def parse_cell(text: str) -> tuple[ClassValues, Naming]:
         >>> classes, naming.values
         ({'lv': (1,), 'myo': (2,)}, {'left_ventricle': 1, 'wall': 2, 'scar': 2})
     """
-    entries = _entries(text)
+    entries = _classes_and_regions(text)[0]
     members = [member for listed in entries.values() for member in listed]
     if twice := [member for member in members if members.count(member) > 1]:
         raise ManifestError(
@@ -86,10 +88,28 @@ def parse_cell(text: str) -> tuple[ClassValues, Naming]:
     return {name: given for name, given in classes.items() if given}, Naming(values, is_numbered)
 
 
-def _entries(text: str) -> dict[str, list[int | str]]:
+def parse_regions(text: str) -> Regions:
+    """Read the regions of a manifest's `classes`: the entries that hold or overlap others.
+
+    Example:
+        >>> parse_regions("kidney=1+2 tumour=2")
+        {'kidney': ('kidney_only', 'tumour')}
+    """
+    return _classes_and_regions(text)[1]
+
+
+@lru_cache(maxsize=64)  # most rows of a manifest have the same cell
+def _classes_and_regions(text: str) -> tuple[Entries, Regions]:
+    entries = _entries(text)
+    reserved = {name: entries[name] for name in (BACKGROUND, IGNORE) if name in entries}
+    classes, regions = split_regions({n: v for n, v in entries.items() if n not in reserved}, text)
+    return (classes | reserved, regions) if regions else (entries, {})
+
+
+def _entries(text: str) -> Entries:
     """Return each class's values and segments. A list of bare names stands for `name=name`."""
     spelt_out = text if "=" in text else re.sub(r"[^\s,;]+", r"\g<0>=\g<0>", text)
-    entries: dict[str, list[int | str]] = {}
+    entries: Entries = {}
     start = 0
     while start < len(spelt_out):
         if not (entry := _ENTRY.match(spelt_out, start)) or (
@@ -146,13 +166,17 @@ def to_indices(label: np.ndarray, classes: ClassValues, names: Sequence[str]) ->
     return indices
 
 
-def classes_text(classes: ClassValues, naming: Naming | None = None) -> str:
+def classes_text(
+    classes: ClassValues, naming: Naming | None = None, regions: Mapping[str, Sequence[str]] = {}
+) -> str:
     """Return classes as the manifest's column has them: by their segments' names, if they have."""
     members: dict[str, Sequence[object]] = dict(classes)
     if naming and naming.values:
         for name, values in (classes | {BACKGROUND: (0, *classes.get(BACKGROUND, ()))}).items():
             segments = [key for key, value in naming.values.items() if value in values]
             members[name] = segments or [name] * (name in class_names(classes))
+    for name, parts in regions_within(regions, members).items():
+        members[name] = [member for part in parts for member in members[part]]
     return " ".join(
         f"{name}={'+'.join(map(str, given))}" for name, given in members.items() if given
     )

@@ -40,28 +40,35 @@ def plain_name(text: str) -> str:
     return re.sub(r"[\W_]+", "_", text.lower()).strip("_")
 
 
-def classes_cell(labels: dict[str, Any], path: Path) -> str:
-    """Turn a dataset.json's `labels`, by value (Decathlon) or by name (nnU-Net), into a cell."""
-    by_value = all(key.isdigit() for key in labels)
-    pairs = [(name, int(value)) for value, name in labels.items()] if by_value else labels.items()
-    if any(isinstance(value, list) and len(value) > 1 for _, value in pairs):
+def classes_cell(content: Mapping[str, Any], path: Path) -> str:
+    """Turn a dataset.json's `labels`, by value (Decathlon) or by name (nnU-Net), into a cell.
+
+    A region's value in `regions_class_order` comes first, so that masks get that value.
+    """
+    labels = content.get("labels", {})
+    try:
+        by_value = all(key.isdigit() for key in labels)
+        pairs = [(name, value) for value, name in labels.items()] if by_value else labels.items()
+        values = [(n, list(map(int, v if isinstance(v, list) else [v]))) for n, v in pairs]
+        values = [(name, given) for name, given in values if any(given)]
+        painted = [int(value) for value in content.get("regions_class_order") or ()]
+    except (AttributeError, TypeError, ValueError) as error:
         raise ManifestError(
-            f"{path}: its labels are overlapping regions, but a voxel can have one class only. "
-            "Name each value with `medisent manifest ... --classes`, such as 'oedema=1 core=2'."
-        )
-    values = [(name, int(v[0] if isinstance(v, list) else v)) for name, v in pairs]
+            f"{path}: its `labels` must give each name a whole number, or a list of them."
+        ) from error
     # Names such as `node+` and `node-` have one plain name, and keep their signs as words.
     keys = {name: Segment(name).key for name, _ in values}
     uses = Counter(plain for plain, _ in {(plain_name(name), key) for name, key in keys.items()})
     names = {n: key if uses[plain_name(n)] > 1 else plain_name(n) for n, key in keys.items()}
-    return " ".join(f"{names[name]}={value}" for name, value in values if value)
+    ordered = ((name, sorted(given, key=lambda v: v not in painted)) for name, given in values)
+    return " ".join(f"{names[name]}={'+'.join(map(str, given))}" for name, given in ordered)
 
 
 def read_datalist(path: Path, classes: str | None = None) -> Table:
     """Read a datalist. Several modalities, as files or along the fourth axis, get a row each."""
     content, rows = read_json(path), []
     try:
-        classes = classes or classes_cell(content.get("labels", {}), path)
+        classes = classes or classes_cell(content, path)
         modalities = [plain_name(name) for name in content.get("modality", {}).values()]
         entries = [
             ({"image": item} if isinstance(item, str) else item, split)
@@ -82,7 +89,7 @@ def read_datalist(path: Path, classes: str | None = None) -> Table:
     if not rows or len(rows) > limits.MAX_ROWS:
         raise ManifestError(
             f"{path}: lists {len(rows)} images under `training`, `validation` and `test`, but "
-            f"must list from 1 to {limits.MAX_ROWS:,}. For nnU-Net, use `medisent manifest nnunet`."
+            f"must list from 1 to {limits.MAX_ROWS:,}."
         )
     return Table(list(rows[0]), dict(enumerate(rows, 1)))
 

@@ -10,9 +10,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from medisent.data.manifests.classes import ClassValues, Naming, classes_text, parse_cell
-from medisent.data.manifests.datalist import read_datalist
+from medisent.data.manifests.classes import (
+    ClassValues,
+    Naming,
+    classes_text,
+    parse_cell,
+    parse_regions,
+)
+from medisent.data.manifests.importers.nnunet import DESCRIPTION, read_dataset
 from medisent.data.manifests.numbers import decimal_mark, settled
+from medisent.data.manifests.regions import Regions
 from medisent.data.manifests.segment_names import from_names, match_names, named_segments
 from medisent.data.manifests.splits import SPLITS, with_split_column
 from medisent.errors import ManifestError
@@ -22,7 +29,7 @@ from medisent.io.tables import Table, read_table, table_of
 from medisent.io.volume import PathLike
 from medisent.progress import track
 
-#: A path or a pandas `DataFrame`, or a list of them.
+#: A table's path, a data set's folder or a pandas `DataFrame`, or a list of them.
 Manifests = PathLike | Sequence[PathLike] | Any
 
 REQUIRED = "subject", "image"
@@ -42,6 +49,7 @@ class Row:
     Attributes:
         place: The file and row number, for messages.
         naming: How the segments that the label names become the values of `classes`.
+        regions: The unions of `classes` that are scored and measured too.
         sparse: `yes` if the label is drawn on some slices only, `no` if on all, or empty.
         attributes: The cells of the manifest's further columns, by their names in lower case.
         headings: The names of the manifest's columns as they were typed.
@@ -57,6 +65,7 @@ class Row:
     label: Path | None = None
     classes: ClassValues = field(default_factory=dict)
     naming: Naming = field(default_factory=Naming)
+    regions: Regions = field(default_factory=dict)
     domain: str = ""
     modality: str = ""
     phase: str = ""
@@ -73,7 +82,7 @@ class Row:
     @property
     def classes_cell(self) -> str:
         """The `classes` that make another manifest read this row's label alike."""
-        return classes_text(self.classes, self.naming)
+        return classes_text(self.classes, self.naming, self.regions)
 
     @property
     def is_healthy(self) -> bool:
@@ -167,7 +176,12 @@ def each_manifest(manifests: Manifests) -> list[Any]:
         raise ManifestError("No manifest was given. Name at least one.")
     if not all(isinstance(item, str | os.PathLike) or _is_frame(item) for item in given):
         raise ManifestError("A manifest is a path or a DataFrame. Give one, or a list of them.")
-    return [item if _is_frame(item) else Path(item).expanduser() for item in given]
+    return [item if _is_frame(item) else _file_of(Path(item).expanduser()) for item in given]
+
+
+def _file_of(path: Path) -> Path:
+    """Return the `dataset.json` of a data set's folder, and any other path as it is."""
+    return path / DESCRIPTION if (path / DESCRIPTION).is_file() else path
 
 
 def manifest_sha256(manifests: Manifests) -> str:
@@ -185,9 +199,12 @@ def _is_frame(manifest: Any) -> bool:
 
 def _read(path: Path) -> Table:
     if path.is_dir():
-        raise ManifestError(f"{path} is a folder. Make a manifest of it with `medisent manifest`.")
+        raise ManifestError(
+            f"{path} is a folder with no dataset.json of nnU-Net or the Decathlon. Make a manifest "
+            "of it with `medisent manifest`."
+        )
     if path.suffix.lower() == ".json":
-        return read_datalist(path)
+        return read_dataset(path)
     return read_table(path, required=REQUIRED)
 
 
@@ -235,6 +252,7 @@ def _row(place: str, cells: dict[str, str], finder: PathFinder) -> Row:
         label=finder.find(cell["label"]) if cell["label"] else None,
         classes=classes,
         naming=naming,
+        regions=parse_regions(cell["classes"]),
         domain=cell["domain"],
         modality=cell["modality"].lower(),
         phase=cell["phase"].upper(),
@@ -248,7 +266,7 @@ def _row(place: str, cells: dict[str, str], finder: PathFinder) -> Row:
 
 def _settle_classes(rows: list[Row], problems: list[str]) -> list[Row]:
     """Give a label with no `classes` those of its domain and modality, or else its manifest's."""
-    named: dict[tuple[str, ...], list[tuple[ClassValues, Naming]]] = defaultdict(list)
+    named: dict[tuple[str, ...], list[tuple[ClassValues, Naming, Regions]]] = defaultdict(list)
 
     def groups(row: Row) -> list[tuple[str, ...]]:
         return [(row.domain.casefold(), row.modality), (row.domain.casefold(),), ()]
@@ -256,7 +274,7 @@ def _settle_classes(rows: list[Row], problems: list[str]) -> list[Row]:
     for row in rows:
         for group in groups(row):
             # Two are enough to know that they differ.
-            given = row.classes, row.naming
+            given = row.classes, row.naming, row.regions
             if row.classes and given not in named[group] and len(named[group]) < 2:
                 named[group].append(given)
 
@@ -269,7 +287,7 @@ def _settle_classes(rows: list[Row], problems: list[str]) -> list[Row]:
                 f"{row.place}: `classes` is empty, and other rows have both "
                 f"{' and '.join(repr(classes_text(*choice)) for choice in choices)}. Fill it in."
             )
-        return replace(row, classes=choices[0][0], naming=choices[0][1])
+        return replace(row, classes=choices[0][0], naming=choices[0][1], regions=choices[0][2])
 
     return list(map(completed, rows))
 

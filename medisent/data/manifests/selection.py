@@ -68,7 +68,8 @@ def stack_channels(
             continue
         first, *extra = ordered = [group[name] for name in channels]
         marked = next((row for row in [*ordered, *group.values()] if row.label), first)
-        of_label = {key: getattr(marked, key) for key in ("label", "classes", "naming", "sparse")}
+        keys = "label", "classes", "naming", "regions", "sparse"
+        of_label = {key: getattr(marked, key) for key in keys}
         stacked.append(replace(first, extra=(*extra,), **of_label))
     return stacked, incomplete
 

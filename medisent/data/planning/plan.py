@@ -12,6 +12,7 @@ from medisent.data.loading import RowReader
 from medisent.data.manifests.attributes import cell, spelling
 from medisent.data.manifests.classes import class_names, numbered_classes
 from medisent.data.manifests.manifest import Row, missing_files, refuse
+from medisent.data.manifests.regions import regions_within
 from medisent.data.manifests.selection import limit_labels, split_rows, stack_channels
 from medisent.data.planning.choices import Choices
 from medisent.data.planning.choices.anatomy import choose_anatomy
@@ -124,7 +125,9 @@ def make_plan(
         values = numbering["data.class_values"].value
         classes = data.classes or sorted(classes, key=values.__getitem__)
         data = data.model_copy(update={"class_values": {name: values[name] for name in classes}})
-    given = data.model_copy(update={"classes": classes})
+    given = data.model_copy(
+        update={"classes": classes, "regions": _regions(labelled, classes, data)}
+    )
     data, choices = _choose(list(known.values()), given, spatial_dims, stem_stride)
     choices = numbering | choices
     of_labelled = [known[row.case] for row in labelled]
@@ -248,6 +251,21 @@ def _classes(rows: Sequence[Row], facts: dict[str, Facts], wanted: list[str] | N
             message = f"No training label holds the class {name!r}, so it cannot be learnt."
             warnings.warn(message, MedisentWarning, stacklevel=2)
     return classes
+
+
+def _regions(rows: Sequence[Row], classes: list[str], data: DataSettings) -> dict[str, list[str]]:
+    """Return the given regions, or else those of the manifest whose classes are all learnt."""
+    for name, parts in data.regions.items():
+        if name in classes:
+            raise SettingsError(f"data.regions.{name} has the name of a class. Rename the region.")
+        if lacking := [part for part in parts if part not in classes]:
+            raise SettingsError(
+                f"data.regions.{name} names {lacking[0]!r}, which is no class of this run. "
+                f"{suggest(lacking[0], classes)}"
+            )
+    named = {name: parts for row in rows for name, parts in row.regions.items()}
+    usable = {name: list(parts) for name, parts in regions_within(named, classes).items()}
+    return data.regions or {name: parts for name, parts in usable.items() if name not in classes}
 
 
 def _choose(

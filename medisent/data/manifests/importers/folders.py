@@ -6,7 +6,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from medisent.data.manifests.channel_names import MODALITY, without, words_pattern
+from medisent.data.manifests.channel_names import (
+    MODALITY,
+    OF_A_VISIT,
+    VISIT,
+    without,
+    words_pattern,
+)
 from medisent.data.manifests.importers.descriptor import Cells, Descriptor
 from medisent.data.manifests.importers.tree import Tree
 from medisent.data.manifests.splits import SPLITS
@@ -20,12 +26,8 @@ logger = logging.getLogger(__name__)
 Key = tuple[str, ...]
 IMAGE_FOLDERS = ("images", "image", "imagestr", "imagests", "img", "imgs", "scans")
 WORD = re.compile(r"[^\W\d_]+")
-VISIT = (
-    r"ed|es|(?:end[_-]?)?(?:dia|sy)stole|4d|sa|la|sax|lax|baseline|follow[_-]?up|pre|post"
-    r"|(?:frame|phase|visit|session|tp|timepoint|run)[_-]?\d+|ses-[a-z0-9]+"
-)
-#: A word of a name that gives a phase or a visit; a modality; and either.
-OF_A_VISIT, OF_A_MODALITY = words_pattern(VISIT), words_pattern(MODALITY)
+#: A word of a name that gives a modality; and one that gives a modality, a phase or a visit.
+OF_A_MODALITY = words_pattern(MODALITY)
 OF_A_SCAN = words_pattern(f"{VISIT}|{MODALITY}")
 #: nnU-Net's number of a channel, after a name that has a number of its own.
 CHANNEL = re.compile(r"(?<=\d)_000(\d)$")

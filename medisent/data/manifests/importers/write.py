@@ -19,8 +19,7 @@ LAYOUTS = {
     "mnms": cardiac.mnms,
     "mnms2": cardiac.mnms2,
     "named": general.named,
-    "decathlon": general.decathlon,
-    "nnunet": general.nnunet,
+    "described": general.described,
     "folders": folders.folders,
 }
 

@@ -31,6 +31,8 @@ nav:
   - How-to guides:
       - how-to/cardiac.md
       - how-to/training.md
+      - how-to/nnunet.md
+      - how-to/compare.md
       - how-to/folds.md
       - how-to/errors.md
       - how-to/fine-tuning.md

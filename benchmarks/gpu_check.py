@@ -35,7 +35,7 @@ def train(folder, size, dims, device, seconds):
         "data.patch_size": [size.sides[dims]] * dims,
         "data.validation": 0,
         "model.widths": size.widths,
-        "model.stem_stride": 1 if size.full_resolution else 2,
+        "model.stem_stride": 1,
         "model.deep_supervision": True,
         "training.batch_size": size.batches[dims],
         "training.minutes": seconds / 60,

@@ -6,11 +6,19 @@ model:
   each_class: true
   fast: true
   margin: 20
-# Random contrasts and scar-like stains make it hold up on late gadolinium enhancement.
-data: {spacing_mm: [1.4], patch_size: [96], gin: 0.3, stains: 0.5}
+data:
+  spacing_mm: [1.4]
+  # Smaller patches seldom show the stomach or a kidney, which are then taken for a heart.
+  patch_size: [128]
+  foreground: 0.7
+  # Random contrasts and scar-like stains make it hold up on late gadolinium enhancement.
+  gin: 0.25
+  stains: 0.4
 training:
-  minutes: 105
-  muon_rate: 0.02
+  minutes: 78
+  batch_size: 5
+  learning_rate: 0.002
+  muon_rate: 0.015
   averaging: 0.998
-  validations: 8
+  validations: 6
   keep: last

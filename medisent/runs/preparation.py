@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 
 from medisent.catalogue.bundles import Bundle, Layer
-from medisent.catalogue.settings import Settings, check_settings
+from medisent.catalogue.settings import Settings, check_settings, method_class
 from medisent.catalogue.shorthands import settled
 from medisent.data.manifests.manifest import Row
 from medisent.data.planning.choices.growth import Machine
 from medisent.data.planning.plan import Plan
-from medisent.engine.devices import memory_gb
+from medisent.engine.devices import memory_gb, uses_bfloat16
 from medisent.engine.method import Method
 from medisent.engine.tracking import check_trackers
 from medisent.runs.tuning import Donor
@@ -63,7 +63,11 @@ class Request(NamedTuple):
         given = self.settings
         plan = given.model.plan(rows, given.data, given.training.seed)
         if (minutes := given.training.minutes) and not given.training.steps:
-            machine = Machine(device.type, minutes, partial(memory_gb, device))
+            may_mix = (
+                method_class(given.bundle).BFLOAT16_ON_CPU and given.training.precision != "float32"
+            )
+            cpu = torch.get_num_threads(), may_mix and uses_bfloat16("auto", CPU)
+            machine = Machine(device.type, minutes, partial(memory_gb, device), *cpu)
             plan = given.model.grown(plan, given.data, machine)
         model = (
             given.model.inherited(self.donor.settings.model, plan) if self.donor else given.model

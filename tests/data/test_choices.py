@@ -249,7 +249,8 @@ def test_labels_that_a_run_may_not_use_do_not_shape_its_plan(tmp_path):
 
 def test_the_plan_is_printed_with_reasons_and_a_users_setting_wins(cli, tmp_path):
     manifest = write_bodies(tmp_path, kidneys, as_ct, classes=FRENCH, count=2)
-    files, given = set(tmp_path.iterdir()), ["--set", "data.normalisation=ZScore"]
+    files = set(tmp_path.iterdir())
+    given = "--set", "data.normalisation=ZScore", "--set", "training.steps=1"
     code, text = cli("plan", manifest, "--bundle", "sdnet", *given)
     lines = [" ".join(line.split()) for line in text.splitlines()]
     assert (code, set(tmp_path.iterdir())) == (0, files)
@@ -258,7 +259,5 @@ def test_the_plan_is_printed_with_reasons_and_a_users_setting_wins(cli, tmp_path
         "data.mirror = false rein_droit and rein_gauche look alike, and differ by their side"
         in lines
     )
-    trained = cli(
-        "train", "sdnet", manifest, "-o", tmp_path / "run", *given, "--set", "training.steps=1"
-    )
+    trained = cli("train", "sdnet", manifest, "-o", tmp_path / "run", *given)
     assert text.partition(": ")[2] in trained[1]

@@ -30,7 +30,7 @@ from medisent.optimizers import (
 )
 from medisent.runs import preparation
 from tests.apps.segmentation.test_generalisation import draw, trainer_of
-from tests.helpers import TINY, save, seeds, write_rows
+from tests.helpers import TINY, blob, save, seeds, write_rows
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 
@@ -200,6 +200,29 @@ def test_the_plan_follows_the_device_and_the_budget(
 ):
     settings = planned(large[2], device, memory_gb, overrides).settings
     assert (settings.data.patch_size, settings.model.widths) == ([side] * 2, widths)
+
+
+@pytest.mark.parametrize(
+    ("threads", "bfloat16", "overrides", "stem_stride", "levels"),
+    [
+        (1, False, {"training.minutes": 3}, 2, 4),
+        (1, True, {"training.minutes": 3}, 1, 5),
+        (8, False, {"training.minutes": 3}, 1, 5),
+        (1, True, {"training.minutes": 3, "training.precision": "float32"}, 2, 4),
+        (1, False, {}, 1, 5),
+        (1, False, {"model.stem_stride": 2}, 2, 4),
+    ],
+)
+def test_a_thin_wall_gets_full_resolution_once_the_processor_can_afford_it(
+    tmp_path, monkeypatch, threads, bfloat16, overrides, stem_stride, levels
+):
+    image, label = blob(0, (128, 128, 2), radius=8)
+    files = [save(tmp_path / f"{n}.nii", x, np.eye(4)) for n, x in enumerate((image, label))]
+    rows = write_rows(tmp_path / "m.csv", [{"subject": "a", "image": files[0], "label": files[1]}])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    monkeypatch.setattr(preparation, "uses_bfloat16", lambda *_: bfloat16)
+    model = planned(read_manifest(rows), "cpu", 0, overrides).settings.model
+    assert (model.stem_stride, len(model.widths)) == (stem_stride, levels)
 
 
 @pytest.mark.parametrize(

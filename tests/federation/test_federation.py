@@ -69,8 +69,8 @@ def test_sites_start_each_round_from_the_average_and_end_on_it(blobs, tmp_path):
         )
     for _ in range(2):
         a, b = (site.train(common) for site in sites)
-        assert_close(starts[-1], common.get("segmentor.0.weight", starts[-2]))
-        assert not a["segmentor.0.weight"].equal(b["segmentor.0.weight"])
+        assert_close(starts[-1], common.get("anatomy_encoder.head.weight", starts[-2]))
+        assert not a["anatomy_encoder.head.weight"].equal(b["anatomy_encoder.head.weight"])
         common = {name: (a[name] + b[name]) / 2 for name in a}
     assert "not yet the common weights" in (tmp_path / "a/run/docs/README.md").read_text()
     for site, name in zip(sites, "ab", strict=True):

@@ -14,7 +14,7 @@ from medisent.components import Component, Entry, without_sizes
 from medisent.data.manifests.manifest import Row
 from medisent.data.planning.choices import Choice
 from medisent.data.planning.choices.growth import Machine, choose_growth
-from medisent.data.planning.plan import Plan, make_plan
+from medisent.data.planning.plan import Plan, make_plan, with_known_labels
 from medisent.data.planning.stacking import choose_stacking
 from medisent.data.settings import DataSettings
 from medisent.engine.model_settings import ModelSettings, Widths, entry, level_strides
@@ -39,6 +39,8 @@ class SegmentationSettings(ModelSettings):
     )
     #: Whether its method compares domains, whatever the settings.
     NEEDS_DOMAINS: ClassVar[bool] = False
+    #: Whether full resolution is known to be worth its cost, once the budget allows it.
+    REFINES: ClassVar[bool] = False
     AT_INFERENCE: ClassVar[tuple[str, ...]] = (
         "window", "overlap", "flips", "largest_component", "each_class", "fast", "margin", "flags",
         "precision", "organs", "cardiac", "any_scan",
@@ -161,8 +163,12 @@ class SegmentationSettings(ModelSettings):
         widths = plan.choices.get("model.widths")
         if not (widths and self.is_open("widths") and data.is_open("patch_size")):
             return plan
-        facts = [plan.facts[row.case] for row in plan.training]
-        grown = choose_growth(facts, plan.data.spacing_mm or (), widths.value, machine)
+        classes = plan.data.classes or ()
+        facts = [with_known_labels(row, plan.facts[row.case], classes) for row in plan.training]
+        is_halved = self.is_open("stem_stride") and plan.choices["model.stem_stride"].value > 1
+        grown = choose_growth(
+            facts, plan.data, widths.value, machine, may_refine=self.REFINES and is_halved
+        )
         patch = {"patch_size": grown["data.patch_size"].value} if "data.patch_size" in grown else {}
         return plan._replace(data=plan.data.model_copy(update=patch), choices=plan.choices | grown)
 
@@ -351,6 +357,7 @@ class DeepSettings(EncoderSettings):
     """The `model` section of a bundle that can supervise its U-Net's coarser levels."""
 
     OF_THE_UNET = (*EncoderSettings.OF_THE_UNET, "deep_supervision")
+    REFINES = True
 
     deep_supervision: bool | None = Field(
         None, description="The decoder's coarser levels segment too. Default: in a GPU's deep plans"

@@ -117,7 +117,7 @@ def make_plan(
     for name in sorted(marked - set(classes)):
         message = f"The class {name!r} is in no label that trains, so the model will not have it."
         warnings.warn(message, MedisentWarning, stacklevel=2)
-    known = {row.case: _with_known_labels(row, facts[row.case], classes) for row in training}
+    known = {row.case: with_known_labels(row, facts[row.case], classes) for row in training}
     numbering = {}
     if data.class_values or data.is_open("class_values"):
         having = [row for row in training + validation if row.label]
@@ -150,7 +150,7 @@ def plan_without_masks(
     training, validation = split_rows(rows, validation=data.validation, seed=seed, masks=False)
     if not training:
         raise ManifestError("The manifest has no row to train on. Mark some `train`, or nothing.")
-    known = [_with_known_labels(row, facts[row.case], ()) for row in training]
+    known = [with_known_labels(row, facts[row.case], ()) for row in training]
     data, choices = _choose(known, data.model_copy(update={"classes": None}), dims)
     digest = _digest([training, validation], facts, data, ["modality", "phase", *attributes])
     return Plan(training, validation, facts, data, choices, digest)
@@ -280,7 +280,7 @@ def _choose(
     return data.model_copy(update=sizes), choices
 
 
-def _with_known_labels(row: Row, facts: Facts, classes: Sequence[str]) -> Facts:
+def with_known_labels(row: Row, facts: Facts, classes: Sequence[str]) -> Facts:
     """Labels that a run may not use, and classes that it does not learn, must not shape it."""
     known = {
         name: facts.structures[name] for name in classes if row.label and name in facts.structures

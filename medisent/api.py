@@ -1,4 +1,4 @@
-"""`medisent.evaluate`, which stands above the apps because it scores any of them, or none."""
+"""`medisent.evaluate`: scoring a model of any bundle, or a folder of masks, against a manifest."""
 
 from __future__ import annotations
 
@@ -69,7 +69,10 @@ def evaluate(
     if (model is None) == (masks is None):
         raise MedisentError("Give either a model (--model) or a folder of masks (--masks).")
     if classes and masks is None:
-        raise MedisentError("--classes describes a folder of masks. A model knows its own.")
+        raise MedisentError(
+            "--classes describes a folder of masks, and a model knows its own classes. Leave "
+            "--classes out."
+        )
     if judge is not None and model is None:
         raise MedisentError(
             "--judge scores synthetic scans, so it needs a --model that makes scans."

@@ -72,7 +72,7 @@ class Comparison:
 
 
 class Contender(NamedTuple):
-    """A model or a folder of masks: its path, its scans, and what gives its mask of a scan."""
+    """A model or a folder of masks to compare: its path, its scans, and its predictor."""
 
     path: Path
     inputs: list[Input]
@@ -122,7 +122,10 @@ def compare(
             "compare. To score a single one, use `medisent evaluate`."
         )
     if classes and not masks:
-        raise MedisentError("--classes describes folders of masks. A model knows its own classes.")
+        raise MedisentError(
+            "--classes describes folders of masks, and a model knows its own classes. Leave "
+            "--classes out."
+        )
     check_tolerance(tolerance_mm)
     if folder := None if output_dir is None else Path(output_dir).expanduser():
         outputs = *(f"{name}.csv" for name in TABLES), "report.html", "tables"

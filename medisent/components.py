@@ -83,7 +83,7 @@ def lookup(config: Any, id_: str, default: Any = None) -> Any:
 
 
 def with_references(value: Any, config: Mapping[str, Any], depth: int = 0) -> Any:
-    """Return a value with the config's own in place of each `@id` that the config has."""
+    """Return a value in which each `@id` is replaced by the config's value for that id."""
     if depth > 30:
         raise SettingsError(f"The config's references to {value} go in a circle. Correct them.")
 
@@ -95,7 +95,7 @@ def with_references(value: Any, config: Mapping[str, Any], depth: int = 0) -> An
 
 
 def described(value: Any) -> dict[str, Any]:
-    """Return a checked description, with numbers for the text that stands for them."""
+    """Return a checked `_target_` entry, with numeric text converted to numbers."""
     value = {CLASS: value} if isinstance(value, str) else value
     if not is_description(value):
         raise ValueError(
@@ -152,7 +152,7 @@ def _full_name(name: str) -> str:
 
 
 def plain(value: Any) -> Any:
-    """Return an argument that a run can store, with numbers for the text that stands for them."""
+    """Return an argument as JSON can store it, with numeric text converted to numbers."""
     if is_description(value):
         return described(value)
     if isinstance(value, Mapping):
@@ -172,7 +172,7 @@ def plain(value: Any) -> Any:
 
 
 def find_class(description: Mapping[str, Any], place: str) -> Any:
-    """Import what an entry names. `place` is its id or setting, for messages."""
+    """Import the class that an entry names. `place` is the entry's id or setting, for messages."""
     try:
         return pkgutil.resolve_name(_full_name(name_of(description)))
     except (AttributeError, ImportError, ValueError) as error:
@@ -206,7 +206,7 @@ def build(entry: Any, place: str) -> Any:
 
 
 def require_trust(values: Mapping[str, Any], *, trust: bool, home: Path | None = None) -> None:
-    """Refuse, before it is imported, anything in named values that could run a stranger's code.
+    """Refuse entries that could run untrusted code, before any of them is imported.
 
     With `trust`, such classes are also looked for in the working directory and in `home`.
     """

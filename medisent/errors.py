@@ -49,7 +49,7 @@ def require_extra(what: str, extra: str, *modules: str) -> None:
 
 
 def unwrapped(error: BaseException) -> BaseException:
-    """Return our own error from within MONAI's wrapping of it, or else the error as it is."""
+    """Return the medisent error that MONAI has wrapped, or else the given error."""
     cause: BaseException | None = error
     while cause is not None and not isinstance(cause, MedisentError):
         cause = cause.__cause__

@@ -34,7 +34,7 @@ def places(field: Tensor) -> Tensor:
 
 
 def grid_sample(maps: Tensor, grid: Tensor, **options: str) -> Tensor:
-    """As torch's, with the grid's ends at the outer edges of the voxels.
+    """Call torch's `grid_sample`, with the grid's ends at the outer edges of the voxels.
 
     For Apple's GPU it runs on the CPU. Its own kernel lacks some modes, and in some releases of
     torch it is silently wrong for a grid that is not contiguous.
@@ -45,7 +45,7 @@ def grid_sample(maps: Tensor, grid: Tensor, **options: str) -> Tensor:
 
 
 def warp(image: Tensor, field: Tensor) -> Tensor:
-    """Sample `(B, C, *spatial)` linearly at p + u(p). Beyond the grid, its edge goes on."""
+    """Sample `(B, C, *spatial)` linearly at p + u(p). Beyond the grid, edge values repeat."""
     grid = places(field).flip(1).movedim(1, field.ndim - 1)
     return grid_sample(image.float(), grid, padding_mode="border")
 
@@ -86,7 +86,7 @@ def _interpolating(old: int, new: int, mode: str) -> Tensor:
 
 
 def interpolated(maps: Tensor, size: Sequence[int], mode: str) -> Tensor:
-    """As torch's `bilinear` or `bicubic` resizing, but quicker for a few small maps on a CPU."""
+    """Resize as torch's `bilinear` or `bicubic` mode does, but faster for small maps on a CPU."""
     matrices = [_interpolating(*sizes, mode) for sizes in zip(maps.shape[2:], size, strict=True)]
     with torch.autocast("cpu", enabled=False):
         return along_axes(maps.float(), matrices)
@@ -99,7 +99,7 @@ def gaussian_weights(old: int, new: int, sigma: Tensor) -> Tensor:
 
 
 def smooth(maps: Tensor, sigma: float) -> Tensor:
-    """Blur `(B, C, *spatial)` in plane, with a Gaussian of so many voxels."""
+    """Blur `(B, C, *spatial)` in plane, with a Gaussian of `sigma` voxels."""
     matrices = [gaussian_weights(n, n, maps.new_tensor(sigma / n).float()) for n in maps.shape[2:4]]
     matrices += [torch.eye(n, device=maps.device) for n in maps.shape[4:]]
     return along_axes(maps.float(), matrices)

@@ -37,7 +37,7 @@ def orthogonalise(matrix: Tensor) -> Tensor:
 
 
 def _whole_factor(gram: Tensor) -> Tensor:
-    """Return what orthogonalises the matrices that have these Gram matrices."""
+    """Return the factors that orthogonalise matrices, given their Gram matrices."""
     norm = gram.diagonal(0, -2, -1).sum(-1)[..., None, None].sqrt() + 1e-7
     product = factor = _step_factor(gram := gram / norm**2)
     for _ in range(3):
@@ -48,7 +48,7 @@ def _whole_factor(gram: Tensor) -> Tensor:
 
 @torch.autocast("cpu", enabled=False)
 def orthogonalise_by_size(matrices: Sequence[Tensor]) -> list[Tensor]:
-    """Give the same for each on a CPU, where Gram matrices of one size share their steps."""
+    """Orthogonalise each matrix on a CPU, batching the Gram matrices that have one size."""
     wide = [matrix.mT if len(matrix) > matrix.shape[1] else matrix for matrix in matrices]
     results = list(matrices)
     for rows in set(map(len, wide)):
@@ -68,7 +68,7 @@ def _step_factor(gram: Tensor) -> Tensor:
 
 
 def orthogonalise_together(matrices: Sequence[Tensor]) -> list[Tensor]:
-    """Give the same for each in a few kernels, by stacking them. Zero padding changes nothing."""
+    """Orthogonalise each matrix in a few GPU kernels, by stacking them with zero padding."""
     stacks, results = defaultdict(list), dict[int, Tensor]()
     for index, (rows, columns) in enumerate(matrix.shape for matrix in matrices):
         stacks[max(rows, SHARED_ROWS), max(columns, SHARED_COLUMNS)].append(index)
@@ -194,7 +194,7 @@ class WarmupDecay(LRScheduler):
 
 
 class Every(LRScheduler):
-    """Steps another scheduler once in so many steps, as MONAI's handler does once in an epoch."""
+    """Steps another scheduler once every `steps` steps, as MONAI's handler does once an epoch."""
 
     def __init__(self, scheduler: LRScheduler, steps: int) -> None:
         self.scheduler, self.steps, self.taken = scheduler, steps, 0
@@ -206,7 +206,7 @@ class Every(LRScheduler):
             self.scheduler.step()
 
     def state_dict(self) -> dict[str, Any]:
-        """Return its part of a checkpoint."""
+        """Return the count of steps and the wrapped scheduler's state, for a checkpoint."""
         return {"taken": self.taken, "scheduler": self.scheduler.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

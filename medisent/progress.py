@@ -21,7 +21,7 @@ LOG_EVERY_S = 20.0
 
 
 def _is_foremost() -> bool:
-    """Bars of other ranks or threads would be drawn over the first one's."""
+    """Return whether this is the main thread of rank 0, which alone may draw a progress bar."""
     return (
         os.environ.get("RANK", "0") == "0" and threading.current_thread() is threading.main_thread()
     )

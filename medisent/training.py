@@ -1,4 +1,4 @@
-"""`medisent.train`, which stands above the studies because it may train folds."""
+"""`medisent.train`: training one run, or the folds of a cross-validation."""
 
 from collections.abc import Mapping
 from pathlib import Path

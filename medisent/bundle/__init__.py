@@ -1,4 +1,4 @@
-"""What the bundles' configs name. Stored runs name it too, so a change needs a migration."""
+"""The classes that bundles' configs name. Stored runs name them too, so changes need migrating."""
 
 from medisent.bundle.evaluators import Scorer, Writer, pairs, scans
 from medisent.bundle.loaders import PatchLoader, ScanLoader

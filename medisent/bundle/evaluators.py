@@ -59,7 +59,9 @@ def scans(
     found, settings = [], check_section(DataSettings, "data", data)
     channels, split = settings.channels, None if split is None else str(split)
     if manifest is not None and series is not None:
-        raise SettingsError("--series is for a folder. A manifest has a `series` column for that.")
+        raise SettingsError(
+            "--series chooses a scan in a DICOM folder. In a manifest, use the `series` column."
+        )
     if manifest is None and split is not None:
         raise SettingsError("--split chooses among a manifest's rows. Give --manifest too.")
     if manifest is not None:

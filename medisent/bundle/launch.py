@@ -13,7 +13,7 @@ from medisent.data.manifests.manifest import Manifests
 from medisent.errors import MedisentError, SettingsError, unwrapped
 from medisent.io.volume import PathLike
 from medisent.runs.session import Session
-from medisent.runs.tuning import bundle_or_donor
+from medisent.runs.tuning import bundle_or_pretrained
 
 
 def train_run(
@@ -25,7 +25,7 @@ def train_run(
     **options: Any,
 ) -> Path:
     """Train one network, and return the run's folder. `medisent.train` describes the arguments."""
-    bundle, overrides = bundle_or_donor(bundle, overrides)
+    bundle, overrides = bundle_or_pretrained(bundle, overrides)
     # Made here, because paths would not survive in a config, where `#`, `@` and `$` are syntax.
     session = Session(bundle, manifest, output_dir, recipe, nest(overrides), **options)
     session.prepare()

@@ -21,7 +21,7 @@ from medisent.runs.session import Session
 
 
 class ScanLoader:
-    """Gives a method its validation cases, after the dataset's `transform`."""
+    """The validation loader: preprocesses the dataset's scans, and gives a method their cases."""
 
     def __init__(self, plan: Session, method: Method, dataset: Dataset) -> None:
         self.session, self.method, self.dataset = plan, method, dataset

@@ -74,7 +74,7 @@ def literal(layer: Layer) -> Layer:
 
 
 def restore_network(running: Running) -> None:
-    """Give a `network_def` at inference its sizes, if it is the one that training was given."""
+    """Fill in the sizes of a user's `network_def` at inference, as training did."""
     config = running.parser.get()
     bundle, file = find_bundle(config["bundle"]), running.file()
     given, stored = (
@@ -272,12 +272,12 @@ def take_over_schedule_handlers(config: dict[str, Any]) -> None:
 
 
 def _datalist(values: Layer, training: Any, validation: Any) -> pd.DataFrame:
-    """Label values mean what they do in the masks of the bundle, or of the run it starts from."""
+    """Return a MONAI datalist as manifest rows, with the bundle's own label values."""
     known = {key: v for key, v in values["data"].items() if key in DataSettings.model_fields}
     data = check_section(DataSettings, "data", known)
     classes, channels, numbers = data.classes, data.channels, data.class_values
-    if donor := values["training"].get("start_from"):
-        trained = runs.trained_settings(find_run(donor)).data
+    if pretrained := values["training"].get("start_from"):
+        trained = runs.trained_settings(find_run(pretrained)).data
         if classes in (None, trained.classes):
             classes, numbers = trained.classes, trained.class_values | numbers
         channels = channels or trained.channels

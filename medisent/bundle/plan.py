@@ -25,7 +25,7 @@ from medisent.runs.session import Session
 
 
 class Plan(Session):
-    """Checks the data, and chooses the settings that are open. With no data, defaults stand in."""
+    """Checks the data, and chooses the settings that are left open. Without data, uses defaults."""
 
     @as_one_message
     def __init__(self, **arguments: Any) -> None:

@@ -5,16 +5,16 @@ from medisent.catalogue.configs import all_configs, config_files, train_config
 from medisent.catalogue.settings import check_settings
 from medisent.io.atomic import write_text
 from medisent.resources import BUNDLES
-from medisent.runs.tuning import Donor
+from medisent.runs.tuning import PretrainedRun
 
 
 def rendered(name: str) -> dict[str, str]:
     """Return the text of a bundle's configs. A trained bundle's `train.json` fine-tunes it."""
     if name not in TRAINED:
         return config_files(all_configs(check_settings(find_bundle(name)), is_planned=False))
-    donor, about = Donor.read(str(BUNDLES / name)), TRAINED[name]
-    bundle, configs = donor.settings.bundle, all_configs(donor.settings)
-    tuning = check_settings(bundle, *donor.layers({}), {"training": {"start_from": name}})
+    pretrained, about = PretrainedRun.read(str(BUNDLES / name)), TRAINED[name]
+    bundle, configs = pretrained.settings.bundle, all_configs(pretrained.settings)
+    tuning = check_settings(bundle, *pretrained.layers({}), {"training": {"start_from": name}})
     # `monai.bundle.load` puts the weights into this network, and skips any that do not fit.
     network = {"network_def": configs["train"]["network_def"]}
     configs["train"] = train_config(tuning, is_planned=False) | network

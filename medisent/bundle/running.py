@@ -1,4 +1,4 @@
-"""The config that MONAI is running, and the faults in it that MONAI would let through."""
+"""Access to the config that MONAI is running, and checks for faults that MONAI would ignore."""
 
 import inspect
 import itertools

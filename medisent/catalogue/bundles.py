@@ -133,7 +133,7 @@ def find_bundle(name: str) -> Bundle:
 
 
 def find_run(run: str | os.PathLike[str]) -> Path:
-    """Return a run's folder. A trained bundle's name stands for it, unless a run here has it."""
+    """Return a run's folder, given its path or the name of a trained bundle. A path wins."""
     path = Path(run).expanduser()
     return BUNDLES / path if str(path) in TRAINED and not (path / "configs").is_dir() else path
 

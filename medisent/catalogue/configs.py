@@ -114,7 +114,7 @@ def layer_of(bundle: Bundle, config: Mapping[str, Any]) -> Layer:
 
 
 def _sections(settings: Settings) -> Layer:
-    """Return the settings that the bundle reads, but for those that `network_def` states."""
+    """Return the settings that a bundle reads, except the arguments of `network_def`."""
     values, model = shareable(settings.values()), settings.model
     template = model.network_def(settings.data)
     stated = [leaf for leaf in nested(template) if str(leaf).startswith(SETTING)]
@@ -131,7 +131,7 @@ def _sections(settings: Settings) -> Layer:
 
 
 def train_config(settings: Settings, *, is_planned: bool) -> dict[str, Any]:
-    """Return `train.json`. Unless the settings are planned, it leaves values to its `plan`."""
+    """Return the content of `train.json`. Settings that are still open refer to its `plan`."""
     network = (
         settings.network_def() if is_planned else planned_network(settings, shows_settings=True)
     )
@@ -148,7 +148,7 @@ def _header(settings: Settings) -> dict[str, Any]:
 
 
 def prediction_config(settings: Settings, *, scores: bool) -> dict[str, Any]:
-    """Return `evaluate.json` if it `scores`, or else `inference.json`."""
+    """Return the content of `evaluate.json` if `scores` is true, or else of `inference.json`."""
     bundle, model, own = settings.bundle, settings.model, wiring(settings.bundle.wiring)
     sections, network = _sections(settings), settings.network_def()
     if model.CUSTOMISABLE:  # its other settings are all of training

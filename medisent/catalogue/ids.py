@@ -33,18 +33,18 @@ INSTEAD = {
     "learning_rate": "Set optimizer::lr.",
     "network": "Give the network as network_def.",
     "loss_function": "Give the loss as the id `loss`.",
-    "optimizer": "Give it as the id `optimizer` of train.json.",
-    "key_val_metric": "Give it as validate::key_metric.",
-    "dataset": "Only its data can change, since the dataloader caches the scans.",
-    "dataloader": "Only its batch_size can change.",
-    "inferer": "Only the inference.json of a run that makes masks takes another.",
-    "postprocessing": "Only the inference.json of a run that makes masks takes another.",
+    "optimizer": "Give the optimizer as the id `optimizer` of train.json.",
+    "key_val_metric": "Give the metric as validate::key_metric.",
+    "dataset": "Only a dataset's `data` can change, since the dataloader caches the scans.",
+    "dataloader": "Only the dataloader's batch_size can change.",
+    "inferer": "Only the inference.json of a run that makes masks can change this id.",
+    "postprocessing": "Only the inference.json of a run that makes masks can change this id.",
     "transform": "Give transforms as train::preprocessing, or at inference as preprocessing.",
 }
 
 
 def usual_ids(bundle: Bundle) -> set[str]:
-    """Return the top-level ids of training and inference, as against those that a user adds."""
+    """Return the top-level ids of a bundle's own configs, without any that a user has added."""
     own = ("bundle", "format_version", *wiring(bundle.wiring).get("options", ()), *bundle.options)
     return {*wiring("common"), *wiring("train"), *wiring("prediction"), *own}
 
@@ -69,7 +69,7 @@ def referred_to(value: Any) -> Iterator[str]:
 
 
 def reached_from(config: Mapping[str, Any], roots: Iterable[str]) -> set[str]:
-    """Return these ids, and all that MONAI resolves for them."""
+    """Return the given ids, and every id that they refer to, directly or not."""
     reached, waiting = set[str](), list(roots)
     while waiting:
         if (id_ := waiting.pop()) not in reached:
@@ -129,6 +129,6 @@ def _remedy(config: Mapping[str, Any], id_: str) -> str:
     if known := [INSTEAD[part] for part in id_.split("::") if part in INSTEAD]:
         return known[-1]
     if "::" in id_ and is_within(id_, FIXED):
-        return "Leave it as the bundle has it."
+        return "Leave this id as the bundle has it."
     parent, _, name = id_.rpartition("::")
     return suggest(name, set(lookup(config, parent, config)) - {name, "format_version"})

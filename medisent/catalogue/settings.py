@@ -48,7 +48,7 @@ class Settings(NamedTuple):
         return self.model.with_values(self.model.network_def(self.data))
 
     def has_term(self, term: str) -> bool:
-        """Return whether the options that a loss term needs are on, or are still to be planned."""
+        """Return whether the options that a loss needs are on, or are still to be planned."""
         name, _, choices = self.bundle.needs.get(term, "").partition(": ")
         if not name or self.model.is_open(name):
             return True
@@ -106,7 +106,7 @@ def nest(overrides: Mapping[str, Any]) -> Layer:
 
 
 def merge(*layers: Mapping[str, Any]) -> Layer:
-    """Later layers win, and a later budget replaces an earlier one.
+    """Merge layers of settings. Later layers win, and a later budget replaces an earlier one.
 
     Loss weights merge by term, and arguments with no class are for the earlier class.
     """
@@ -154,7 +154,10 @@ def check_settings(bundle: Bundle, *layers: Mapping[str, Any]) -> Settings:
     if data.suv and model.OUTPUT != "mask":
         raise SettingsError(f"{bundle.name} keeps a PET's own units. Leave data.suv unset.")
     if data.loose_channels != model.FUSES:
-        raise SettingsError("data.loose_channels is on for dafnet, and off for the rest. Leave it.")
+        raise SettingsError(
+            "data.loose_channels must be on for dafnet, and off for every other bundle. Leave "
+            "it unset."
+        )
     for name in ("spacing_mm", "patch_size"):
         if (sizes := getattr(data, name)) is not None and len(sizes) not in (1, model.spatial_dims):
             raise SettingsError(

@@ -63,13 +63,13 @@ class DataShorthands(Section):
 
     artefacts: dict[Text, Share] | None = Field(
         None,
-        description="Chance per patch of `bias_field`, `ghosting`, `motion`, `spike` or any "
-        "TorchIO transform by name. They replace the entries before `RandWarp`",
+        description="The chance per patch of `bias_field`, `ghosting`, `motion`, `spike` or any "
+        "TorchIO transform by name. These replace the augmentation's entries before `RandWarp`",
     )
     transforms: Annotated[list[Component], BeforeValidator(_listed)] = Field(
         [],
-        description="MONAI's or TorchIO's. Random ones go after `RandWarp`, and the others into "
-        "`train::preprocessing`",
+        description="Further transforms of MONAI or TorchIO. Random transforms go after "
+        "`RandWarp`, and the others into `train::preprocessing`",
     )
 
 
@@ -77,18 +77,27 @@ class TrainingShorthands(Section):
     """The settings of `training` that stand for the optimizer, its schedule and the loss."""
 
     optimizer: Literal["muon", "adamw"] | Component | None = Field(
-        None, description="`muon`, `adamw`, or any optimizer's `_target_` with its arguments"
+        None,
+        description="The optimizer: `muon`, `adamw`, or any optimizer's `_target_` with its "
+        "arguments",
     )
-    learning_rate: Positive | None = Field(None, description="The optimizer's peak `lr`")
-    muon_rate: Positive | None = Field(None, description="Muon's peak rate for wide convolutions")
+    learning_rate: Positive | None = Field(
+        None, description="The optimizer's peak learning rate, `lr`"
+    )
+    muon_rate: Positive | None = Field(
+        None, description="Muon's peak learning rate, for convolutions with 16 channels or more"
+    )
     momentum: Annotated[float, Field(ge=0, lt=1)] | None = Field(
         None, description="The optimizer's `momentum`, or its first beta"
     )
     weight_decay: NonNegative | None = Field(None, description="The optimizer's `weight_decay`")
     schedule: Literal["decay", "constant"] | Component | None = Field(
-        None, description="The `lr_scheduler`: `decay`, `constant`, or a `_target_`"
+        None,
+        description="The learning-rate schedule: `decay`, `constant`, or a scheduler's `_target_`",
     )
-    loss: Component | None = Field(None, description="The `loss` of masks, as a `_target_`")
+    loss: Component | None = Field(
+        None, description="The segmentation loss, as a `_target_` with its arguments"
+    )
 
 
 NAMES = {
@@ -114,7 +123,7 @@ def checked(section: str, name: str, value: Any) -> Any:
 
 
 def expanded(values: Layer) -> Layer:
-    """Return a layer whose shorthands have gone into its parts."""
+    """Return a layer of settings with each shorthand written into the entry that it stands for."""
     parts, values = mapped(values[PARTS], lambda leaf: leaf), dict(values)
     for section, names in NAMES.items():
         given, values[section] = values[section], dict(values[section])
@@ -162,7 +171,7 @@ def _set_training(parts: Entry, name: str, value: Any) -> None:
 
 
 def _other_optimizer(earlier: Entry, wanted: Any, muon: Entry) -> Entry:
-    """Muon and AdamW take the rates of the optimizer that they replace."""
+    """Return another optimizer's entry. Muon and AdamW keep the earlier learning rates."""
     if isinstance(wanted, dict):
         return as_entry(wanted) | {"params": muon["params"]}
     kept = {key: earlier.get(key, muon[key]) for key in ("params", "lr", "weight_decay")}
@@ -195,7 +204,7 @@ def _set_augmentation(parts: Entry, name: str, value: Any) -> None:
 
 
 def _set_argument(entries: list[Any], kind: str, argument: str, value: Any) -> None:
-    """An entry is added only if the value would make it change something."""
+    """Set an augmentation's argument, adding its entry only if the value has an effect."""
     fields = getattr(augmentation, kind).model_fields
     off = {key: NEUTRAL[key] if f.is_required() else f.default for key, f in fields.items()}
     value = off[argument] if value is None else value
@@ -244,7 +253,7 @@ def _artefact(name: str, chance: Any) -> Entry:
 
 
 def value_of(parts: Entry, name: str) -> Any:
-    """Return what a shorthand of `data` stands at, or None if no entry has it."""
+    """Return the current value of a shorthand of `data`, or None if no entry has it."""
     entries = parts[AUGMENTATION]
     if name == "artefacts":
         names = {name_of(entry): short for short, entry in _presets().items()}
@@ -255,7 +264,7 @@ def value_of(parts: Entry, name: str) -> Any:
 
 
 def chosen_values(choices: Choices) -> dict[str, Any]:
-    """Return what `$@plan.chosen` has: the plan's choices for the augmentation."""
+    """Return the plan's choices for the augmentation, which configs read as `$@plan.chosen`."""
     values = {name.removeprefix("data."): choice.value for name, choice in choices.items()}
     values |= values.get("artefacts", {})
     return {name: values.get(name, unplanned) for name, unplanned in UNPLANNED.items()}
@@ -274,7 +283,7 @@ def settled(parts: Entry, choices: Choices) -> Entry:
 
 
 def normalised(parts: Entry) -> Entry:
-    """Return the parts as training runs them.
+    """Return a config's entries in the form in which training runs them.
 
     The preprocessing starts with medisent's own steps, and its random steps move into the
     augmentation, since each scan is preprocessed only once. A loss gets its softmax.

@@ -18,6 +18,7 @@ from typer import Argument, Option
 import medisent
 from medisent import apps
 from medisent.cli import measure, sharing
+from medisent.cli.groups import GroupedCommands
 from medisent.errors import MedisentError, MedisentWarning, SettingsError
 from medisent.inference.commands import (
     AnyModality,
@@ -37,6 +38,7 @@ from medisent.inference.commands import (
 )
 
 app = typer.Typer(
+    cls=GroupedCommands,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -77,12 +79,12 @@ def demo(
 def phantom(
     kind: Annotated[
         Literal["cine", "factors", "growing", "beating", "sprites"],
-        Argument(help="Which data set."),
+        Argument(help="The kind of data set."),
     ],
     output: Output,
     overwrite: Overwrite = False,
 ) -> None:
-    """Draw a synthetic data set: hearts of four kinds, or sprites with five known factors."""
+    """Write a synthetic data set: one of four kinds of hearts, or sprites with known factors."""
     from medisent.apps.representation import phantoms
     from medisent.data.phantoms import factors as factor_phantom
     from medisent.data.phantoms.heart import write_phantoms
@@ -123,8 +125,8 @@ def manifest(
     dataset: Annotated[
         str,
         Argument(
-            help="acdc, mnms, mnms2, mscmrseg, brats, decathlon, nnunet or folders; or results, "
-            "for a folder that `segment` wrote."
+            help="The folder's layout: acdc, mnms, mnms2, mscmrseg, brats, decathlon, "
+            "nnunet or folders; or results, for a folder that `segment` wrote."
         ),
     ],
     folder: Annotated[Path, Argument(help="The unpacked data set, or the results folder.")],
@@ -174,13 +176,16 @@ def plan(
     bundle: Annotated[
         str, Option(metavar="NAME", help="A bundle, or a run to fine-tune.")
     ] = "unet",
-    recipe: Annotated[str | None, Option(metavar="NAME_OR_FILE", help="Settings.")] = None,
+    recipe: Annotated[
+        str | None,
+        Option(metavar="NAME_OR_FILE", help="A recipe's name, or a YAML file of settings."),
+    ] = None,
     assignments: Set = None,
     dataset_dir: DatasetDir = None,
     device: Device = "auto",
     trust: Trust = False,
 ) -> None:
-    """Print what training would choose for a manifest, and why. It trains and writes nothing."""
+    """Print the settings that training would choose, and why. Nothing is trained or written."""
     from medisent.runs.reasons import preview_plan
 
     overrides = parse_overrides(assignments)
@@ -192,26 +197,35 @@ def plan(
 @under_torchrun
 def train(
     bundle: Annotated[
-        str, Argument(help="One that `medisent bundles` lists, or a run to fine-tune.")
+        str,
+        Argument(
+            help="A bundle, such as unet or sdnet (see `medisent bundles`), or a run to fine-tune."
+        ),
     ],
     manifests: Manifests,
     output: Output,
-    recipe: Annotated[str | None, Option(metavar="NAME_OR_FILE", help="Settings.")] = None,
+    recipe: Annotated[
+        str | None,
+        Option(metavar="NAME_OR_FILE", help="A recipe's name, or a YAML file of settings."),
+    ] = None,
     assignments: Set = None,
     folds: Annotated[
-        int | None, Option(help="Cross-validate. The run is then the ensemble of so many folds.")
+        int | None,
+        Option(help="Cross-validate over this many folds. The run is then the folds' ensemble."),
     ] = None,
     splits: Annotated[
         Path | None, Option(metavar="FILE", help="Take the folds from nnU-Net's splits_final.json.")
     ] = None,
-    slurm: Annotated[bool, Option("--slurm", help="Submit the folds as a job array.")] = False,
+    slurm: Annotated[
+        bool, Option("--slurm", help="Submit the folds as a Slurm job array.")
+    ] = False,
     resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint.")] = False,
     dataset_dir: DatasetDir = None,
     device: Device = "auto",
     overwrite: Overwrite = False,
     trust: Trust = False,
 ) -> None:
-    """Train a bundle. The output folder is itself a bundle."""
+    """Train a model on a manifest, or on the folder of an nnU-Net or Decathlon data set."""
     medisent.train(
         bundle,
         manifests,
@@ -238,13 +252,23 @@ def evaluate(
         list[Path] | None,
         Option(metavar="RUN", help="A run to score, or cardiac_cine. Repeat it for an ensemble."),
     ] = None,
-    masks: Annotated[Path | None, Option(metavar="DIR", help="Or a folder of masks.")] = None,
-    classes: Annotated[
-        str | None, Option(help="What the masks' values mean, if not what the labels' do.")
+    masks: Annotated[
+        Path | None, Option(metavar="DIR", help="A folder of masks to score, in place of --model.")
     ] = None,
-    tolerance_mm: Annotated[float, Option(help="For the surface Dice.")] = 2.0,
+    classes: Annotated[
+        str | None,
+        Option(
+            help="What the masks' values mean, such as 'lv=1 myo=2', if they differ from "
+            "the labels' values."
+        ),
+    ] = None,
+    tolerance_mm: Annotated[float, Option(help="The tolerance of the surface Dice, in mm.")] = 2.0,
     judge: Annotated[
-        Path | None, Option(metavar="RUN", help="A segmentor trained apart, for synthetic scans.")
+        Path | None,
+        Option(
+            metavar="RUN",
+            help="A separately trained segmentation model, which scores synthetic scans.",
+        ),
     ] = None,
     modality: Modality = None,
     split: Split = None,
@@ -291,9 +315,13 @@ def compare(
         Option(metavar="DIR", help="A folder of masks, from any program. Repeat it for more."),
     ] = None,
     classes: Annotated[
-        str | None, Option(help="What the masks' values mean, if not what the labels' values do.")
+        str | None,
+        Option(
+            help="What the masks' values mean, such as 'lv=1 myo=2', if they differ from "
+            "the labels' values."
+        ),
     ] = None,
-    tolerance_mm: Annotated[float, Option(help="The tolerance of the surface Dice.")] = 2.0,
+    tolerance_mm: Annotated[float, Option(help="The tolerance of the surface Dice, in mm.")] = 2.0,
     modality: AnyModality = None,
     split: Split = None,
     assignments: Set = None,
@@ -327,7 +355,7 @@ def compare(
 
 @app.command()
 def explain(
-    run: Annotated[Path, Argument(help="An sdnet run, a translator or a vector code.")],
+    run: Annotated[Path, Argument(help="A run of sdnet, munit, vae or infogan.")],
     manifests: Manifests,
     output: Output,
     split: Split = None,
@@ -335,14 +363,17 @@ def explain(
         bool, Option("--directions", help="Also find and draw directions in the decoder's code.")
     ] = False,
     classifier: Annotated[
-        Path | None, Option(metavar="RUN", help="And the one that changes this midnet's answer.")
+        Path | None,
+        Option(
+            metavar="RUN", help="A midnet run. Also find the direction that changes its answer."
+        ),
     ] = None,
     dataset_dir: DatasetDir = None,
     device: Device = "auto",
     overwrite: Overwrite = False,
     trust: Trust = False,
 ) -> None:
-    """Measure and draw how well a run's codes come apart."""
+    """Draw and measure a run's anatomy and style, or its latent code."""
     medisent.explain(
         run,
         manifests,
@@ -374,19 +405,22 @@ def study(
             "--set", metavar="KEY=VALUE", help="Change the study, or a setting of every method."
         ),
     ] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Only print the plan and its cost.")] = False,
-    nnunet: Annotated[
-        bool, Option("--export-nnunet", help="Only write the folds in nnU-Net's layout.")
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Only print the study's runs and their cost.")
     ] = False,
-    slurm: Annotated[bool, Option("--slurm", help="Submit the runs as a job array.")] = False,
+    nnunet: Annotated[
+        bool, Option("--export-nnunet", help="Only write the folds as nnU-Net data sets.")
+    ] = False,
+    slurm: Annotated[bool, Option("--slurm", help="Submit the runs as a Slurm job array.")] = False,
     dataset_dir: DatasetDir = None,
     device: Device = "auto",
     overwrite: Annotated[
-        bool, Option("--overwrite", help="Redo runs whose settings or scans differ.")
+        bool,
+        Option("--overwrite", help="Train again the runs whose settings or scans have changed."),
     ] = False,
     trust: Trust = False,
 ) -> None:
-    """Compare methods on held-out domains or folds. A rerun carries on."""
+    """Train and compare methods on held-out domains or folds. Repeat the command to resume."""
     from medisent.inference.batch import exit_code
     from medisent.studies import study as studies
 

@@ -10,24 +10,35 @@ from typer import Argument, Option
 
 def measure(
     masks: Annotated[
-        list[Path], Argument(metavar="DIR_OR_MASK...", help="A results folder, or any masks.")
+        list[Path],
+        Argument(metavar="DIR_OR_MASK...", help="A results folder, or masks from any program."),
     ],
     output: Annotated[
-        Path | None, Option("--output", "-o", metavar="DIR", help="Default: beside the masks.")
+        Path | None,
+        Option(
+            "--output",
+            "-o",
+            metavar="DIR",
+            help="The folder for the tables and pages. Default: beside the masks.",
+        ),
     ] = None,
     ed: Annotated[
-        str | None, Option(metavar="FRAME", help="A heart's end diastole, from 0; or auto.")
+        str | None,
+        Option(metavar="FRAME", help="A heart's end-diastolic frame, counted from 0; or auto."),
     ] = None,
     es: Annotated[
-        str | None, Option(metavar="FRAME", help="A heart's end systole, from 0; or auto.")
+        str | None,
+        Option(metavar="FRAME", help="A heart's end-systolic frame, counted from 0; or auto."),
     ] = None,
     papillary: Annotated[
-        Literal["blood", "muscle"] | None, Option(help="What papillary muscles count as.")
+        Literal["blood", "muscle"] | None,
+        Option(help="Whether papillary muscles count as blood or as muscle."),
     ] = None,
     classes: Annotated[
-        str | None, Option(help="For another program's masks, such as 'rv=1 myo=2 lv=3'.")
+        str | None,
+        Option(help="What the values of another program's masks mean, such as 'rv=1 myo=2 lv=3'."),
     ] = None,
-    report: Annotated[bool, Option(help="Write the pages.")] = True,
+    report: Annotated[bool, Option(help="Write index.html, and a page for each case.")] = True,
 ) -> None:
     """Measure masks as they are now, after corrections, and renew their tables and pages."""
     from medisent.apps.cardiac.results import analysis_for, apply_options

@@ -19,13 +19,20 @@ from medisent.inference.commands import (
 
 
 def federate(
-    bundle: Annotated[str, Argument(help="One that `medisent bundles` lists.")],
+    bundle: Annotated[str, Argument(help="A bundle that `medisent bundles` lists.")],
     output: Output,
     manifests: Annotated[list[Path] | None, Argument(metavar="[MANIFEST...]")] = None,
     sites: Annotated[
-        str | None, Option(metavar="A,B,...", help="Only write the job, for these real sites.")
+        str | None,
+        Option(
+            metavar="A,B,...",
+            help="The names of real sites. Only the job is written, and nothing is simulated.",
+        ),
     ] = None,
-    recipe: Annotated[str | None, Option(metavar="NAME_OR_FILE", help="Settings.")] = None,
+    recipe: Annotated[
+        str | None,
+        Option(metavar="NAME_OR_FILE", help="A recipe's name, or a YAML file of settings."),
+    ] = None,
     assignments: Set = None,
     dataset_dir: DatasetDir = None,
     device: Device = "auto",
@@ -64,7 +71,10 @@ def export(
     run: Annotated[Path, Argument(help="The folder that training wrote, or cardiac_cine.")],
     output: Output,
     formats: Annotated[
-        list[str] | None, Option("--format", help="onnx, torchscript or bundle. Default: all.")
+        list[str] | None,
+        Option(
+            "--format", help="The format to write: onnx, torchscript or bundle. Default: all three."
+        ),
     ] = None,
     overwrite: Overwrite = False,
     trust: Trust = False,

@@ -131,7 +131,9 @@ def _save(path: str, array: np.ndarray) -> None:
     try:
         write_bytes(Path(path), array.tobytes("F"))  # so that each slice is one stretch of the file
     except OutputError as error:
-        raise OutputError(f"{error} data.cache_dir says where resampled scans go.") from error
+        raise OutputError(
+            f"{error} To keep the resampled scans elsewhere, set data.cache_dir."
+        ) from error
 
 
 def map_voxels(path: str, shape: tuple[int, ...], dtype: type) -> np.ndarray:

@@ -21,7 +21,7 @@ def choose(pool: Sequence[Item], count: int, random: np.random.Generator) -> lis
 
 
 def _stacked(crops: Sequence[Tensor], device: torch.device) -> Tensor:
-    """Those that were cut on the CPU go over in one copy, unless others are there already."""
+    """Stack crops on the device, in one copy unless some crops are there already."""
     if all(crop.device.type == "cpu" for crop in crops):
         return send(torch.stack(list(crops)), device)
     return torch.stack([send(crop, device) for crop in crops])
@@ -44,7 +44,7 @@ def cut(array: np.ndarray, centre: Sequence[int], size: Sequence[int]) -> np.nda
 
 
 def cut_mirrored(array: np.ndarray, centre: Sequence[int], size: Sequence[int]) -> np.ndarray:
-    """As `cut`, but mirrored beyond the edges. A critic would take black corners for a style."""
+    """Cut a patch, mirrored beyond the scan's edges, since a critic would notice black corners."""
     if len(size) == 2:
         array = array[..., centre[2]]
     for axis, (middle, width) in enumerate(zip(centre, size, strict=False), -len(size)):
@@ -55,7 +55,7 @@ def cut_mirrored(array: np.ndarray, centre: Sequence[int], size: Sequence[int]) 
 
 
 class Cutter:
-    """The geometry of patches: first the warps, then crops that hold them, then the patches."""
+    """Cuts patches: draws random warps, cuts crops large enough for them, and warps the crops."""
 
     def __init__(self, cases: Sequence[Case], augmentation: Augmentation) -> None:
         self.augmentation, self.data = augmentation, augmentation.data
@@ -81,7 +81,7 @@ class Cutter:
         return self.augmentation.transform(*self.warp(crops, warps, device), random)
 
     def reach(self, warps: np.ndarray) -> list[int]:
-        """Crops hold every warped patch, and share its parity so that no warp means no blur."""
+        """Return a crop size that holds every warped patch, and has the patch's parity."""
         reach = (np.abs(warps) @ self.patch_size).max(axis=0)
         margins = np.ceil((reach - self.patch_size) / 2 - 1e-6).astype(int)
         return (2 * margins + self.patch_size).tolist()
@@ -92,7 +92,7 @@ class Cutter:
         warps: np.ndarray,
         device: torch.device,
     ) -> tuple[Tensor, Tensor]:
-        """Return the patches of crops of an image and its label."""
+        """Warp crops of an image and its label, and return the patches."""
         images, labels = (_stacked(part, device).float() for part in zip(*crops, strict=True))
         geometry, size = self.augmentation.warp, self.patch_size
         bends, matrices = None, send(torch.from_numpy(warps).float(), device)
@@ -104,7 +104,7 @@ class Cutter:
         return warp(images, labels, matrices, size, bends)
 
     def centre(self, case: Case, random: np.random.Generator) -> list[int]:
-        """Draw a voxel, most often near one of the case's points."""
+        """Draw a patch's centre, most often near one of the case's labelled points."""
         anywhere, jitter, (on_structure, any_slice, which) = random.random((3, 3)).tolist()
         point = None
         if len(case.points) and on_structure < self.data.foreground:

@@ -37,7 +37,7 @@ class NetworkGrid(NamedTuple):
 
     @classmethod
     def of(cls, volume: Volume, spacing_mm: Sequence[float]) -> "NetworkGrid":
-        """With two spacings, the slices stay as they are."""
+        """Return a scan's grid at a spacing. With two spacings, the slices are not resampled."""
         orientation = Orientation.of(volume)
         shape = list(orientation.shape)
         for axis, step in enumerate(spacing_mm):
@@ -100,7 +100,7 @@ class NetworkGrid(NamedTuple):
     def mask_of_slabs(
         self, slabs: Iterator[Tensor], confidence: float | None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """As `mask`, for probabilities in slabs. Also return where a class has this confidence."""
+        """Return class indices from probabilities in slabs, and where each class is confident."""
         *plane, depth = shape = self.orientation.shape
         mask = np.zeros(shape, np.uint8, order="F")
         is_confident, start = np.zeros_like(mask, bool), 0
@@ -167,7 +167,7 @@ def _winners(probabilities: Tensor, shape: Sequence[int]) -> np.ndarray:
 
 
 def _reach(marked: Tensor, size: int) -> tuple[slice, slice, Tensor]:
-    """Along an axis resized to `size`: what the marked voxels reach, its sources, their weights."""
+    """Return the resized voxels that marked voxels reach on an axis, with sources and weights."""
     weights = resize(torch.eye(len(marked))[..., None], (size, len(marked), 1))[..., 0]
     reached = _span(weights[:, marked].any(1))
     sources = _span(weights[reached].any(0))
@@ -185,7 +185,7 @@ def _resampled(values: Tensor, rows: Tensor, columns: Tensor, depth: int) -> Ten
 
 
 def _largest(maps: Iterator[Tensor]) -> Tensor:
-    """An argmax that holds one map at a time, so that memory does not grow with the classes."""
+    """Return the argmax over maps, holding one map at a time so that memory stays bounded."""
     best = next(maps)
     winners = torch.zeros_like(best, dtype=torch.int16)
     for index, values in enumerate(maps, 1):
@@ -242,7 +242,7 @@ def intensity_scale(array: np.ndarray, data: DataSettings) -> tuple[float, float
 
 
 def _with_less_fill(array: np.ndarray) -> np.ndarray:
-    """Return the values of a masked scan, with few of the one value that fills the rest of it."""
+    """Return a masked scan's values, with most voxels of its fill value left out."""
     fill = np.median(voxels := sample(array))
     if (share := np.mean(voxels == fill)) <= FILLED[0]:
         return array
@@ -252,6 +252,6 @@ def _with_less_fill(array: np.ndarray) -> np.ndarray:
 
 
 def _is_ct_among_others(array: np.ndarray, data: DataSettings) -> bool:
-    """The voxels tell, so that no scan is scaled wrongly for want of its modality's name."""
+    """Return whether a scan gets the CT window, judged by its voxels and not by its `modality`."""
     wanted = ANY_CT in data.channel_windows and not data.channels and array.size
     return bool(wanted) and in_hounsfield_units(sample(array))

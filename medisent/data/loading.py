@@ -23,7 +23,7 @@ ABSENT = -32768
 
 @contextmanager
 def at_row(row: Row) -> Iterator[None]:
-    """Put the row's place in front of any error about its files."""
+    """Prefix any error about a row's files with the manifest's name and the row's number."""
     try:
         yield
     except MedisentError as error:

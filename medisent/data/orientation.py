@@ -28,7 +28,7 @@ class Orientation(NamedTuple):
 
     @classmethod
     def of(cls, volume: Volume) -> "Orientation":
-        """Work it out from the geometry. A scan with no clear slice axis is cut axially."""
+        """Return a scan's orientation. With no clear slice axis, slices are axial."""
         towards, signs = io_orientation(volume.affine).T
         order = np.argsort(towards).tolist()
         shape, spacing = volume.array.shape[:3], volume.spacing_mm
@@ -50,7 +50,7 @@ class Orientation(NamedTuple):
         )
 
     def apply(self, array: np.ndarray) -> np.ndarray:
-        """Take a 3D array from the file's order to the oriented one."""
+        """Reorder a 3D array from the file's axes to the oriented axes."""
         return np.flip(array.transpose(self.order), self.flips)
 
     def undo(self, array: np.ndarray) -> np.ndarray:

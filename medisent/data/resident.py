@@ -16,7 +16,7 @@ ALWAYS_FITS, SHARE = 2**29, 0.2
 
 
 class ResidentScans:
-    """Holds every labelled scan of one frame, or none."""
+    """Holds all labelled 3D scans on the GPU if they fit, and otherwise none."""
 
     def __init__(self, cases: Sequence[Case], device: torch.device) -> None:
         cases = [case for case in cases if case.frames == 1 and any(case.annotated)]
@@ -33,7 +33,7 @@ class ResidentScans:
         return case.stem in self.scans
 
     def crop(self, case: Case, centre: Sequence[int], size: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """Return what `cut` gives of its image and of its label."""
+        """Return a crop of a case's image and of its label, cut on the GPU."""
         padding: list[int] = []  # which crops where it is negative
         for middle, width, length in zip(centre, size, case.shape[1:], strict=False):
             start = middle - width // 2

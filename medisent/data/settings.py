@@ -20,10 +20,10 @@ class DataSettings(Section):
     )  # fmt: skip
 
     classes: Annotated[list[Text], Listed] | None = Field(
-        None, description="Classes to learn, in order. Default: all that the manifest names"
+        None, description="The classes to learn, in order. Default: all that the manifest names"
     )
     class_values: dict[Name, Annotated[int, Field(ge=1, le=MAX_CLASS_VALUE)]] = Field(
-        {}, description="Each class's value in masks. Default: the one that it has in the labels"
+        {}, description="Each class's value in masks. Default: the class's value in the labels"
     )
     regions: dict[Name, Annotated[list[Name], Listed, Field(min_length=2)]] = Field(
         {},
@@ -35,67 +35,80 @@ class DataSettings(Section):
     )
     stacked: bool = Field(
         False,
-        description="With no `channels`, stack all of a subject's modalities; if false, each row "
-        "is a scan of its own. Default: if they are aligned and share a label",
+        description="With no `channels`, stack all of a subject's modalities; if false, each "
+        "row is a scan of its own. Default: true if the modalities are aligned and share a label",
     )
     loose_channels: bool = Field(
         False, description="For `dafnet`: a channel may be missing, or on another grid"
     )
     source: Text | None = Field(
         None,
-        description="The modality that has labels; in registration, the moving one. Default: "
-        "all rows, but for `munit` and `registration` the labelled modality",
+        description="The modality that has labels; in registration, the moving modality. "
+        "Default: all rows, but for `munit` and `registration` the labelled modality",
     )
     target: Text | None = Field(
         None,
-        description="The modality whose labels are never read; in registration, the fixed one. "
-        "Default: the other one, if there is a `source`",
+        description="The modality whose labels are never read; in registration, the fixed "
+        "modality. Default: the other modality, if there is a `source`",
     )
     labelled: Count | Share | Annotated[list[Text], Listed] | None = Field(
-        None, description="Subjects that keep their labels: a count, a fraction or a list"
+        None,
+        description="The training subjects that keep their labels: a count, a fraction or a "
+        "list of ids",
     )
     validation: Annotated[float, Field(ge=0, lt=1)] = Field(
-        0.15, description="Share of unmarked subjects drawn if none is `val`; 0: no validation"
+        0.15,
+        description="The share of labelled subjects that is drawn for validation if no "
+        "row's split is `val`; 0 for no validation",
     )
     spacing_mm: Annotated[list[Positive], Listed] | None = Field(
-        None, description="Voxel size on the network's grid, slice axis last. Default: the median"
+        None,
+        description="The voxel size on the network's grid, with the slice axis last. "
+        "Default: the training scans' median",
     )
     patch_size: Annotated[list[Annotated[int, Field(ge=8, le=1024)]], Listed] | None = Field(
         None, description="Training patch in voxels. Default: from the scans and labels"
     )
     normalisation: Literal["percentile", "zscore", "window"] = Field(
         "percentile",
-        description="`percentile` or `zscore` for each scan, or a fixed `window` for CT and PET",
+        description="How intensities are scaled: by each scan's `percentile` or `zscore`, or by "
+        "a fixed `window` for CT and PET",
     )
-    percentiles: Pair = Field((0.5, 99.5), description="The percentiles that become 0 and 1")
+    percentiles: Pair = Field(
+        (0.5, 99.5), description="The intensity percentiles that are scaled to 0 and 1"
+    )
     window: Pair = Field(
-        SOFT_TISSUE, description="The values that become 0 and 1. Default: from the labels"
+        SOFT_TISSUE,
+        description="The intensities that are scaled to 0 and 1. Default: from the voxels "
+        "in and around the labels",
     )
     channel_windows: dict[Text, Pair] = Field(
         {},
-        description="Windows of single `channels`, in place of `normalisation`. With none, `ct` "
-        "is for any scan in Hounsfield units",
+        description="A fixed window for single `channels`, in place of `normalisation`. Without "
+        "`channels`, the key `ct` applies to any scan in Hounsfield units",
     )
     masked: bool = Field(
         False,
-        description="Scale a scan that is masked to an organ by the voxels in the mask. Default: "
-        "for a segmenter",
+        description="If a scan is masked to an organ, scale it by the voxels inside the mask. "
+        "Default: true for segmentation",
     )
     suv: bool = Field(
         False,
-        description="Convert PET from DICOM to SUV before its window. Default: for a segmenter, "
-        "unless its training scans are files in other units",
+        description="Convert PET from DICOM to SUV before windowing. Default: true for "
+        "segmentation, unless the training scans are files in other units",
     )
-    foreground: Share = Field(0.8, description="Share of patches placed on a labelled structure")
+    foreground: Share = Field(
+        0.8, description="The share of patches that are centred on a labelled structure"
+    )
     mirror: bool | None = Field(
         None,
-        description="Whether a mirrored scan is a valid one, so that training mirrors patches. "
-        "Default: in 2D, unless a class is told by its side",
+        description="Mirror patches in training. Default: true in 2D, unless a class is "
+        "identified by its side of the body",
     )
     cache_dir: str | None = Field(
         None,
-        description="Keep the resampled scans here, for other runs too. Default: a temporary "
-        "folder, removed after training",
+        description="A folder in which to keep the resampled scans, for other runs too. "
+        "Default: a temporary folder that is removed after training",
     )
 
     @field_validator("classes", "channels")
@@ -127,7 +140,7 @@ class DataSettings(Section):
         return {name: self.class_values.get(name, index) for index, name in numbered}
 
     def of_channel(self, index: int) -> Self:
-        """Return the settings by which one channel is normalised."""
+        """Return the `data` section as it applies to normalising one channel."""
         if window := self.channels and self.channel_windows.get(self.channels[index]):
             return self.model_copy(update={"normalisation": "window", "window": window})
         return self

@@ -50,7 +50,7 @@ class Gaps(NamedTuple):
 def known_indices(
     row: Row, label: Volume, channels: Sequence[Volume], classes: ClassValues, names: Sequence[str]
 ) -> tuple[np.ndarray, int]:
-    """Return `to_indices` with the skipped slices' background ignored, and how many they are.
+    """Return class indices with skipped slices ignored, and the number of skipped slices.
 
     Raises:
         ManifestError: Neither the row's `sparse` nor the image says whether slices were skipped.
@@ -115,7 +115,7 @@ def _left_undrawn(
     images: Sequence[np.ndarray],
     names: Sequence[str],
 ) -> list[Gaps]:
-    """Return the gaps in which the structure goes on, and refuse those that leave a doubt."""
+    """Return the gaps in which the structure continues, and refuse gaps that are ambiguous."""
     seen = [{_goes_on(gap, indices, image) for image in images} for gap in gaps]
     possible = [(gap, True in s) for gap, s in zip(gaps, seen, strict=True) if False not in s]
     for gap, is_seen in possible:
@@ -131,7 +131,7 @@ def _left_undrawn(
 
 
 def _goes_on(gap: Gaps, indices: np.ndarray, image: np.ndarray) -> bool | None:
-    """Return whether the image shows a structure between its drawn slices; None if in doubt."""
+    """Return whether the image shows a structure between its drawn slices; None if ambiguous."""
     labels, planes = (np.moveaxis(array, gap.axis, 0) for array in (indices, image))
     parts: tuple[list[np.ndarray], ...] = [], [], []
     for first, last in zip(gap.drawn[:-1], gap.drawn[1:], strict=True):
@@ -168,6 +168,6 @@ def sparse_notice(labels: int) -> str:
     """Say what happens to such labels."""
     return (
         f"{labels} of the labels are drawn on every few slices only. The slices between count as "
-        "unlabelled: they teach nothing and are not scored, and no distance or volume is given. "
-        "If those slices are empty, say `no` in the manifest's `sparse` column."
+        "unlabelled: they are neither trained on nor scored, and no distance or volume is "
+        "given. If those slices are empty, write `no` in the manifest's `sparse` column."
     )

@@ -34,7 +34,7 @@ BY_HEADERS, BY_MANIFEST, BY_VOXELS = "their headers", "the manifest", "their vox
 
 
 class Units(NamedTuple):
-    """What one channel of a scan is, and what its values mean.
+    """The kind of one channel of a scan, such as CT, and the units of its values.
 
     Attributes:
         kind: A key of `WORDS`, or empty if the kind is unknown.
@@ -137,7 +137,7 @@ def sample(array: np.ndarray) -> np.ndarray:
 
 
 def in_hounsfield_units(voxels: np.ndarray) -> bool:
-    """CT has soft tissue near 0, and air or padding far below it, with little between the two.
+    """Return whether voxels look like HU: soft tissue near 0, air far below, and little between.
 
     Example:
         >>> padded, phases = np.r_[[-3024] * 20, [40] * 80], np.arange(-4096, 4096)

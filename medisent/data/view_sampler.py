@@ -131,7 +131,7 @@ class ViewSampler(Sampler):
     def _augmented(
         self, chosen: np.ndarray, random: np.random.Generator, device: torch.device
     ) -> Tensor:
-        """Return `(n, k, C, *patch)` for indices `(n, k)`. Each row of them gets one warp."""
+        """Return augmented views `(n, k, C, *patch)` of indices `(n, k)`, one warp a row."""
         augmentation = self.augmentation
         image = torch.from_numpy(self.views.images[chosen]).float().flatten(1, 2)
         if augmentation.on_crops or augmentation.warp != RandWarp() or augmentation.data.mirror:

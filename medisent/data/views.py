@@ -131,7 +131,7 @@ def view_frame(
 def _shows(
     marked: np.ndarray, shape: Sequence[int], centre: Sequence[int], size: Sequence[int]
 ) -> bool:
-    """The label is read on its own grid, since resampling would lose its smallest parts."""
+    """Return which views show a class, on the label's own grid so that small parts count."""
     ratios = np.divide(marked.shape, shape)
     box = np.ceil(ratios[: len(size)] * size).astype(int).tolist()
     return bool(cut(marked, ((np.add(centre, 0.5)) * ratios).astype(int).tolist(), box).any())
@@ -164,7 +164,7 @@ class Views(NamedTuple):
     depths: np.ndarray
 
     def parts(self) -> list["Views"]:
-        """Split them into batches."""
+        """Split the views into batches."""
         step = max(VOXELS_AT_ONCE // int(np.prod(self.images.shape[2:])), 1)
         return [
             Views(*(array[start : start + step] for array in self))

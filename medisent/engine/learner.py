@@ -1,4 +1,4 @@
-"""What changes in training: a method's weights, their moving average, and the optimizer."""
+"""The state that training changes: a method's weights, their moving average and the optimizer."""
 
 import copy
 import math
@@ -18,18 +18,18 @@ from medisent.optimizers import WarmupDecay
 
 
 class NotFiniteError(ArithmeticError):
-    """Its message names what became NaN or infinite. All ranks raise it in the same step."""
+    """A loss, gradient or weight became NaN or infinite. All ranks raise this in the same step."""
 
 
 class Applied(NamedTuple):
-    """One update's loss terms, and then its gradient's norm. They are still on the device."""
+    """One update's losses, followed by its gradient's norm, still on the device."""
 
     names: list[str]
     values: Tensor
 
 
 def checked_terms(names: list[str], values: list[float]) -> dict[str, float]:
-    """Return the terms of an `Applied` that has been read, unless something is not finite."""
+    """Return an update's losses by name, or raise if a loss or the gradient is not finite."""
     terms = dict(zip(names, values[:-1], strict=True))
     if broken := [name for name, value in terms.items() if not math.isfinite(value)]:
         raise NotFiniteError(f"the loss term {' and '.join(map(repr, broken))}")
@@ -75,7 +75,7 @@ class Learner:
             _compile(self.method.network)
 
     def step(self, batch: Any, progress: float, meanwhile: Callable[[], None]) -> list[Applied]:
-        """Learn from a batch, without waiting for a GPU. `meanwhile` is called as it works."""
+        """Apply a batch's updates without waiting for a GPU. `meanwhile` runs as the GPU works."""
         updates, applied = self.method.step(batch, progress), []
         while True:
             with self._autocast(), pooling(self.ranks.add_up, self.ranks.size):
@@ -109,7 +109,7 @@ class Learner:
         return Applied(list(update.terms), torch.cat([terms, norm[None].to(terms)]))
 
     def _over_ranks(self, terms: Tensor, parameters: list[nn.Parameter]) -> Tensor:
-        """Average the gradients, and return the terms' means. It takes one message."""
+        """Average the gradients over all ranks in one message, and return the mean losses."""
         if self.ranks.size == 1:
             return terms
         reached = terms.new_tensor([weight.grad is not None for weight in parameters])
@@ -128,7 +128,7 @@ class Learner:
 
     @torch.no_grad()
     def average(self, steps: int) -> None:
-        """Move the average, which early on is short, or it would remember the first weights."""
+        """Update the weights' moving average. Its horizon starts short, to forget the start."""
         share = max(1 - self.settings.averaging, 10 / (steps + 9))
         averaged, live = self.averaged.network.state_dict(), self.method.network.state_dict()
         if floats := [name for name, tensor in live.items() if tensor.is_floating_point()]:
@@ -143,7 +143,7 @@ class Learner:
                 raise NotFiniteError(f"the weight {name!r}")
 
     def state_dict(self) -> dict[str, Any]:
-        """Return its part of a checkpoint."""
+        """Return the weights, their average and the optimizer's state, for a checkpoint."""
         return {
             "method": self.method.state_dict(),
             "averaged": self.averaged.network.state_dict(),
@@ -161,14 +161,14 @@ class Learner:
 
 
 def _clip(gradients: list[Tensor], largest: float) -> Tensor:
-    """As `clip_grad_norm_`, in a few kernels on every kind of device. Return the norm before."""
+    """Clip the gradients' norm in a few kernels on any device, and return the unclipped norm."""
     norm = torch.stack(torch._foreach_norm(gradients)).norm()
     torch._foreach_mul_(gradients, (largest / (norm + 1e-6)).clamp(max=1.0))
     return norm
 
 
 def _compile(network: nn.Module) -> None:
-    """Methods call parts of a network and not its `forward`, so modules name what is worth it."""
+    """Compile the methods that each module lists in `COMPILED`, as steps bypass `forward`."""
     for module in network.modules():
         for name in getattr(module, "COMPILED", ()):
             setattr(module, name, torch.compile(getattr(module, name)))

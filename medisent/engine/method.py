@@ -32,7 +32,7 @@ class Update(NamedTuple):
 
 
 class ClassAxis(NamedTuple):
-    """Along these `axes` of a weight, from `first` on, each class has `width` places."""
+    """Where a weight has entries for each class: along `axes`, `width` each, from `first` on."""
 
     axes: tuple[int, ...]
     first: int
@@ -82,7 +82,7 @@ class Method(nn.Module, ABC):
 
     @property
     def reads_unlabelled(self) -> bool:
-        """Whether it learns from rows that have no label."""
+        """Whether the method learns from rows that have no label."""
         return True
 
     @abstractmethod
@@ -98,11 +98,11 @@ class Method(nn.Module, ABC):
         raise NotImplementedError
 
     def set_by_data(self) -> list[Tensor]:
-        """Return what a step changes by other means than a gradient. Ranks take rank 0's."""
+        """Return the tensors that a step changes without a gradient. Ranks copy rank 0's."""
         return list(self.buffers())
 
     def class_axes(self) -> dict[str, ClassAxis]:
-        """Return the network's weights that have places for each class, by their names."""
+        """Return the class axes of the network's weights, by the weights' names."""
         return {}
 
     def use_loss(self, loss: Any) -> None:
@@ -121,4 +121,4 @@ class Method(nn.Module, ABC):
         return {}, {}
 
     def finish(self, folder: Path, record: Record, sampler: Any, validation: Sequence[Any]) -> None:
-        """Add to a finished run's folder what needs its kept weights and its scans."""
+        """Write the further files of a finished run, such as its calibration."""

@@ -45,7 +45,7 @@ def entry(target: str, *settings: str, **arguments: Any) -> Entry:
 
 
 class ModelSettings(Section):
-    """A bundle's settings, and what the core needs to know of its network."""
+    """A bundle's `model` section, with the facts about its network that the core needs."""
 
     #: What it does, in a word. A study compares only bundles of one task.
     TASK: ClassVar[str]
@@ -75,14 +75,14 @@ class ModelSettings(Section):
     #: The settings that may differ at inference from what the run was trained with.
     AT_INFERENCE: ClassVar[tuple[str, ...]] = ()
 
-    spatial_dims: int = Field(2, ge=2, le=3, description="2 for slices, 3 for volumes")
+    spatial_dims: int = Field(2, ge=2, le=3, description="2 to train on slices, or 3 on volumes")
     allow_unfinished: bool = Field(
         False, description="At inference: use a run whose training has not finished"
     )
 
     @property
     def has_fixed_size(self) -> bool:
-        """Whether its network is only ever given images of one size."""
+        """Whether the network is only ever given images of one size."""
         return self.FIXED_SIZE
 
     def choose(self, rows: Sequence[Row], data: DataSettings) -> tuple[list[Row], DataSettings]:
@@ -90,12 +90,12 @@ class ModelSettings(Section):
         return choose_modalities(rows, data, needed=self.TWO_MODALITIES)
 
     def plan(self, rows: Sequence[Row], data: DataSettings, seed: int) -> Plan:
-        """Check the rows, and settle what they imply for the `data` section."""
+        """Check the rows, and choose the `data` settings that are left open."""
         given = self.choose(rows, data)
         return make_plan(*given, spatial_dims=self.spatial_dims, seed=seed, supervised=False)
 
     def grown(self, plan: Plan, data: DataSettings, machine: Machine) -> Plan:
-        """Return the plan with the sizes that the device and the budget pay for."""
+        """Return the plan with the larger sizes that the device and the budget allow."""
         return plan
 
     def resolved(self, plan: Plan) -> Self:
@@ -106,8 +106,8 @@ class ModelSettings(Section):
         """Return the values, by section, that come along with weights from another run."""
         return {}
 
-    def inherited(self, donor: Self, plan: Plan) -> Self:
-        """Return the settings without what came from a donor, but does not suit the new data."""
+    def inherited(self, pretrained: Self, plan: Plan) -> Self:
+        """Return the settings without pretrained values that do not suit the new data."""
         return self
 
     def grown_from(self, pretrained: Self, *, added: int, dropped: int) -> Self:
@@ -115,7 +115,7 @@ class ModelSettings(Section):
         return self
 
     def series(self, given: Series) -> Series:
-        """Return what chooses among the scans of a DICOM exam. Most models leave it to the user."""
+        """Return the `--series` choice, or a function that chooses among an exam's scans."""
         return given
 
     def inputs(self, data: DataSettings) -> list[str]:

@@ -81,7 +81,7 @@ class Ranks(NamedTuple):
         return tensor
 
     def copy_first(self, tensors: Sequence[Tensor]) -> None:
-        """Give tensors of one device the values that they have on rank 0, in one message."""
+        """Copy tensors of one device from rank 0 to all other ranks, in one message."""
         if self.size > 1 and tensors:
             import torch
 

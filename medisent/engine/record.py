@@ -1,4 +1,4 @@
-"""How far a run has come, and what it has measured on the way."""
+"""A run's progress, and its history of losses and validation scores."""
 
 import math
 from collections.abc import Callable

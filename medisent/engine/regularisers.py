@@ -23,7 +23,7 @@ def capacity_gap(kl: Tensor, capacity: float, progress: float) -> Tensor:
 
 
 class Regulariser(nn.Module):
-    """Gives the terms that stand in for the KL.
+    """The losses that regularise a Gaussian code, in place of the plain KL.
 
     Args:
         kind: Which.
@@ -38,11 +38,11 @@ class Regulariser(nn.Module):
         self.critic = dense(latents, 128, 128, 128, 1) if kind == "factor" else None
 
     def groups(self) -> dict[str, list[nn.Module]]:
-        """Return the critic's, if there is one."""
+        """Return the modules of FactorVAE's critic, if the objective has a critic."""
         return {"code_critic": [self.critic]} if self.critic else {}
 
     def forward(self, code: Posterior, progress: float) -> dict[str, Tensor]:
-        """Return the terms."""
+        """Return the objective's losses by name."""
         kl = gaussian_kl(code.mean, code.log_var)
         match self.kind:
             case "beta":
@@ -67,12 +67,12 @@ class Regulariser(nn.Module):
         return {"kl": kl}
 
     def total_correlation(self, sample: Tensor) -> Tensor:
-        """The critic's logit estimates the log ratio of the joint density to its marginals'."""
+        """Estimate the total correlation by the critic's logit, a log ratio of densities."""
         assert self.critic is not None
         return self.critic(sample).float().mean()
 
     def updates(self, sample: Tensor) -> Iterator[Update]:
-        """Teach the critic to tell codes from those whose dimensions are shuffled apart."""
+        """Train FactorVAE's critic to tell codes from codes with shuffled dimensions."""
         if self.critic is not None:
             both = torch.cat([sample.detach(), shuffle_each(sample.detach())])
             joint, shuffled = self.critic(both).float().chunk(2)

@@ -165,7 +165,7 @@ class Trainer(SupervisedTrainer):
             if self.settings.minutes and record.setup_seconds > 30 * self.settings.minutes:
                 warnings.warn(
                     f"Preparing the scans took {record.setup_seconds:.0f} s, over half of "
-                    "training.minutes. Raise that, and resume the run.",
+                    "training.minutes. Raise training.minutes, and resume the run.",
                     MedisentWarning,
                     stacklevel=2,
                 )
@@ -186,7 +186,7 @@ class Trainer(SupervisedTrainer):
             handler.close()
 
     def adopt(self, weights: Mapping[str, Tensor]) -> None:
-        """Put these in place of some or all of the network's weights, and keep the result."""
+        """Load the given weights into the network, and keep the result as the run's weights."""
         self.begin()
         for method in (self.learner.method, self.learner.averaged):
             method.network.load_state_dict(method.network.state_dict() | dict(weights))
@@ -229,7 +229,7 @@ class Trainer(SupervisedTrainer):
             self.record.add(self.losses)
 
     def _seed_alike(self) -> None:
-        """Ranks must toss the same coins, by numbers that none of them drew its batch with."""
+        """Seed all ranks alike for a step's random choices, apart from their batches' seeds."""
         if (size := self.ranks.size) > 1:
             seed_step(self.settings.seed, self.record.step, torch.device("cpu"), rank=size)
 
@@ -312,7 +312,10 @@ class Trainer(SupervisedTrainer):
         record, ranks = self.record, self.ranks
         self.learner.check()
         if ranks.size > 1 and len(set(ranks.gather(weights_sha256(self.network.state_dict())))) > 1:
-            message = "The ranks round differently, so each checkpoint gives all rank 0's weights."
+            message = (
+                "The ranks round differently, so at each checkpoint all ranks take the weights "
+                "of rank 0."
+            )
             warnings.warn(message, MedisentWarning, stacklevel=1)
             self._follow_first()
         digests = ranks.gather(weights_sha256(record.kept)) if record.kept else []
@@ -335,7 +338,7 @@ class Trainer(SupervisedTrainer):
         self.sampler_state = state.get(SAMPLER)
 
     def _follow_first(self) -> None:
-        """Give all ranks the first one's state, so that they need not see its disk."""
+        """Copy rank 0's training state to all ranks, which then need no shared disk."""
         if self.ranks.size > 1:
             content = self.ranks.first(lambda: serialised(self._state()))
             if self.ranks.rank:

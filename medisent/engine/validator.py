@@ -23,11 +23,11 @@ class Loader(Protocol):
     """A config's `dataloader`."""
 
     def load(self, cache: Path) -> Any:
-        """Preprocess the scans into the cache folder, and return what reads them from there."""
+        """Preprocess the validation scans into the cache folder, and return their cases."""
 
 
 class Score(Metric):
-    """One of the method's own validation scores, such as `dice` or `dice_lv`; or else its first."""
+    """A validation score of the method, such as `dice` or `dice_lv`; by default its first."""
 
     def __init__(self, name: str | None = None) -> None:
         self.name = name
@@ -101,13 +101,13 @@ class Validator(SupervisedEvaluator):
         self.add_event_handler(Events.EPOCH_STARTED, self._score)
 
     def use(self, method: Method, cases: Sequence[Any], each: Mapper = map) -> None:
-        """Score this method's weights on these cases. `each` may share them out between ranks."""
+        """Set the method and the cases to validate. `each` may share the cases between ranks."""
         self.method, self.network, self.cases, self.each = method, method.network, cases, each
         self.data_loader = list(cases) * self.takes_masks or [None]
         self.state.epoch_length = len(self.data_loader)
 
     def run(self, global_epoch: int = 1) -> None:
-        """Outside training, the scans are first preprocessed into a folder of its own."""
+        """Validate. Outside training, first preprocess the scans into a temporary folder."""
         if self.cases is None:
             self.scratch = Scratch()
             self.use(self.method.to(self.state.device).eval(), self.loader.load(self.scratch.path))

@@ -30,13 +30,18 @@ class ViewSettings(ModelSettings):
     FIXED_SIZE = True
     UNUSED_DATA = ("classes", "source", "target", "labelled")
 
-    widths: Widths = Field([16, 32, 64], description="The channels at each halving")
-    slices: Count | None = Field(None, description="2D views spread over each scan. Default: all")
+    widths: Widths = Field([16, 32, 64], description="The network's channels at each level")
+    slices: Count | None = Field(
+        None,
+        description="How many slices of each scan become 2D views, evenly spread. Default: all",
+    )
     centred: Literal["scan", "label"] = Field(
-        "scan", description="Views are in the middle of the `scan`, or of its `label`"
+        "scan", description="Whether views are centred on the `scan`, or on its `label`"
     )
     attributes: list[Attribute] | None = Field(
-        None, description="Levels and ranges of the attributes in use. Default: the training rows'"
+        None,
+        description="The categories and ranges of the attributes in use. Default: from the "
+        "training rows",
     )
 
     def names(self) -> list[str]:
@@ -60,7 +65,7 @@ class ViewSettings(ModelSettings):
         }
 
     def check_augmentation(self, augmentation: Augmentation) -> None:
-        """Views have no label, and are stored at one voxel size."""
+        """Refuse augmentations that need a label or another voxel size, which views lack."""
         stains = any(isinstance(step, RandStain) for step in augmentation.on_patches)
         if stains or augmentation.warp.swell or augmentation.warp.resolution:
             raise SettingsError(

@@ -14,7 +14,7 @@ from medisent.io.atomic import write_bytes
 
 
 def serialised(content: Mapping[str, Any]) -> bytes:
-    """Return what `torch.save` would write."""
+    """Return the bytes that `torch.save` would write."""
     stream = io.BytesIO()
     torch.save(content, stream)
     return stream.getvalue()
@@ -64,7 +64,7 @@ def copy_weights(network: nn.Module) -> dict[str, Tensor]:
 
 
 def weights_sha256(weights: Mapping[str, Tensor]) -> str:
-    """Return a hash of the names and values, whatever file they were in."""
+    """Return a hash of the weights' names and values, independent of their file."""
     digest = hashlib.sha256()
     for name in sorted(weights):
         digest.update(name.encode() + weights[name].cpu().numpy().tobytes())

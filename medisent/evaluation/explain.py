@@ -63,7 +63,9 @@ def explain(
     refuse_existing(*outputs, overwrite=overwrite)
     model = loaded(run, device, trust=trust)
     if model.members:
-        raise RunError("An ensemble has no one anatomy or style. Give one of its runs.")
+        raise RunError(
+            "An ensemble has no single anatomy or style to explain. Give one of its runs."
+        )
     if model.EXPLANATION is None:
         raise RunError(
             f"A {model.settings.bundle.name} run has no anatomy and style codes like SDNet's. "

@@ -23,7 +23,7 @@ OUTPUTS = ("scores.csv", "summary.csv", "report.html")
 
 
 class Findings(NamedTuple):
-    """What was measured. `text` explains the summary, and `blocks` follow it in the report."""
+    """The results of a run that makes no masks. `text` explains the summary; `blocks` follow it."""
 
     scores: pd.DataFrame
     summary: pd.DataFrame
@@ -77,6 +77,6 @@ def publish(
 def write_report(path: Path, title: str, found: Findings, notices: Sequence[str] = ()) -> None:
     """Write the page, and log its summary."""
     summary = Block("Summary", found.text, table=as_rows(found.summary))
-    notices = [*notices, *(f"{case} is in no score: {why}" for case, why in found.failures.items())]
+    notices = [*notices, *(f"{case} was not scored: {why}" for case, why in found.failures.items())]
     write_page(path, title, [summary, *found.blocks], headline=found.headline, notices=notices)
     logger.info("%s\nReport: %s", as_markdown(summary.table), path)

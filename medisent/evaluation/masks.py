@@ -83,7 +83,7 @@ class MaskFolder:
         return self.files.get(stem, []) if by_image else files, by_image
 
     def _record(self, row: Row, whole: Volume) -> Record | None:
-        """In a results folder, a scan's case may have a longer name than its row has."""
+        """Return a scan's record in a results folder, where its case may have a longer name."""
         if not self.results.records:
             return None
         for scan in (whole, *([] if row.frame is None else [whole.at(row.frame)])):

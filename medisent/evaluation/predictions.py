@@ -23,7 +23,7 @@ from medisent.io.volume import Volume
 
 
 class Certainty(NamedTuple):
-    """For each voxel: the probability of the mask's class there, and one less the highest."""
+    """Each voxel's probability of the mask's class, and one minus its highest probability."""
 
     confidence: np.ndarray
     uncertainty: np.ndarray

@@ -1,4 +1,4 @@
-"""Fresh networks that learn to read something from real images, to judge synthetic ones."""
+"""Small networks that learn a property of real images, and so can judge synthetic images."""
 
 from collections.abc import Callable
 
@@ -41,7 +41,7 @@ def fit_reader(
 
 
 def fit_domain_reader(slices: Tensor, domains: Tensor) -> Callable[[Tensor], np.ndarray]:
-    """Learn the domain indices of slices `(n, 1, x, y)`, and return what reads them off others."""
+    """Train a classifier of domains on slices `(n, 1, x, y)`, and return it as a function."""
     width, height = slices.shape[2:]
 
     def loss(network: nn.Module, chosen: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""What an evaluation is given, and what it returns."""
+"""The arguments and the result of an evaluation."""
 
 import pkgutil
 from collections.abc import Sequence

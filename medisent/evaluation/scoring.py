@@ -48,7 +48,7 @@ class Supplement:
     LEADS: ClassVar[bool] = False
 
     def observe(self, row: Row, pair: Pair) -> Any:
-        """Return what it keeps of one case."""
+        """Return the values that the supplement keeps of one case."""
         return None
 
     def complete(
@@ -58,11 +58,11 @@ class Supplement:
         return result
 
     def blocks(self, result: Evaluation) -> list[Block]:
-        """Return its sections of the report, after `complete`."""
+        """Return the supplement's sections of the report. It is called after `complete`."""
         return []
 
     def headline(self, result: Evaluation) -> dict[str, object]:
-        """Return its figures for the top of the report."""
+        """Return the supplement's figures for the top of the report."""
         return {}
 
 

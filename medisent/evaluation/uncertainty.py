@@ -1,4 +1,4 @@
-"""Scoring a model's uncertainty, near the borders of structures. Elsewhere it is all too easy."""
+"""Scoring a model's uncertainty near the borders of structures, where its errors lie."""
 
 from collections.abc import Sequence
 from dataclasses import replace

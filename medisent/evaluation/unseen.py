@@ -20,7 +20,7 @@ ASKING = ("train", "training", "all")
 def unseen(
     inputs: Sequence[Input], cohorts: Sequence[Cohort], split: str | None
 ) -> tuple[list[Input], list[str]]:
-    """Return the scans to score, and what a reader of their scores must know."""
+    """Return the scans that the model was not trained on, and notices about any others."""
     trained, validated = _seen(inputs, cohorts)
     total, notices = len({scan.row.person for scan in inputs}), []
     if trained and str(split).strip().lower() in ASKING:
@@ -30,8 +30,8 @@ def unseen(
         )
     elif trained:
         remedy = (
-            "--split all scores them too. If they are other people with the same ids, give them "
-            "another `domain`."
+            "--split all scores those subjects too. If they are other people with the same ids, "
+            "give them another `domain`."
         )
         if len(trained) == total:
             raise ManifestError(
@@ -45,7 +45,7 @@ def unseen(
     if validated := validated - trained:
         notices.append(
             f"{len(validated)} of the scored subjects validated the model and helped to choose "
-            "its weights, so their scores are no test result."
+            "its weights, so their scores are not an independent test."
         )
     for notice in notices:
         logger.warning(notice)
@@ -53,7 +53,7 @@ def unseen(
 
 
 def _seen(inputs: Sequence[Input], cohorts: Sequence[Cohort]) -> list[set[tuple[int, str]]]:
-    """Return the people of each role. A scan is known by its voxels too, in case it was renamed."""
+    """Return the people who trained, and those who validated, known by id or by voxels."""
     reader = RowReader()
 
     def digests(scan: Input) -> list[str]:

@@ -109,4 +109,6 @@ def serve(job: Mapping[str, Any]) -> None:
             flare.send(flare.FLModel(params=work(task.params or {})))
     except MedisentError as error:
         write_text(home / REFUSAL, f"{error}\n")
-        raise RuntimeError(f"This site gave up. Its own {REFUSAL} says why.") from None
+        raise RuntimeError(
+            f"This site stopped with an error. The file {REFUSAL} at the site gives the cause."
+        ) from None

@@ -1,4 +1,4 @@
-"""The one batch runner. It goes past a bad scan, and says at the end which gave nothing."""
+"""Running a model over many scans. A failed scan is recorded, and does not end the batch."""
 
 import gc
 import logging
@@ -62,7 +62,7 @@ class Writer(ABC):
 
     @abstractmethod
     def write(self, scan: Input) -> Any:
-        """Write one scan's files, and return what `conclude` needs of it."""
+        """Write one scan's files, and return the result that `conclude` gets for the scan."""
 
     @abstractmethod
     def conclude(self, results: dict[str, Any], failures: Failures) -> Failures | None:
@@ -135,7 +135,7 @@ def listing(failures: Failures) -> str:
 
 
 def refuse_if_all_failed(failures: Failures, total: int) -> None:
-    """With no output at all, the input as a whole was bad."""
+    """Raise an error that lists the failures, if every scan of a batch failed."""
     if len(failures) == total == 1:
         raise MedisentError(": ".join(next(iter(failures.items()))))
     if len(failures) == total:

@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 class Joined(NamedTuple):
-    """One scan, and the file of each of its channels. It has none if one file holds them all."""
+    """One scan, and the file of each channel. `files` is empty if one file holds all channels."""
 
     found: Found
     files: dict[str, Path]
@@ -75,7 +75,10 @@ def single_channels(found: Sequence[Found], channels: Sequence[str] | None) -> l
         elif int(number[1]) == wanted:
             scans.append(entry._replace(name=entry.name.removesuffix(number[0])))
     if found and not scans:
-        raise ImageError(f"{found[0].path} is not the model's channel, {channels}. Give that one.")
+        raise ImageError(
+            f"{found[0].path} is not the channel that the model takes, {channels}. Give that "
+            "channel's file."
+        )
     if others := len(found) - len(scans):
         logger.info("Passed over %d files that are no channel of the model.", others)
     return [Joined(entry, {}) for entry in scans]
@@ -88,7 +91,7 @@ def _described_channels(folder: Path) -> dict[int, str]:
 
 
 def _numbered_channels(folder: Path, channels: Sequence[str]) -> dict[int, str]:
-    """Return what nnU-Net's numbers stand for: as `dataset.json` says, or else in their order."""
+    """Return the channel of each nnU-Net number: from `dataset.json`, or in the model's order."""
     named = _described_channels(folder)
     return named if set(channels) <= set(named.values()) else dict(enumerate(channels))
 

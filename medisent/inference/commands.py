@@ -1,4 +1,4 @@
-"""What commands share. It imports little, so that `--help` is quick."""
+"""The options that commands share. This module imports little, so that `--help` is quick."""
 
 import functools
 import gc
@@ -24,31 +24,66 @@ logger = logging.getLogger(__name__)
 
 Function = TypeVar("Function", bound=Callable[..., None])
 
-Manifests = Annotated[list[Path], Argument(metavar="MANIFEST...", show_default=False)]
-Output = Annotated[Path, Option("--output", "-o", metavar="DIR", help="Where to write.")]
-Device = Annotated[str, Option(help="auto, cpu, mps, cuda or cuda:N.")]
+Manifests = Annotated[
+    list[Path],
+    Argument(
+        metavar="MANIFEST...",
+        show_default=False,
+        help="Tables of scans, or folders of nnU-Net or Decathlon data sets.",
+    ),
+]
+Output = Annotated[Path, Option("--output", "-o", metavar="DIR", help="The folder to write into.")]
+Device = Annotated[str, Option(help="The device to compute on: auto, cpu, mps, cuda or cuda:N.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace existing outputs.")]
 Trust = Annotated[
-    bool, Option("--trust", help="Build any class that the run or the settings name.")
+    bool,
+    Option(
+        "--trust",
+        help="Allow the run or the settings to name any Python class, which can run any code.",
+    ),
 ]
 Split = Annotated[
-    str | None, Option(help="train, val, test or all. Default: test, or all if no row is.")
+    str | None,
+    Option(
+        help="Which rows of the manifest to take: train, val, test or all. Default: test, "
+        "or all if no row is marked test."
+    ),
 ]
 Series = Annotated[
-    str | None, Option(help="Which DICOM scan, as `medisent check FOLDER` lists them; or all.")
+    str | None,
+    Option(
+        help="Which scan of a DICOM folder to take, as `medisent check FOLDER` lists them; or all."
+    ),
 ]
 DatasetDir = Annotated[
-    Path | None, Option(metavar="DIR", help="Where relative paths start, if not at the manifest.")
+    Path | None,
+    Option(
+        metavar="DIR",
+        help="The folder at which the manifest's relative paths start. Default: the "
+        "manifest's folder.",
+    ),
 ]
 Set = Annotated[
-    list[str] | None, Option("--set", metavar="SECTION.KEY=VALUE", help="Change a setting.")
+    list[str] | None,
+    Option(
+        "--set",
+        metavar="SECTION.KEY=VALUE",
+        help="Change a setting, such as training.minutes=5. Repeat the option for more.",
+    ),
 ]
 Inputs = Annotated[list[Path], Argument(metavar="INPUT...", help="Scans, folders or manifests.")]
 Run = Annotated[Path, Option(metavar="RUN", help="The folder that training wrote.")]
 Modality = Annotated[
-    str | None, Option(help="Of the scans; of a manifest, which rows. Default: the run's target.")
+    str | None,
+    Option(
+        help="The scans' modality; in a manifest, only rows of this modality are taken. "
+        "Default: the run's target modality."
+    ),
 ]
-AnyModality = Annotated[str | None, Option(help="Of the scans; of a manifest, which rows.")]
+AnyModality = Annotated[
+    str | None,
+    Option(help="The scans' modality; in a manifest, only rows of this modality are taken."),
+]
 
 
 def under_torchrun(command: Function) -> Function:
@@ -59,7 +94,7 @@ def under_torchrun(command: Function) -> Function:
 
 @contextmanager
 def _without_collecting() -> Iterator[None]:
-    """Imports leave no garbage, but searching their objects for it takes a fifth of their time."""
+    """Pause the garbage collector during imports, where it takes a fifth of the time."""
     gc.disable()
     try:
         yield
@@ -84,7 +119,7 @@ class BatchOptions:
     trust: Trust = False
 
     def load(self, run: Path | list[Path], verb: str) -> "Model":
-        """Load a run, and refuse one that does not have the verb."""
+        """Load a run, and refuse a run whose model lacks the method called `verb`."""
         with _without_collecting():
             from medisent.engine.memory import keep_freed_memory
             from medisent.inference.loading import load
@@ -96,7 +131,7 @@ class BatchOptions:
     def write(
         self, model: "Model", modality: str | None, writer: Any = None, **options: Any
     ) -> NoReturn:
-        """Run the model's own writer, or this one. The exit code is 1 if some scans failed."""
+        """Write the outputs with the given or the model's writer. Exit with 1 if scans failed."""
         from medisent.inference.batch import exit_code
 
         where = {"series": self.series, "split": self.split, "dataset_dir": self.dataset_dir}

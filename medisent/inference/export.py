@@ -35,7 +35,7 @@ def export(
     overwrite: bool = False,
     trust: bool = False,
 ) -> dict[str, Path]:
-    """Write a run in other formats, and return each one's file. All are checked before any is.
+    """Export a run, and return each format's file. Every format is checked before any is written.
 
     Args:
         run: The folder that training wrote, or `cardiac_cine`.

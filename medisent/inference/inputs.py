@@ -21,7 +21,7 @@ from medisent.io.volume import Volume
 
 
 class Input(NamedTuple):
-    """One scan: a row, and what a search of a folder already knows of it.
+    """One scan of a batch: its manifest row, and anything that a folder search has found of it.
 
     Attributes:
         moving: In a pair to register, the scan to deform. `row` is then the fixed one.
@@ -35,7 +35,7 @@ class Input(NamedTuple):
 
     @property
     def is_labelled(self) -> bool:
-        """Whether it has all the labels that scoring needs."""
+        """Whether the scan has all the labels that scoring needs."""
         return all(row.label for row in (self.row, self.moving) if row)
 
     @property
@@ -78,7 +78,7 @@ def inputs_of_pairs(rows: Sequence[Row], moving: str, fixed: str, split: str | N
 
 
 def of_modality(inputs: Sequence[Input], modality: str | None) -> list[Input]:
-    """Return the scans of a modality, if one is given. A scan that names none is taken to be it."""
+    """Return the scans of a modality, if one is given. A scan with no modality counts as that."""
     if not modality:
         return list(inputs)
     name = str(modality).strip().lower()
@@ -161,5 +161,5 @@ def _find(path: Path, series: Series, output_dir: Path | None) -> list[Found]:
 
 
 def thinned(inputs: Sequence[Input], most: int) -> list[Input]:
-    """Return at most so many, evenly spread."""
+    """Return at most `most` of the inputs, evenly spread."""
     return list(inputs[:: -(-len(inputs) // most) or 1])

@@ -1,4 +1,4 @@
-"""Loading a run as the kind of model that its bundle is."""
+"""Loading a run's folder as the `Model` subclass of its bundle."""
 
 import os
 import pkgutil
@@ -70,7 +70,7 @@ def assemble(folder: Path, config: Mapping[str, Any], changes: Layer, **parts: A
 
 
 def _foreign(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the transforms and the inferer that are not medisent's own, by their ids."""
+    """Return the config's transforms and inferer that come from other libraries, by their ids."""
     steps = {id_: flattened(with_references(config[id_], config)) for id_ in [*IDS][1:]}
     foreign = {
         id_: [step for step in found if not name_of(step).startswith(("medisent.", "Identity"))]
@@ -152,5 +152,5 @@ def _built(config: Mapping[str, Any], id_: str, folder: Path) -> Any:
 def loaded(
     run: PathLike | Sequence[PathLike] | Model, device: str, *, trust: bool = False
 ) -> Model:
-    """Return a model that is given either as its folder or as itself."""
+    """Return a loaded model as it is, or load a run's folder."""
     return run if isinstance(run, Model) else load(run, device, trust=trust)

@@ -1,4 +1,4 @@
-"""What every trained run is, once it is loaded."""
+"""The base class of all loaded runs."""
 
 import hashlib
 import logging
@@ -35,7 +35,7 @@ Kind = TypeVar("Kind", bound="Model")
 
 
 def _notices(folder: Path, *, allow_unfinished: bool) -> list[str]:
-    """Return what a reader of the run's scores must know, and refuse a run that is unfinished."""
+    """Return the notices for a run's scores, and refuse a run that is unfinished."""
     provenance, notices = runs.read_provenance(folder), []
     if (cause := runs.unfinished(provenance)) and not allow_unfinished:
         raise RunError(
@@ -47,7 +47,10 @@ def _notices(folder: Path, *, allow_unfinished: bool) -> list[str]:
         notices.append(f"The model is not finished: {cause}.")
         logger.warning(notices[-1])
     if provenance.get("federation"):
-        notices.append("The model also trained at other sites, whose subjects it cannot leave out.")
+        notices.append(
+            "The model was also trained at other sites, whose subjects cannot be left out of "
+            "the scores."
+        )
     return notices
 
 
@@ -136,21 +139,21 @@ class Model:
         return renumbered(mask, list(self.classes.values()), list(self.indices.values()))
 
     def output_settings(self) -> list[object]:
-        """Return what changes its outputs, beside the weights and the inferer."""
+        """Return the settings that change the outputs, beside the weights and the inferer."""
         return []
 
     def writer_class(self) -> type[Any]:
-        """Return the `Writer` that writes its outputs for many scans."""
+        """Return the `Writer` class that writes the model's outputs for many scans."""
         return pkgutil.resolve_name(self.WRITER)
 
     def needs(self, kind: type[Kind]) -> Kind:
-        """Return this model, if it is of the kind."""
+        """Return this model if it is an instance of `kind`, and raise otherwise."""
         if not isinstance(self, kind):
             raise self._refusal(kind)
         return self
 
     def needs_to(self, verb: str) -> Self:
-        """Return this model, if it has the verb. Asking for one that it lacks is the refusal."""
+        """Return this model if it has the method called `verb`, and raise otherwise."""
         getattr(self, verb)
         return self
 
@@ -193,7 +196,7 @@ class Model:
         return of_modality(find_inputs(paths, self.channels, loose=loose, **options), modality)
 
     def series(self, given: Series = None) -> Series:
-        """Return what chooses among the scans of a DICOM exam."""
+        """Return the `--series` choice, or a function that chooses among an exam's scans."""
         return self.settings.model.series(given)
 
     def channels_of(self, scan: Any, series: Series) -> list[Volume]:
@@ -220,8 +223,8 @@ class Model:
             item = self.preprocessing({"image": volumes})
             if "grid" not in item or tuple(item["image"].shape[1:]) != item["grid"].shape:
                 raise SettingsError(
-                    "The config's preprocessing fails to keep medisent's own steps, and the size "
-                    "that they give. Correct it."
+                    "The config's preprocessing must keep medisent's own steps, and the image "
+                    "size that those steps give. Correct it."
                 )
             return item | {"image": torch.as_tensor(item["image"]).as_subclass(Tensor)}
 
@@ -233,7 +236,7 @@ class Model:
 
     @contextmanager
     def _running(self, id_: str) -> Iterator[None]:
-        """Take our own errors out of MONAI's wrapping, and put others down to an edited id."""
+        """Unwrap medisent's errors from MONAI's, and blame other errors on an edited config id."""
         try:
             yield
         except Exception as error:  # another library's transform raises many kinds

@@ -1,4 +1,4 @@
-"""Writing a synthetic scan for each of many, with a manifest of them and a report."""
+"""Writing a synthetic version of each scan of a batch, with a manifest and a report."""
 
 import logging
 from abc import abstractmethod

@@ -94,7 +94,7 @@ class Steps(Transform):
         self.transforms = transforms
 
     def __call__(self, item: dict[str, Any]) -> dict[str, Any]:
-        """Return what the last transform gives."""
+        """Apply the transforms in turn, and return the last one's result."""
         return reduce(lambda result, step: step(result), self.transforms, item)
 
 
@@ -113,7 +113,7 @@ class ToNetworkGridd(Transform):
         self.data = DataSettings.model_validate(data)
 
     def __call__(self, item: Mapping[str, Any]) -> dict[str, Any]:
-        """Also add `source`, `grid` and the classes' `mask_values`, for the way back."""
+        """Resample `image`, and add `source`, `grid` and `mask_values` for mapping back."""
         given = item["image"]
         volumes = given if isinstance(given, list) else load_channels(given)
         if (source := volumes[0]).frames > 1:
@@ -203,7 +203,7 @@ class ToPairGridd(Transform):
         self.data = DataSettings.model_validate(data)
 
     def __call__(self, item: Mapping[str, Any]) -> dict[str, Any]:
-        """Also add `source`, the fixed scan, and `grid`, for the way back."""
+        """Resample the pair, and add the fixed scan as `source`, and its `grid`."""
         moving, fixed = item["image"]
         spacing_mm = self.data.spacing_mm or ()
         matched = math.prod(NetworkGrid.of(fixed, spacing_mm).shape[: len(spacing_mm)])

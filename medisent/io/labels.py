@@ -1,4 +1,4 @@
-"""The one way in for labels: maps of values, and files that name their segments."""
+"""Reading labels of every format: maps of values, and files that name their segments."""
 
 import logging
 import warnings
@@ -108,7 +108,7 @@ def _is_preview(picture: Path, volumes: list[Path]) -> bool:
 
 
 def _in_mask_file(file: Path) -> list[Segment]:
-    """A file that names no segment holds the one that it is named after."""
+    """Return the segments of a mask file. A file that names none is one segment of its own name."""
     name = formats.stem(file).removesuffix(".seg")
     segments = _stored_apart(file)
     is_named = len(segments) > 1 or (segments and not segments[0].key.startswith("segment_"))
@@ -165,7 +165,7 @@ def _classes(segments: list[Segment], numbers: list[int]) -> dict[str, int]:
 
 
 def _renumbered(label: Volume, values: Mapping[str, int], path: Path) -> Volume:
-    """Give a map's named values those of `values`. A value without a name stays as it is."""
+    """Renumber a label's named segments by `values`. An unnamed value stays as it is."""
     segments, foreground = [Segment(*entry) for entry in label.classes.items()], label.array > 0
     numbers, drawn = _values(segments, values), np.unique(label.array[foreground]).tolist()
     _warn_of_background([segment for segment in segments if segment.number in drawn], values)

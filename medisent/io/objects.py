@@ -45,7 +45,7 @@ def channels_of_object(image: Any, *, vectors: bool = False) -> list[Volume]:
 
 
 def _from_nibabel(image: Any) -> Volume:
-    """A NIfTI header is read as a file's is, for its units and its quirks."""
+    """Convert a nibabel image, reading a NIfTI header as a file's header is read."""
     array, header = np.atleast_3d(np.asarray(image.dataobj)), image.header
     array = array[..., 0] if array.shape[3:] == (1,) else array
     if image.affine is None:
@@ -58,7 +58,7 @@ def _from_nibabel(image: Any) -> Volume:
 
 
 def _channels_of_tensor(image: Any) -> list[Volume]:
-    """A `MetaTensor` has its channels first, unless it is as `LoadImage` gave it."""
+    """Return a `MetaTensor`'s channels: its first axis, unless `LoadImage` added none."""
     array, affine, meta = image.detach().cpu().numpy(), image.affine.cpu().numpy(), image.meta
     if affine.shape != (4, 4) or array.ndim not in (3, 4):
         raise ImageError(
@@ -84,7 +84,7 @@ def as_frames(channels: list[Volume]) -> Volume:
 
 
 def as_channels(volume: Volume, count: int) -> list[Volume]:
-    """Return a volume's fourth axis as channels if it has so many, or else the volume alone."""
+    """Split a fourth axis of length `count` into channels; or else return the volume alone."""
     if volume.frames != count:
         return [volume]
     return [replace(volume.at(index), frame=None, frame_ms=None) for index in range(count)]

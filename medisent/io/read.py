@@ -1,4 +1,4 @@
-"""The one way in for scans of every format."""
+"""Reading scans of every format."""
 
 import warnings
 from dataclasses import replace
@@ -18,7 +18,7 @@ COLOUR_NAMES = {"red": "1", "green": "2", "blue": "3"}
 
 
 class Stored(NamedTuple):
-    """All that a file holds: one volume, or one for each channel.
+    """The content of an image file: one volume, or a volume for each channel.
 
     Attributes:
         is_colour: Whether the channels are a picture's red, green and blue.
@@ -43,7 +43,7 @@ def read_volume(path: PathLike, *, series: Series = None) -> Volume:
 
 
 def read_channels(path: PathLike, series: Series = None) -> list[Volume]:
-    """As `read_volume`, but a vector image or a hyperstack gives all of its channels."""
+    """Read a scan like `read_volume`, but with all channels of a vector image or hyperstack."""
     stored = read_as_stored(Path(path).expanduser(), series)
     if (series is None or callable(series)) and not stored.is_colour:
         return [finite(channel, path) for channel in stored.channels]

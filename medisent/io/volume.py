@@ -21,7 +21,7 @@ PICTURE = "picture"
 
 
 class Doubt(NamedTuple):
-    """What a model thinks of one frame of its mask.
+    """A model's expected Dice, volume errors and uncertain slices for one frame of its mask.
 
     Attributes:
         dice: The expected Dice of each class.
@@ -35,7 +35,7 @@ class Doubt(NamedTuple):
 
 
 class Traced(NamedTuple):
-    """What `Compose.inverse` needs of a `MetaTensor`. It holds only for a volume on this grid."""
+    """The `MetaTensor` state that `Compose.inverse` needs, valid only on the original grid."""
 
     shape: tuple[int, ...]
     affine: np.ndarray

@@ -31,7 +31,7 @@ def warped_error(moving: Tensor, fixed: Tensor, field: Tensor) -> Tensor:
 
 
 def huber_penalty(field: Tensor, spacing: Sequence[float]) -> Tensor:
-    """The mean of sqrt(0.01 + |gradient|^2), less its floor. `spacing` is that of the field."""
+    """The mean of sqrt(0.01 + |gradient|^2), minus its floor. `spacing` is the field's spacing."""
     field = field.float() * per_component(spacing, field)
     inner = tuple(map(slice, (None, None, *(n - 1 for n in field.shape[2:]))))
     slopes = [(field.diff(dim=axis) / step)[inner] for axis, step in enumerate(spacing, 2)]

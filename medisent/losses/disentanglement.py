@@ -32,7 +32,7 @@ def gaussian_kl(mean: Tensor, log_var: Tensor) -> Tensor:
 
 
 def disagreement(a: Tensor, b: Tensor) -> Tensor:
-    """How far two maps of channel probabilities `(B, K, *spatial)` are from one certain answer.
+    """The disagreement of two maps of channel probabilities `(B, K, *spatial)`, from 0 to 1.
 
     It is the mean of their total variation distance and of the chance that channels drawn from
     each differ. The first alone is lowered by making both maps vague, and the second alone has

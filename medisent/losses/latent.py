@@ -54,7 +54,7 @@ def shuffle_each(code: Tensor) -> Tensor:
 
 
 def category_kl(logits: Tensor) -> Tensor:
-    """The mean KL of categorical posteriors from the uniform one."""
+    """The mean KL divergence of categorical posteriors from the uniform distribution."""
     logs = logits.float().log_softmax(1)
     return (logs.exp() * logs).sum(1).mean() + math.log(logits.shape[1])
 
@@ -73,7 +73,7 @@ def acyclicity(adjacency: Tensor) -> Tensor:
 
 
 def algebra_penalties(basis: Tensor) -> tuple[Tensor, Tensor]:
-    """For matrices `(Z, m, m)`: the mean squared size of two's product, and of their commutator."""
+    """For matrices `(Z, m, m)`: the mean squared norm of pairwise products, and of commutators."""
     products = basis[:, None] @ basis
     apart = 1 - torch.eye(len(basis), device=basis.device)
     return (

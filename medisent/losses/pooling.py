@@ -11,7 +11,7 @@ _POOL: ContextVar[tuple[Callable[[Tensor], Tensor], int] | None] = ContextVar("p
 
 @contextmanager
 def pooling(add_up: Callable[[Tensor], Tensor], size: int) -> Iterator[None]:
-    """Within this block, `pooled` adds up over so many processes."""
+    """Within this block, `pooled` sums a tensor over all processes of a distributed run."""
     token = _POOL.set((add_up, size) if size > 1 else None)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Whether a model's doubt falls on the voxels that it gets wrong."""
+"""Scores of whether a model's uncertainty falls on the voxels that it gets wrong."""
 
 import math
 from collections.abc import Sequence
@@ -38,7 +38,7 @@ def error_auc(uncertainty: np.ndarray, is_wrong: np.ndarray) -> float:
 
 
 def reliability(confidence: np.ndarray, is_right: np.ndarray) -> np.ndarray:
-    """Return `(3, BINS)`: each bin's voxels, their summed confidence, and the right ones."""
+    """Return `(3, BINS)`: each bin's number of voxels, summed confidence and correct voxels."""
     bins = (confidence * BINS).astype(int).clip(max=BINS - 1)
     return np.stack([np.bincount(bins, weights, BINS) for weights in (None, confidence, is_right)])
 

@@ -5,7 +5,7 @@ from sklearn.metrics import roc_auc_score
 
 
 def class_scores(chances: np.ndarray, truth: np.ndarray) -> dict[str, float]:
-    """Score probabilities `(n, K)` against class indices, of which NaN ones do not count.
+    """Score probabilities `(n, K)` against class indices. Samples whose index is NaN are left out.
 
     Both scores are means over the classes that occur, and NaN unless two do.
     """

@@ -87,7 +87,7 @@ def _fitted(estimator: Any, inputs: np.ndarray, targets: np.ndarray) -> Any:
 
 
 def _gaps(matrix: np.ndarray) -> np.ndarray:
-    """Return each column's largest entry, less its second."""
+    """Return each column's largest entry minus its second largest."""
     ordered = np.sort(np.vstack([matrix, np.zeros_like(matrix[:1])]), 0)
     return ordered[-1] - ordered[-2]
 
@@ -106,7 +106,7 @@ def information_matrix(codes: Any, factors: Any) -> np.ndarray:
 
 
 def information_shares(codes: Any, factors: Any) -> np.ndarray:
-    """Return the same, as shares of each factor's entropy."""
+    """Return the mutual information of dimensions and factors, over each factor's entropy."""
     return information_matrix(codes, factors) / _entropies(checked(codes, factors)[1])
 
 
@@ -122,7 +122,7 @@ def mig(codes: Any, factors: Any) -> float:
 
 
 def modularity(codes: Any, factors: Any, *, prune: float = PRUNE) -> float:
-    """How far each used dimension tells of one factor alone (Ridgeway and Mozer 2018)."""
+    """Return how far each used dimension describes one factor alone (Ridgeway and Mozer 2018)."""
     codes, classes = checked(codes, factors, least=2)
     squares = information_matrix(codes, classes)[codes.std(0) >= prune] ** 2
     best = squares.max(1)
@@ -167,7 +167,7 @@ def sap(
 
 
 def dci(codes: Any, factors: Any, *, rounds: int = 10, subjects: Any = None, seed: int = 0) -> DCI:
-    """Eastwood and Williams's (2018), from so many rounds of gradient boosting for each factor."""
+    """Return disentanglement, completeness and informativeness (Eastwood and Williams 2018)."""
     codes, classes = checked(codes, factors)
     (train, test), codes = _split(len(codes), subjects, seed), _standardised(codes)
     importances, accuracies = [], []
@@ -187,7 +187,7 @@ def dci(codes: Any, factors: Any, *, rounds: int = 10, subjects: Any = None, see
 
 
 def unibound(codes: Any, factors: Any, *, subjects: Any = None, seed: int = 0) -> float:
-    """What one dimension tells of each factor beyond all the others together (Tokui 2022).
+    """Return a bound on one dimension's unique information about each factor (Tokui 2022).
 
     Only the most telling dimension can have a bound above 0. Information is a factor's entropy
     less the test cross-entropy of a random forest.

@@ -8,7 +8,7 @@ from scipy import ndimage
 
 
 class LesionCounts(NamedTuple):
-    """Of one class: the reference's lesions that were found or missed, and the false ones."""
+    """For one class: the reference's lesions that were found or missed, and the false lesions."""
 
     lesions_found: float
     lesions_missed: float
@@ -16,7 +16,7 @@ class LesionCounts(NamedTuple):
 
     @property
     def f1(self) -> float:
-        """Twice the found ones, over those and the mistakes; NaN if there is no lesion at all."""
+        """The lesion-wise F1 score; NaN if neither mask has a lesion."""
         total = self.lesions_found + sum(self)
         return 2 * self.lesions_found / total if total else math.nan
 

@@ -30,9 +30,9 @@ def reestimate_norms(network: nn.Module, batches: Iterable[Tensor]) -> nn.Module
 
 
 class AdaptingInferer(Inferer):
-    """Tunes a copy of the network to rebuild each scan, and segments with its best step.
+    """Tunes a copy of the network to reconstruct each scan, and segments with its best step.
 
-    The network needs `rebuild(image)` and `adaptable()`. Nothing is random, and nothing is kept
+    The network needs `reconstruct(image)` and `adaptable()`. Nothing is random, and nothing is kept
     from one scan to the next.
     """
 
@@ -46,14 +46,14 @@ class AdaptingInferer(Inferer):
         return torch.cat([windows(scan[None], self.adapt(network, scan)) for scan in inputs])
 
     def adapt(self, network: Any, scan: Tensor) -> Any:
-        """Return the copy for one scan `(C, x, y, z)`."""
+        """Return a copy of the network that is adapted to one scan `(C, x, y, z)`."""
         with torch.inference_mode(False), torch.enable_grad():
             network, images = copy.deepcopy(network).eval(), self._sample(scan)
             images = images.to(next(network.parameters()).device, copy=True)
             tuned = [w.requires_grad_() for part in network.adaptable() for w in part.parameters()]
             optimizer, lowest, best = torch.optim.Adam(tuned, self.rate), torch.inf, {}
             for step in range(self.steps + 1):
-                error = l1_loss(network.rebuild(images), images)
+                error = l1_loss(network.reconstruct(images), images)
                 if error.item() < lowest:
                     lowest, best = error.item(), copy.deepcopy(network.state_dict())
                 if step < self.steps:

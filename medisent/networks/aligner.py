@@ -44,7 +44,7 @@ class Aligner(nn.Module):
 
 @torch.no_grad()
 def believable(field: Tensor, moving: Tensor, fixed: Tensor, steps_mm: Sequence[float]) -> Tensor:
-    """Return as much of a field as the Dice that it gains between two soft masks pays for.
+    """Scale a displacement field by how much Dice it gains between two soft masks.
 
     Two networks' masks differ by their errors too, and matching those would do harm.
     """

@@ -137,7 +137,7 @@ class CausalModel(nn.Module):
         return after
 
     def scale(self, causes: Tensor) -> Tensor:
-        """Return how bright these parents make an image.
+        """Return the image's brightness factor, given its parent attributes.
 
         It is linear in logarithms, so it also holds where no training image has such parents.
         """
@@ -145,7 +145,7 @@ class CausalModel(nn.Module):
         return logs.exp().view(*logs.shape, *[1] * len(self.generator.size))
 
     def read(self, image: Tensor) -> list[Tensor]:
-        """Guess the image's parents from its shapes. Brightness would be a shortcut to them."""
+        """Predict the image's parent attributes from its shapes, ignoring its brightness."""
         level = brightness(image).view(*image.shape[:2], *[1] * (image.ndim - 2))
         sizes = [self.levels[at] or 1 for at in self.parents[-1]]
         return list(self.reader(image / level).split(sizes, 1))
@@ -170,7 +170,7 @@ class CausalModel(nn.Module):
         return torch.stack([weight.norm() * (weight.shape[1] == 1) for weight in weights]).sum()
 
     def change(self, image: Tensor, causes: Tensor, others: Tensor) -> Tensor:
-        """Return what other parents add to an image.
+        """Return the change of an image that new values of its parent attributes cause.
 
         What the decoder leaves out moves with what it draws, and fades where that changes.
         Otherwise old edges would stay as ghosts.
@@ -184,7 +184,7 @@ class CausalModel(nn.Module):
         return change * (causes != others).any(1).view(-1, *[1] * (image.ndim - 1))
 
     def forward(self, image: Tensor) -> Tensor:
-        """Rebuild an image, with the parents that are read from it."""
+        """Reconstruct an image, with the parent attributes that are predicted from it."""
         read = zip(self.read(image), self.parents[-1], strict=True)
         causes = torch.cat(
             [reading.softmax(1) if self.levels[at] else reading for reading, at in read], 1

@@ -72,7 +72,7 @@ class Mine(nn.Module):
         self.register_buffer("average", torch.ones(()))
 
     def _scores(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-        """Those of the pairs, and of each sample with the next one's other code."""
+        """Return the scores of the true pairs of codes, and of pairs shifted by one sample."""
         pairs = torch.cat([torch.cat([a, b], 1), torch.cat([a, b.roll(1, 0)], 1)])
         joint, apart = (10 * torch.tanh(self.critic(pairs).float() / 10)).chunk(2)
         return joint, apart
@@ -83,7 +83,7 @@ class Mine(nn.Module):
         return joint.mean() - apart.exp().mean().log()
 
     def loss(self, a: Tensor, b: Tensor) -> Tensor:
-        """Return what the critic lowers. A moving average takes the bias out of its gradient."""
+        """Return the critic's loss. A moving average removes the bias of its gradient."""
         joint, apart = self._scores(a, b)
         self.average = torch.lerp(self.average, (mean := apart.exp().mean()).detach(), 0.01)
         return mean / self.average - joint.mean()

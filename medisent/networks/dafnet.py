@@ -138,7 +138,7 @@ class DAFNet(Traceable):
 
 
 def presence(image: Tensor) -> list[Tensor]:
-    """Return whether each modality is there, as `(B, 1, ...)`. Air counts as the first one."""
+    """Return whether each modality is present, as `(B, 1, ...)`. An empty patch has the first."""
     first, *rest = (image.abs().amax(tuple(range(2, image.ndim)), True) > 0).float().split(1, 1)
     return [torch.maximum(first, 1 - torch.stack(rest).amax(0)), *rest]
 

@@ -1,4 +1,4 @@
-"""What the content-style networks share: any segmentation network as their encoder."""
+"""The encoder of the content-style networks, which may be any segmentation network."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -45,7 +45,7 @@ def surround(marked: np.ndarray, margin: int, multiple: int = 1) -> Box | None:
 
 
 class FastInferer(Inferer):
-    """Folds the norms; and after a cine's first frame, runs only near what it found in that.
+    """Fuses batch norms, and segments a cine's later frames only near the first frame's mask.
 
     Args:
         windows: The plain inferer, of a 2D network.
@@ -65,7 +65,7 @@ class FastInferer(Inferer):
         return self.windows(inputs, folded(network))
 
     def slabs(self, image: Tensor, network: Any) -> Iterator[Tensor]:
-        """A single frame has no earlier one to go by."""
+        """Yield a single frame's probabilities in slabs, with fused batch norms."""
         return self.windows.slabs(image, folded(network))
 
     def frames(self, images: Iterable[Tensor], network: Any) -> Iterator[Tensor]:

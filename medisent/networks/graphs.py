@@ -72,7 +72,7 @@ def to_torchscript(
 
 
 def _traced(network: nn.Module, image: Tensor) -> Any:
-    """Trace it, and have the tensors that it makes follow its input to any device."""
+    """Trace a network, so that the tensors that it creates follow its input to any device."""
     traced = torch.jit.trace(network, image, check_trace=False)
     for module in traced.modules():
         for name in module._c._method_names():
@@ -141,7 +141,7 @@ def to_onnx(
 
 @contextmanager
 def _tracing() -> Iterator[None]:
-    """The tracer warns of each size that it reads. The check at other sizes is what counts."""
+    """Silence the tracer's warnings about sizes. The export is checked at other sizes instead."""
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         yield
 

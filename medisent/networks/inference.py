@@ -46,7 +46,7 @@ class Inferer(ABC):
 
 
 def placed(image: Tensor, device: torch.device) -> Tensor:
-    """Return a scan on the device, unless it and its class probabilities might not fit there."""
+    """Move a scan to the device, unless the scan and its probabilities might not fit there."""
     return image.to(device) if image.numel() <= VOXELS_ON_DEVICE else image
 
 
@@ -126,7 +126,7 @@ class WindowInferer(Inferer):
         return self.blend(inputs, partial(self._probabilities, network), device)
 
     def slabs(self, image: Tensor, network: Any) -> Iterator[Tensor]:
-        """A 2D network gets a few slices at a time, and a 3D one a row of windows."""
+        """Yield the output in slabs: a few slices in 2D, and one row of windows in 3D."""
         device = _device_of(network)
         if len(self.window) == 2:
             count = max(_voxels_at_once(device or image.device) // image[0, ..., 0].numel(), 1)
@@ -181,7 +181,7 @@ class WindowInferer(Inferer):
         return stitched(inputs, batches, self.window, at_once=batches.at_once, **options)  # type: ignore[arg-type]
 
     def frames(self, images: Iterable[Tensor], network: Any) -> Iterator[Tensor]:
-        """Frames go together until they fill a batch, which one alone does not on a GPU."""
+        """Yield each frame's output. Frames are batched together, to fill a GPU's batch."""
         images = iter(images)
         for first in images:
             more = max(_voxels_at_once(first.device) // first[0].numel() - 1, 0)

@@ -12,7 +12,7 @@ from medisent.networks.vectors import Encoder, Generator, dense
 
 
 class InfoGAN(Traceable):
-    """As a VAE does, it gives an image's code as `forward`, and can `decode` one.
+    """An InfoGAN with a VAE's interface: `forward` gives an image's code, and `decode` an image.
 
     With a `bottleneck`, the inputs that the critic reads back pass through a noisy layer on their
     way to the `generator`, and the code is that layer's (Jeon et al. 2021).

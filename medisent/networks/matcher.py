@@ -216,7 +216,7 @@ class RegistrationNetwork(Traceable):
         return [max(n + -n % m, 2 * m) for n, m in zip(size, multiples, strict=True)]
 
     def extent(self, size: Sequence[int]) -> list[float]:
-        """Return that size in the finest voxels."""
+        """Return the size of the field of view, in voxels of the finest level."""
         return [n * step for n, step in zip(self.padded(size), self.steps, strict=True)]
 
     def content(self, image: Tensor, side: int | Tensor) -> Tensor:

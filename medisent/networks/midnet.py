@@ -63,8 +63,8 @@ class MIDNet(Traceable):
         """The place with the most evidence for a class decides."""
         return self.evidence(code).flatten(2).amax(2)
 
-    def rebuild(self, code: Tensor, nuisance: Tensor, size: Sequence[int]) -> Tensor:
-        """Return the image of both codes, at this size."""
+    def reconstruct(self, code: Tensor, nuisance: Tensor, size: Sequence[int]) -> Tensor:
+        """Reconstruct the image from the class code and the nuisance code, at the given size."""
         return self.fine(stretch(self.coarse(torch.cat([code, nuisance], 1)), size)).float()
 
     def forward(self, image: Tensor) -> Tensor:

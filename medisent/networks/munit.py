@@ -101,7 +101,7 @@ class ContentEncoder(nn.Module):
 
 
 class StyleEncoder(nn.Module):
-    """Pools convolutions that have no normalisation, since that would erase what it must read."""
+    """Encodes a style. It has no normalisation layer, which would erase the contrast."""
 
     def __init__(self, dims: int, style: int) -> None:
         super().__init__()
@@ -355,7 +355,7 @@ class MUNIT(Traceable):
         return self.with_bottleneck(image, TARGET)[0]
 
     def of_side(self, side: int) -> Callable[[Tensor], Tensor]:
-        """Return what `forward` is for either modality."""
+        """Return the function that gives class logits for images of one modality."""
         return lambda image: self.with_bottleneck(image, side)[0]
 
     def decompose(self, image: Tensor, side: Side = TARGET) -> Parts:

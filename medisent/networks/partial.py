@@ -1,4 +1,4 @@
-"""Running a 2D network on a part of an image, as if on all of it."""
+"""Running a 2D network on a crop of an image, with the result that the whole image would give."""
 
 import copy
 import itertools

@@ -91,7 +91,10 @@ class SDNet(Traceable):
         self.tied_channels, self.read_tied = classes if tied else 0, tied and read_tied
         needs_segmentor = bool(segmentor_widths) or not self.read_tied
         if tissues and needs_segmentor:
-            raise ValueError("An SDNet with tissues has no segmentor. It needs tied and read_tied.")
+            raise ValueError(
+                "An SDNet with tissues has no segmentor. Leave tied, read_tied and "
+                "segmentor_widths at their defaults, or give tissues=False."
+            )
         tissues = not needs_segmentor if tissues is None else tissues
         usual = classes + (TISSUE_CHANNELS if tissues else FREE_CHANNELS)
         self.anatomy_channels = channels = anatomy_channels or usual
@@ -122,7 +125,7 @@ class SDNet(Traceable):
         return Anatomy(*binarise(logits, how, sample=self.training, tied=self.tied_channels))
 
     def tissue_context(self, encoded: Encoded, box: Sequence[slice] = ()) -> Tensor:
-        """Return what the tissue head reads of the encoder: binary classes, then deep features.
+        """Return the tissue head's input from the encoder: binary classes, then deep features.
 
         Args:
             encoded: The encoder's output.
@@ -170,7 +173,7 @@ class SDNet(Traceable):
         return self.anatomy_encoder.stride if self.read_tied else None
 
     def coarse_logits(self, image: Tensor) -> Tensor:
-        """Return the tied channels' logits, after one for the background."""
+        """Return the background's logit and then the classes', at the encoder's resolution."""
         encoder = self.anatomy_encoder
         logits = encoder.decode(encoder.encode(image))
         classes, free = logits.tensor_split([self.tied_channels], 1)
@@ -190,12 +193,12 @@ class SDNet(Traceable):
         anatomy = self.anatomy(image)
         return anatomy, self.style_encoder(anatomy, image)[0]
 
-    def rebuild(self, image: Tensor) -> Tensor:
-        """Return the image as its anatomy and style describe it."""
+    def reconstruct(self, image: Tensor) -> Tensor:
+        """Return the image's reconstruction from its anatomy and style."""
         return self.decompose(image).reconstruction
 
     def adaptable(self) -> list[nn.Module]:
-        """Return what test-time adaptation may change."""
+        """Return the modules that test-time adaptation may change."""
         return [self.anatomy_encoder, self.style_encoder]
 
 

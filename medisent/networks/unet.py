@@ -133,7 +133,7 @@ class UNet(Traceable):
         return functional.pad(image, [p for n, m in pads for p in (0, m - n)])
 
     def encode(self, image: Tensor, down: Any = None) -> list[Tensor]:
-        """Return each level's features of the padded image, by its own way `down` or another."""
+        """Return each level's features of the padded image. `down` may replace the encoder path."""
         if self.local_contrast:
             image = standardise_locally(image, self.local_contrast)
         features, levels = channels_last(self.pad(image)), []

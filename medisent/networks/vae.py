@@ -111,7 +111,7 @@ class LieVAE(VAE):
         self.basis = nn.Parameter(0.05 * torch.randn(latents, GROUP, GROUP))
 
     def encode(self, image: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The third is the encoder's own guess of the group's element."""
+        """Return the posterior's mean and log-variance, and the encoder's group element."""
         mean, log_var = self.to_code(feature := self.encoder(image)).float().chunk(2, 1)
         return mean, bounded(log_var), feature
 
@@ -155,7 +155,7 @@ class CausalVAE(VAE):
         return values
 
     def effects(self, values: Tensor) -> Tensor:
-        """Return what each concept gets from its parents: the mask layer."""
+        """Return each concept's input from its causal parents: CausalVAE's mask layer."""
         masked = (values[:, :, None] * self.adjacency()).unbind(2)
         return torch.cat(
             [g(causes) for g, causes in zip(self.mechanisms, masked, strict=True)], 1

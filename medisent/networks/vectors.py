@@ -22,7 +22,7 @@ def dense(*widths: int) -> nn.Sequential:
 
 
 def halved(size: Sequence[int], times: int) -> list[int]:
-    """Return a size after so many halvings, rounded up."""
+    """Return a size after repeated halving, rounded up."""
     return [-(-n // 2**times) for n in size]
 
 

@@ -12,7 +12,7 @@ from medisent.networks.graphs import Traceable
 
 
 class VMFNet(Traceable):
-    """Segments and rebuilds an image from nothing but each voxel's likelihood under each kernel.
+    """Segments and reconstructs an image from each voxel's likelihoods under vMF kernels.
 
     Args:
         spatial_dims: 2 or 3.
@@ -88,12 +88,12 @@ class VMFNet(Traceable):
         content, style, _ = self.decompose(image)
         return self.encoder.enlarge(content, image.shape[2:]), style
 
-    def rebuild(self, image: Tensor) -> Tensor:
-        """Return the image as the kernels describe it."""
+    def reconstruct(self, image: Tensor) -> Tensor:
+        """Return the image's reconstruction from the kernels' likelihoods."""
         return self.decompose(image).reconstruction
 
     def adaptable(self) -> list[nn.Module]:
-        """Return what test-time adaptation may change."""
+        """Return the modules that test-time adaptation may change."""
         return [self.encoder, self.reconstructor]
 
 

@@ -66,7 +66,7 @@ def draw_changes(changes: Sequence[Change]) -> Figure:
 
 
 def changes_block(changes: Sequence[Change]) -> Block:
-    """Return them as a part of a page."""
+    """Return a block of the report that draws the scans beside their synthetic versions."""
     text = "Red is brighter and blue darker, by up to half of the range."
     return Block("Before and after", text, draw_changes(changes) if changes else None)
 

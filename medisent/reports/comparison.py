@@ -51,7 +51,7 @@ class Compared(NamedTuple):
     names: Mapping[tuple[str, str], str] = {}
 
     def name(self, column: str, value: str) -> str:
-        """Return what to print for one value of a column."""
+        """Return the printed name of one value of a column."""
         return self.names.get((column, value), value)
 
     def table(
@@ -119,7 +119,10 @@ def class_blocks(tables: Mapping[str, Table]) -> list[Block]:
     about_distances = (
         "Where one of the mask and the label is empty, the distances and their means are infinite."
     )
-    about = "As above, for each class. Holm p is corrected for all rows of this table."
+    about = (
+        "The method's score minus the baseline's for each class, paired by subject. The 95% CI "
+        "and p are not corrected; Holm p is corrected for all rows of this table."
+    )
     left_out = (
         " A structure that either method missed or invented has no distance, and is left out."
     )

@@ -21,7 +21,7 @@ MARKS: dict[str, Any] = {
 
 
 class Bearings(NamedTuple):
-    """What lies at the left and at the top of a slice that `show` draws, and its voxel size."""
+    """The anatomical sides at the left and top of a drawn slice, and the slice's voxel size."""
 
     left: str
     top: str

@@ -184,5 +184,5 @@ def write_evaluation_report(
             *last,
         ],
         headline=evaluation_headline(scores, summary) | dict(figures),
-        notices=[*notices, *(f"{case} is in no score: {why}" for case, why in failures.items())],
+        notices=[*notices, *(f"{case} was not scored: {why}" for case, why in failures.items())],
     )

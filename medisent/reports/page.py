@@ -67,7 +67,7 @@ def shown(value: Any) -> str:
 
 
 def as_rows(table: "pd.DataFrame") -> list[list[Any]]:
-    """Return a table as a block takes it."""
+    """Return a data frame as the rows of a `Block`'s table, with the header first."""
     header = [str(name).replace("_", " ") for name in table.columns]
     return [header, *map(list, table.itertuples(index=False))]
 

@@ -53,9 +53,18 @@ def training_blocks(history: History, kept_step: int | None = None) -> list[Bloc
         tidy(plot, name, "step")
     for plot in axes.flat[len(terms) :]:
         plot.set_visible(False)
-    losses = Block("Losses", "`loss` is the weighted sum; each term is shown unweighted.", figure)
+    losses = Block(
+        "Losses",
+        "`loss` is the weighted sum of the other losses, which are shown unweighted.",
+        figure,
+    )
     if not scores:
-        return [Block("Validation", "No subject validated, so the last weights were kept."), losses]
+        return [
+            Block(
+                "Validation", "No subject was used for validation, so the last weights were kept."
+            ),
+            losses,
+        ]
 
     figure, axes = _plots(1, 1, 7, 3.2)
     axes[0, 0].plot(*curve(scores[0]), "o-", color="black", label=f"mean {scores[0][4:]}")

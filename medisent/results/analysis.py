@@ -1,4 +1,4 @@
-"""What is measured and shown of any mask. An app that knows one organ extends it."""
+"""Measuring and drawing a case's mask. An app for one organ, such as the heart, extends this."""
 
 import math
 from collections.abc import Sequence
@@ -52,10 +52,10 @@ class Analysis:
     IS_HEART: ClassVar[bool] = False
 
     def describe(self, record: Record, scan: Volume, row: Row) -> None:
-        """Keep in the record's `details` what the scan's headers and its manifest row say."""
+        """Store facts from the scan's headers and manifest row in the record's `details`."""
 
     def relations(self, records: Sequence[Record]) -> dict[str, Relation]:
-        """Return what each case that depends on another needs, by its name."""
+        """Return the partner case of each case that needs one, such as an ED scan's ES scan."""
         return {}
 
     def may_relate(self, record: Record) -> bool:

@@ -29,7 +29,7 @@ def map_file(record: Record, name: str) -> str:
 
 @dataclass
 class Case:
-    """A record with its voxels.
+    """A case's record, together with its current mask and its scan.
 
     Attributes:
         record: In the folder that lists the case.
@@ -47,7 +47,7 @@ class Case:
 
     @property
     def prediction(self) -> Prediction | None:
-        """The model's mask, if medisent made one."""
+        """The record of the model's own mask; None for another program's mask."""
         return self.home.record.prediction
 
     @cached_property
@@ -131,7 +131,7 @@ def load_case(results: ResultsFolder, record: Record, given: Sequence[Volume] = 
 
 
 def write_copies(files: CaseFiles, channels: Sequence[Volume]) -> None:
-    """Copy a scan into `images/`, unless it is there. Whole numbers take half of a float's room."""
+    """Copy a scan's channels into `images/` unless they are there, as integers where possible."""
     for index, channel in enumerate(channels):
         if not (files.folder / (name := files.record.image_file(index))).exists():
             with np.errstate(invalid="ignore"):

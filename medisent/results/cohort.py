@@ -64,7 +64,7 @@ def conclude(results: ResultsFolder, asked: Sequence[str], *, report: bool) -> F
         with noting_failure(record.name, failures):
             refresh_case(results, record, report=report, relation=relation, relation_state=state)
         if record.measured.is_corrected:
-            logger.info("%s is measured as it was corrected.", record.name)
+            logger.info("%s has been corrected, and the corrected mask is measured.", record.name)
     with results.exclusive():
         results.reload()
         _write_tables(results, list(dict.fromkeys([*asked, *results.records])))
@@ -79,7 +79,7 @@ def conclude(results: ResultsFolder, asked: Sequence[str], *, report: bool) -> F
 def _outdated(
     results: ResultsFolder, asked: Sequence[str], report: bool
 ) -> Iterator[tuple[Record, Relation, str]]:
-    """Yield the cases to measure again, each with its relation and a hash of that."""
+    """Yield the cases to measure again, each with its partner case and a hash of that partner."""
     relations, wants_page = dict[str, Relation](), set(asked if report else ())
     # Another program's mask may have been moved since. Its last numbers then stay.
     records = [
@@ -121,7 +121,11 @@ def _write_index(results: ResultsFolder, *, report: bool) -> None:
     if is_page(path := results.path / INDEX) or (report and not path.exists()):
         write_text(path, index_page(results.records.values(), list(results.failures().values())))
     elif report:
-        logger.warning("%s is another program's, so the cases have no index. Move it away.", path)
+        logger.warning(
+            "%s was not written by medisent, so it is kept and the cases have no index. Move "
+            "that file away.",
+            path,
+        )
 
 
 def _log_flags(results: ResultsFolder, records: Sequence[Record]) -> None:

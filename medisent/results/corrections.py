@@ -1,4 +1,4 @@
-"""A case's mask as it is now, with the corrections that a person saved in any of its files."""
+"""A case's current mask, with the corrections that a person saved in any of the case's files."""
 
 import os
 from collections import defaultdict

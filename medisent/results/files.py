@@ -48,12 +48,12 @@ class CaseFiles(NamedTuple):
         self.adopt(name, frame=frame, shows=shows)
 
     def adopt(self, name: str, *, frame: int | None = None, shows: str = "") -> None:
-        """List a file as medisent's own, with the content that it has now."""
+        """Record a file as written by medisent, with its current content."""
         sha256 = file_sha256(self.folder / name)
         self.record.files[name] = WrittenFile(sha256=sha256, frame=frame, shows=shows)
 
     def remove(self, name: str) -> None:
-        """Remove a file, unless it is a person's work."""
+        """Remove a file, unless a person has changed it."""
         if name in self.record.files and not self.is_persons(name):
             (path := self.folder / name).unlink(missing_ok=True)
             del self.record.files[name]

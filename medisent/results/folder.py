@@ -21,7 +21,7 @@ FAILED = f"{RECORDS}/failed"
 
 
 class ResultsFolder:
-    """The cases of a folder. Opening it writes nothing, also if an earlier release made it.
+    """The cases of a results folder. Opening a folder writes nothing, whichever release made it.
 
     Attributes:
         records: By their cases' names.
@@ -68,7 +68,7 @@ class ResultsFolder:
         self._read_records()
 
     def add(self, record: Record) -> None:
-        """Make a record known in place of any of its name, without saving it."""
+        """Add a record in memory, replacing any record of the same name. Nothing is saved."""
         self.records[record.name] = record
         self._names.add(name_key(record.name))
         if record.scan:
@@ -89,7 +89,7 @@ class ResultsFolder:
         return self.path / RECORDS / f"{record.name}.json"
 
     def files(self, record: Record) -> CaseFiles:
-        """Return what writes and removes a case's files."""
+        """Return the object that writes and removes a case's files."""
         return CaseFiles(self.path, record)
 
     def other(self, path: Path) -> "ResultsFolder":
@@ -138,7 +138,7 @@ class ResultsFolder:
             write_text(file, scan.model_dump_json())
 
     def _is_retry(self, scan: Attempt, earlier: Attempt) -> bool:
-        """An exam may be exported again beside the broken one, or given by a sub-folder."""
+        """Return whether an attempt repeats a failed one, as a new export or a sub-folder may."""
         new, old = scan.source.path, earlier.source.path
         if scan.name == earlier.name:
             is_same_person = scan.subject and scan.subject == earlier.subject

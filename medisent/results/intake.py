@@ -39,7 +39,7 @@ def persons_files(files: CaseFiles) -> list[str]:
 
 
 def attempt_of(scan: Input, folder: Path, *, shares_path: bool) -> Attempt:
-    """Return what stands for a scan while its voxels are unknown."""
+    """Return the `Attempt` that identifies a scan by its path, before its voxels are read."""
     row, series = scan.row, scan.found.scan.key if scan.found and scan.found.scan else None
     return Attempt(
         name=row.case,
@@ -106,7 +106,7 @@ class Intake(NamedTuple):
     def record(
         self, earlier: Record | None, mask: Volume | None, analysis: Analysis, *, has_flags: bool
     ) -> Record:
-        """Return the case's record with what this batch knows of it. Nothing is written yet."""
+        """Return the case's record, updated from this batch's scan and mask. Nothing is written."""
         row, image = self.scan.row, first_channel(self.channels)
         if earlier is None:
             assert mask is not None
@@ -145,7 +145,7 @@ class Intake(NamedTuple):
         return record
 
     def store(self, record: Record, mask: Volume | None) -> None:
-        """Save the record, and a new mask in place of all that was made from the earlier one.
+        """Save the record and any new mask, and remove the files made from the earlier mask.
 
         The record goes first, so that no crash leaves a new mask that passes for a correction.
         """

@@ -1,4 +1,4 @@
-"""`medisent measure`: the rows and pages of masks as they are now, whoever made them."""
+"""`medisent measure`: renewing the tables and pages of masks, whichever program made them."""
 
 import logging
 import os
@@ -48,7 +48,7 @@ class Measuring:
     _folders: dict[Path, ResultsFolder] = field(default_factory=dict)
 
     def run(self, paths: Sequence[Path]) -> Failures:
-        """Measure the masks in these folders and files, and return those that could not be."""
+        """Measure the masks in the given folders and files, and return the failures."""
         self.values = {n: list(v) for n, v in parse_classes(self.classes or "").items()}
         self.regions = {n: list(v) for n, v in parse_regions(self.classes or "").items()}
         paths = [path.expanduser() for path in paths]
@@ -101,7 +101,7 @@ class Measuring:
         if any(record.prediction for record in home.records.values()) or home.failures():
             for other in others:
                 logger.warning(
-                    "%s is no case's mask, and was passed over. Save a correction as "
+                    "%s is not the mask of any case, and was passed over. Save a correction as "
                     "<case>.nii.gz; to measure another mask, name its file.",
                     other,
                 )

@@ -1,4 +1,4 @@
-"""`records/<case>.json`: what a results folder knows of a case, beside its mask.
+"""`records/<case>.json`: the facts that a results folder stores about a case, beside its mask.
 
 An editor drops all that a mask's header held, and a spreadsheet rewrites cells. So nothing is
 read back from either but voxels and the user's own cells.
@@ -38,7 +38,7 @@ class Source(BaseModel):
 
 
 class Prediction(BaseModel):
-    """The mask as the model made it.
+    """The hashes, flags and checks of a mask as the model made it, before any correction.
 
     Attributes:
         origin: A hash of the model, its settings and the scan.
@@ -71,7 +71,7 @@ class Replaced(BaseModel):
 
 
 class WrittenFile(BaseModel):
-    """A file that medisent wrote. With another hash, it is a person's work.
+    """A file that medisent wrote. If the file's hash differs from `sha256`, a person changed it.
 
     Attributes:
         frame: For an export of the mask, the frame that it holds.
@@ -84,7 +84,7 @@ class WrittenFile(BaseModel):
 
 
 class Measurement(BaseModel):
-    """What was found when the mask was last read. The tables and the index are built from these.
+    """A case's measures when its mask was last read. The tables and the index are built from these.
 
     Attributes:
         state: A hash of the files and facts that were measured.
@@ -205,7 +205,7 @@ class Record(BaseModel):
 
 
 class Attempt(BaseModel):
-    """One try at a scan. A scan that failed has no voxels to be known by, so its source counts.
+    """One attempt to segment a scan. A failed scan is known by its source, not by its voxels.
 
     Attributes:
         subject: From a manifest; empty for a scan that was found in a folder.

@@ -33,7 +33,7 @@ class Sheet(NamedTuple):
 
 
 def column_id(heading: str) -> str:
-    """Return what is equal for all ways of typing a heading."""
+    """Return a column heading in a form that is equal for all ways of typing it."""
     text, mark, count = heading.partition(REPEAT)
     return column_names([text])[0] + mark + count
 

@@ -24,7 +24,7 @@ FROM_MANIFEST = "manifest_"
 def take_user_cells(
     sheet: Sheet, layout: Layout, records: Mapping[str, Record], ours: Collection[str] = ()
 ) -> list[Record]:
-    """Keep in each case's record what a person typed in its rows. Return the changed records.
+    """Store the cells that a person typed in each case's record. Return the changed records.
 
     Args:
         sheet: The table as it is on disk.
@@ -62,7 +62,7 @@ def take_user_cells(
 
 
 def _keep_erased(record: Record, row: str, before: dict[str, str], after: dict[str, str]) -> None:
-    """A cell may be empty only because someone saved an older copy of the table over it."""
+    """Keep the text of an emptied cell, since an older table may have been saved over it."""
     for heading, text in before.items():
         if column_id(heading) not in _by_id(after) and text not in after.values():
             record.erased_cells = [*record.erased_cells, (row.replace(REPEAT, " "), heading, text)]
@@ -101,7 +101,7 @@ def typed_attributes(record: Record) -> dict[str, str]:
 
 
 def _typed_heading(column: str, sheet: Sheet, layout: Layout) -> str:
-    """A column that the user added before medisent had one of that name gets another name."""
+    """Return the heading of a user's column, renamed if medisent now has a column of that name."""
     heading = sheet.headings[column] + "".join(column.partition(REPEAT)[1:])
     return f"my_{heading}" if column in layout.columns and column != "subject" else heading
 

@@ -135,7 +135,7 @@ def _sources(case: Case) -> list[Source]:
 
 
 def _copy(files: CaseFiles, index: int, channel: Volume, source: Source) -> Source:
-    """A PET's copy has no headers to convert it by, so it gets a twin in the model's units."""
+    """Return the source of a scan's copy. A PET's copy lacks headers, so it is saved in SUV too."""
     path = files.folder / files.record.image_file(index)
     if source.to_suv not in (None, 1):
         path = path.with_name(path.name.replace(".nii.gz", "_suv.nii.gz"))

@@ -81,5 +81,5 @@ def voxel_counts(mask: Volume) -> dict[str, list[int]]:
 
 
 def _rounded(value: float, decimals: int) -> float:
-    """Round to so many decimals; but a small value, such as a mouse's or an ADC, to six digits."""
+    """Round to `decimals`; but round a value below 1, such as an ADC, to six digits."""
     return round(float(value), decimals) if abs(value) >= 1 else float(f"{value:.6g}")

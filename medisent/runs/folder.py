@@ -63,7 +63,7 @@ def read_fitted(path: Path, kind: Callable[..., Fitted], weights_digest: str) ->
 
 
 def read_provenance(folder: Path) -> dict[str, Any]:
-    """Return what is known of a run's training, which is nothing if its file is gone."""
+    """Return a run's `provenance.json`, or an empty dict if the file is missing."""
     return read_run_file(path) if (path := folder / "provenance.json").exists() else {}
 
 
@@ -79,7 +79,7 @@ def read_profile(folder: Path) -> Profile | None:
 
 
 def unfinished(provenance: Mapping[str, Any]) -> str:
-    """Say how a run falls short of being finished, if it does."""
+    """Return why a run is unfinished, or an empty text if it is finished."""
     if not provenance.get("finished", True):
         return f"its training stopped at step {provenance['steps']}, before the end of its budget"
     if (federation := provenance.get("federation")) and not federation["joined"]:
@@ -123,7 +123,7 @@ def read_configs(folder: Path) -> dict[str, dict[str, Any]]:
 
 
 def trained_settings(folder: Path) -> Settings:
-    """Return a run's checked settings: those of its training, and over them those of inference."""
+    """Return a run's checked settings, from `train.json` overlaid with `inference.json`."""
     inference = _stored_config(folder, "inference")
     bundle, names = find_bundle(inference["bundle"]), ["train"] * (folder / TRAIN).exists()
     layers = [layer_of(bundle, read_config(folder, name)) for name in names]
@@ -140,7 +140,7 @@ def trained_settings(folder: Path) -> Settings:
 
 
 def write_configs(settings: Settings, folder: Path, *, keeps_edits: bool = False) -> None:
-    """Write a run's `configs/`. If it `keeps_edits`, inference gets only the new settings."""
+    """Write a run's `configs/`. With `keeps_edits`, a user's edits of inference are kept."""
     configs = all_configs(settings)
     for name in ("inference", "evaluate") * keeps_edits:
         if (folder / f"configs/{name}.json").exists():

@@ -1,4 +1,4 @@
-"""From what a user gives to what a run trains: its settings, rows and first weights."""
+"""Preparing a run from a user's request: its settings, its rows and its initial weights."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -15,7 +15,7 @@ from medisent.data.planning.plan import Plan
 from medisent.engine.devices import memory_gb, uses_bfloat16
 from medisent.engine.method import Method
 from medisent.engine.tracking import check_trackers
-from medisent.runs.tuning import Donor
+from medisent.runs.tuning import PretrainedRun
 
 BATCH_SIZE = {2: 8, 3: 2}
 CPU = torch.device("cpu")
@@ -25,12 +25,12 @@ class Request(NamedTuple):
     """Checked settings, before the manifest has filled them in.
 
     Attributes:
-        donor: The run to fine-tune.
+        pretrained: The run to fine-tune.
         borrows: Whether a part of the first weights is another run's.
     """
 
     settings: Settings
-    donor: Donor | None
+    pretrained: PretrainedRun | None
     borrows: bool
 
     @classmethod
@@ -44,22 +44,22 @@ class Request(NamedTuple):
         resuming: bool = False,
         trust: bool = False,
     ) -> "Request":
-        """Lay `layers` over a run's `stored` settings, or else over `base` and a donor's."""
+        """Merge `layers` over a run's `stored` settings, or over `base` and a pretrained run's."""
         base = stored or base
-        given, donor = check_settings(bundle, base, *layers), None
+        given, pretrained = check_settings(bundle, base, *layers), None
         if given.training.start_from and not resuming:
-            donor = Donor.read(given.training.start_from)
-            donor.check_bundle(bundle.name)
+            pretrained = PretrainedRun.read(given.training.start_from)
+            pretrained.check_bundle(bundle.name)
             if not stored:
-                given = check_settings(bundle, *donor.layers(base), *layers)
+                given = check_settings(bundle, *pretrained.layers(base), *layers)
         if borrowed := None if resuming else given.model.borrowed(given):
             given = check_settings(bundle, given.values(), borrowed)
-        given.require_trust(trust=trust, home=donor and donor.folder)
+        given.require_trust(trust=trust, home=pretrained and pretrained.folder)
         check_trackers(given.training.tracking)
-        return cls(given, donor, bool(borrowed))
+        return cls(given, pretrained, bool(borrowed))
 
     def prepare(self, rows: list[Row], device: torch.device = CPU) -> "Preparation":
-        """Check the rows, settle what they imply, and build the method with its first weights."""
+        """Check the rows, plan the open settings, and build the method with its initial weights."""
         given = self.settings
         plan = given.model.plan(rows, given.data, given.training.seed)
         if (minutes := given.training.minutes) and not given.training.steps:
@@ -70,7 +70,9 @@ class Request(NamedTuple):
             machine = Machine(device.type, minutes, partial(memory_gb, device), *cpu)
             plan = given.model.grown(plan, given.data, machine)
         model = (
-            given.model.inherited(self.donor.settings.model, plan) if self.donor else given.model
+            given.model.inherited(self.pretrained.settings.model, plan)
+            if self.pretrained
+            else given.model
         )
         model = model.resolved(plan)
         training = given.training.settled("training", plan.choices)
@@ -79,11 +81,11 @@ class Request(NamedTuple):
         settings = Settings(
             given.bundle, model, plan.data, training.model_copy(update=batch), parts
         )
-        settings = self.donor.fitted(settings) if self.donor else settings
+        settings = self.pretrained.fitted(settings) if self.pretrained else settings
         method = settings.build()
-        if self.donor:
-            self.donor.check_units(plan)
-            self.donor.give(method, settings.data.classes or [])
+        if self.pretrained:
+            self.pretrained.check_units(plan)
+            self.pretrained.give(method, settings.data.classes or [])
         if self.borrows:
             method.load_borrowed()
         if not method.reads_unlabelled:

@@ -12,7 +12,7 @@ from medisent.data.planning.plan import Plan
 from medisent.engine.devices import choose_device
 from medisent.io.volume import PathLike
 from medisent.runs.preparation import Request
-from medisent.runs.tuning import bundle_or_donor
+from medisent.runs.tuning import bundle_or_pretrained
 
 
 def preview_plan(
@@ -26,7 +26,7 @@ def preview_plan(
     trust: bool = False,
 ) -> str:
     """Return the plan that training would print, and train nothing."""
-    name, overrides = bundle_or_donor(name, overrides)
+    name, overrides = bundle_or_pretrained(name, overrides)
     bundle, layers = find_bundle(name), (read_recipe(recipe) if recipe else {}, nest(overrides))
     request = Request.of(bundle, {}, layers, trust=trust)
     rows = read_manifest(manifest, dataset_dir, for_training=True)

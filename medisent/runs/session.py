@@ -1,4 +1,4 @@
-"""One sitting of a training run: checking its input, preparing its folder, and training."""
+"""One invocation of training: checking its input, preparing its folder, and training."""
 
 import logging
 import shutil
@@ -36,7 +36,7 @@ from medisent.runs.preparation import Request
 from medisent.runs.reasons import describe_plan, plan_rows
 from medisent.runs.state import edits_of_config, stored_settings, write_state
 from medisent.runs.subjects import Cohort, read_cohorts
-from medisent.runs.tuning import Donor
+from medisent.runs.tuning import PretrainedRun
 from medisent.runs.upgrade import upgrade
 
 logger = logging.getLogger(__name__)
@@ -127,8 +127,12 @@ class Session:
             how = {"stored": self.before, "resuming": self.resuming, "trust": trust}
             request = Request.of(find_bundle(bundle), base or {}, layers, **how)  # type: ignore[arg-type]
             self.request = request._replace(settings=edit(request.settings))
-            donor = request.donor
-            if donor and not self.missing and donor.folder.resolve() == self.folder.resolve():
+            pretrained = request.pretrained
+            if (
+                pretrained
+                and not self.missing
+                and pretrained.folder.resolve() == self.folder.resolve()
+            ):
                 raise OutputError(
                     f"{self.folder} is the run to start from. Train into another folder."
                 )
@@ -136,10 +140,14 @@ class Session:
 
     def prepare(self) -> None:
         """Read the scans, choose the settings that are open, and draw the first weights."""
-        given, stored, donor = self.request.settings, self.stored, self.request.donor
+        given, stored, pretrained = self.request.settings, self.stored, self.request.pretrained
         self.settings, choices, weights = given, dict[str, Any](), dict[str, Any]()
-        if self.missing and donor:  # `monai.bundle.load` puts the donor's weights into the network
-            self.settings = given._replace(model=donor.settings.model, data=donor.settings.data)
+        if (
+            self.missing and pretrained
+        ):  # `monai.bundle.load` puts the pretrained run's weights into the network
+            self.settings = given._replace(
+                model=pretrained.settings.model, data=pretrained.settings.data
+            )
         if not self.missing:
             with self.ranks.agreeing():
                 self.settings, self.plan, method = self.request.prepare(
@@ -157,8 +165,8 @@ class Session:
                 "manifest_sha256": manifest_sha256(self.manifest),
                 "device": self.device.type,
                 "federation": None,
-                "started_from": donor.facts() if donor else stored.get("started_from"),
-                "cohorts": self._cohorts(donor, stored),
+                "started_from": pretrained.facts() if pretrained else stored.get("started_from"),
+                "cohorts": self._cohorts(pretrained, stored),
                 "planned": stored.get("planned", []) if stored else planned,
                 "reasons": stored.get("reasons") or plan_rows(given, self.settings, self.plan),
             }
@@ -209,13 +217,15 @@ class Session:
         for close in self.closers:
             close()
 
-    def _cohorts(self, donor: Donor | None, stored: Mapping[str, Any]) -> list[dict[str, Any]]:
-        """Weights have also seen the subjects of those that they started from."""
-        inherited = [c._asdict() for c in read_cohorts(donor.folder)] if donor else None
+    def _cohorts(
+        self, pretrained: PretrainedRun | None, stored: Mapping[str, Any]
+    ) -> list[dict[str, Any]]:
+        """Return hashes of the run's subjects, and of the subjects of any pretrained run."""
+        inherited = [c._asdict() for c in read_cohorts(pretrained.folder)] if pretrained else None
         return [Cohort.of(self.plan)._asdict(), *(inherited or stored.get("cohorts", [])[1:])]
 
     def _fill_cache(self, scratch_here: Path, *loaders: Loader) -> Sequence[Any]:
-        """The others come after rank 0, and find its work done if they share its disk."""
+        """Fill the cache on rank 0 first, so that ranks with the same disk find it filled."""
         first = self.ranks.first(lambda: scratch_here)
         scratch = first if first.exists() else scratch_here
         folder = Path(self.data.cache_dir or scratch).expanduser()
@@ -247,7 +257,9 @@ class Session:
         if resume and state.exists():
             stored = runs.read_run_file(state)
             if stored["bundle"] != bundle:
-                raise RunError(f"{self.folder} is a {stored['bundle']} run. Resume it as that.")
+                raise RunError(
+                    f"{self.folder} is a {stored['bundle']} run. Resume it with that bundle's name."
+                )
             if (self.folder / runs.WEIGHTS).exists() and not (
                 self.folder / runs.CHECKPOINT
             ).exists():
@@ -313,7 +325,7 @@ class Session:
         write_state(self.folder, self.settings, self.plan.digest, self.facts)
         runs.write_configs(self.settings, self.folder, keeps_edits=not fresh)
         if fresh:  # weights keep the terms of those that they started from
-            homes = [self.request.donor.folder] if self.request.donor else []
+            homes = [self.request.pretrained.folder] if self.request.pretrained else []
             terms = [home / "LICENSE" for home in (*homes, self.settings.bundle.folder)]
             write_bytes(self.folder / "LICENSE", next(filter(Path.exists, terms)).read_bytes())
 

@@ -19,7 +19,7 @@ CARRIED = ("recipe", "started_from", "cohorts", "planned", "reasons")
 
 
 def write_state(folder: Path, settings: Settings, digest: str, facts: Mapping[str, Any]) -> None:
-    """Write the file. `digest` is that of the run's data."""
+    """Write a run's `state/run.json`. `digest` is the hash of the run's training data."""
     named = settings.data.labelled if isinstance(settings.data.labelled, list) else ()
     state = {
         "format_version": runs.FORMAT_VERSION,

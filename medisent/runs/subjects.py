@@ -1,4 +1,4 @@
-"""Who a run has seen, known by salted hashes, so that its folder names nobody."""
+"""The subjects that a run has seen, stored as salted hashes so that its folder names nobody."""
 
 import hashlib
 import json
@@ -39,7 +39,7 @@ class Cohort(NamedTuple):
         return cls(plan.digest, hashes([*plan.training, *plan.unread]), hashes(plan.validation))
 
     def holds(self, role: Role, row: Row, scans: Iterable[str]) -> bool:
-        """Return whether it has the row's subject, or any of these digests of voxels."""
+        """Return whether the cohort has the row's subject, or a scan with a given hash."""
         marks = {salted(self.salt, row.subject, row.domain), *(salted(self.salt, s) for s in scans)}
         return not marks.isdisjoint(getattr(self, role))
 

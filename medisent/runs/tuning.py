@@ -44,14 +44,17 @@ OF_THE_MANIFEST = {
 IMPLIED = dict.fromkeys(("mirror", "flips", "largest_component", "each_class"), True)
 
 
-def bundle_or_donor(name: str, overrides: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
-    """A run in place of a bundle's name means its bundle, starting from it."""
-    if name not in bundle_names() and (donor := find_run(name)).is_dir():
-        return runs.trained_settings(donor).bundle.name, {**overrides, "training.start_from": name}
+def bundle_or_pretrained(name: str, overrides: Mapping[str, Any]) -> tuple[str, Mapping[str, Any]]:
+    """Return the bundle and overrides to train. A run in place of a bundle is fine-tuned."""
+    if name not in bundle_names() and (pretrained := find_run(name)).is_dir():
+        return runs.trained_settings(pretrained).bundle.name, {
+            **overrides,
+            "training.start_from": name,
+        }
     return name, overrides
 
 
-class Donor(NamedTuple):
+class PretrainedRun(NamedTuple):
     """The run that another starts from."""
 
     folder: Path
@@ -59,7 +62,7 @@ class Donor(NamedTuple):
     weights: dict[str, Tensor]
 
     @classmethod
-    def read(cls, run: str) -> "Donor":
+    def read(cls, run: str) -> "PretrainedRun":
         """Read a run's folder, or a trained bundle."""
         folder = find_run(run)
         return cls(folder, runs.trained_settings(folder), load_tensors(folder / runs.WEIGHTS))
@@ -70,7 +73,7 @@ class Donor(NamedTuple):
             raise RunError(f"{self.folder} is a {name} run. Fine-tune it as that, not as {bundle}.")
 
     def layers(self, base: Layer) -> list[Layer]:
-        """Return what it brings along, and then what a config's own values have changed."""
+        """Return the pretrained run's settings, and then the values that the config has changed."""
         bundle, values = self.settings.bundle, self.settings.values()
         usual, configured = check_settings(bundle).values(), check_settings(bundle, base).values()
         edited = {
@@ -95,7 +98,7 @@ class Donor(NamedTuple):
         return [brought | {"training": training}, edited]
 
     def check_units(self, plan: Plan) -> None:
-        """Refuse training scans for which a window that came from the donor was not made."""
+        """Refuse training scans in other units than the pretrained run's intensity window."""
         before = self.settings.data
         profile = runs.read_profile(self.folder) or Profile.implied(before, is_cine=False)
         for index, trained in enumerate(profile.channels[: len(plan.data.channels or [0])]):
@@ -112,17 +115,17 @@ class Donor(NamedTuple):
                     )
 
     def fitted(self, settings: Settings) -> Settings:
-        """Return the settings with room for its weights and for the new classes."""
+        """Return the settings, sized for the pretrained weights and for any new classes."""
         old, new = (set(each.data.classes or ()) for each in (self.settings, settings))
         changes = {"added": len(new - old), "dropped": len(old - new)}
         return settings._replace(model=settings.model.grown_from(self.settings.model, **changes))
 
     def facts(self) -> dict[str, str]:
-        """Return what the new run's provenance says of it."""
+        """Return the pretrained run's name and hash, for the new run's provenance."""
         return {"name": self.folder.resolve().name, "weights_sha256": weights_sha256(self.weights)}
 
     def give(self, method: Method, classes: Sequence[str]) -> None:
-        """Load the weights. A class keeps its own wherever it moves; a new one starts afresh."""
+        """Load the pretrained weights. A class keeps its weights; a new class starts afresh."""
         weights, fresh = dict(self.weights), method.network.state_dict()
         if (before := self.settings.data.classes or []) != list(classes):
             for name, (axes, first, width) in method.class_axes().items():
@@ -165,7 +168,7 @@ def _sources(
 def _rearranged(
     old: Tensor, fresh: Tensor, axes: Sequence[int], sources: Sequence[int | None]
 ) -> Tensor:
-    """Return the fresh weight with the old one's values in their new places, if it fits."""
+    """Return a new weight with the pretrained values copied to their classes' new positions."""
     if any(old.shape[a] != fresh.shape[a] for a in range(old.ndim) if a not in axes):
         return old
     moves = {new: n for new, n in enumerate(sources[: fresh.shape[axes[0]]]) if n is not None}

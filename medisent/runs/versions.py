@@ -1,4 +1,4 @@
-"""Training a bundle in its own folder, as MONAI Label does, without losing what it held."""
+"""Training a bundle in its own folder, as MONAI Label does, while keeping earlier versions."""
 
 import shutil
 from pathlib import Path
@@ -15,7 +15,7 @@ FILES = (
 
 
 def next_version(root: Path) -> Path:
-    """Return the folder for the bundle's next run. Number 0 is for what it first held."""
+    """Return the folder for the bundle's next run. Version 0 keeps the bundle's first content."""
     numbers = [int(path.name) for path in root.glob(f"{VERSIONS}/*") if path.name.isdigit()]
     return root / VERSIONS / str(max(numbers, default=0) + 1)
 

@@ -17,7 +17,7 @@ from medisent.inference.batch import listing
 from medisent.io.atomic import write_json
 from medisent.io.volume import PathLike
 from medisent.runs import folder as runs
-from medisent.runs.tuning import bundle_or_donor
+from medisent.runs.tuning import bundle_or_pretrained
 from medisent.studies.design import design_of
 from medisent.studies.given_splits import FILE_NAME
 from medisent.studies.schedule import RESULT
@@ -43,7 +43,7 @@ def cross_validate(
     **options: Any,
 ) -> Path:
     """Train and score each fold. `options` are `dataset_dir`, `device`, `slurm` and `trust`."""
-    bundle, overrides = bundle_or_donor(bundle, overrides)
+    bundle, overrides = bundle_or_pretrained(bundle, overrides)
     if not isinstance(check_settings(find_bundle(bundle)).model, SegmentationSettings):
         raise SettingsError(f"--folds is for bundles that segment. Train {bundle} without it.")
     for dotted in overrides:
@@ -74,7 +74,9 @@ def cross_validate(
         )
     _write(folder, members, finished=True, **_cleanup(folder, members))
     logger.info(
-        "%s is out of fold. %s now segments as the ensemble.", folder / "scores.csv", folder
+        "%s has the out-of-fold scores. As a --model, %s is now the ensemble of the folds.",
+        folder / "scores.csv",
+        folder,
     )
     return folder
 

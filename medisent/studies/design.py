@@ -106,19 +106,19 @@ class Contender(NamedTuple):
 
     @property
     def task(self) -> str:
-        """What it does, as its bundle says."""
+        """The method's task, such as `segmentation`."""
         return self.settings.model.TASK if self.settings else "segmentation"
 
     @property
     def reads_unlabelled(self) -> bool:
-        """Whether it learns from rows that have no label."""
+        """Whether the method learns from rows that have no label."""
         assert self.settings is not None
         with torch.device("meta"):
             return self.settings.build().reads_unlabelled
 
     @property
     def kind(self) -> str:
-        """Whether it learnt from the scans, or the modality, that it is tested on."""
+        """`adaptation` if the method learnt from test scans, `external`, or `generalisation`."""
         if self.settings is None:
             return "external"
         model, adapts = self.settings.model, self.adapt_norm
@@ -140,7 +140,7 @@ class Design(NamedTuple):
 
     @property
     def makes_masks(self) -> bool:
-        """Whether its methods segment. Otherwise they all classify, or all encode."""
+        """Whether the study's methods segment. Otherwise they all classify, or all encode."""
         return self.methods[self.baseline].task == "segmentation"
 
 
@@ -271,7 +271,10 @@ def _contender(
                 f"{entry.weights_of!r} is no method that this study trains. Add it."
             )
         if not (free := parent.settings.model.AT_INFERENCE):
-            raise SettingsError(f"the weights of {entry.weights_of} have only one use. Remove it.")
+            raise SettingsError(
+                f"{entry.weights_of} has no inference settings that `weights_of` could change. "
+                "Remove this method."
+            )
         if values["data"] or values["training"] or set(values["model"]) - set(free):
             raise SettingsError(f"with `weights_of`, set only model's {', '.join(free)}.")
         settings = check_settings(parent.settings.bundle, parent.given, values)

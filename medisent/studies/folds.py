@@ -1,4 +1,4 @@
-"""Which rows each run of a study may learn from, and which it is tested on."""
+"""The folds of a study: the rows that each run may train on, and the rows that it is tested on."""
 
 import re
 from collections import Counter
@@ -88,7 +88,7 @@ def make_folds(rows: Sequence[Row], study: StudyFile, *, masks: bool = True) -> 
 
 
 def _cross_validation(rows: Sequence[Row], study: StudyFile, masks: bool) -> list[Fold]:
-    """Deal each domain's subjects out in turn, so that no fold has two more of it than another."""
+    """Return k folds by subject, dealing each domain's subjects out in turn to balance them."""
     groups = dict(zip(rows, _cells(rows, study.by.lower()), strict=True))
     pool = [row for row in rows if _teaches([row], study, masks)]
     group_of = {row.person: groups[row].casefold() for row in pool}
@@ -171,7 +171,7 @@ def _fold(
 
 
 def subject_names(rows: Sequence[Row]) -> dict[tuple[int, str], str]:
-    """Name each person, apart even where two manifests gave two people one id."""
+    """Return a distinct name for each person, even where two manifests share an id."""
     people = {row.person: row.subject for row in rows}
     counts = Counter(subject.casefold() for subject in people.values())
     return {

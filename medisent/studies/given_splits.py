@@ -56,8 +56,8 @@ def rows_of_splits(path: Path, rows: Sequence[Row]) -> list[tuple[list[Row], lis
         if shared := {row.subject for row in training} & {row.subject for row in scored}:
             warnings.warn(
                 f"Fold {number} of {path} has {len(shared)} subjects on both sides, such as "
-                f"{min(shared)}. The fold is scored on their listed scans, and trains on none of "
-                "their scans.",
+                f"{min(shared)}. The fold is scored on those subjects' `val` scans, and trains "
+                "on none of their scans.",
                 MedisentWarning,
                 stacklevel=1,
             )

@@ -88,7 +88,7 @@ def _udr(codes: dict[tuple[str, str, int], np.ndarray]) -> dict[tuple[str, str, 
 
 
 def _by_seed(scores: pd.DataFrame) -> pd.DataFrame:
-    """Return the means over folds, and as `all` those over domains, for a seed that has each."""
+    """Return each seed's means over folds, and as the domain `all` its means over domains."""
     measures = scores.columns.drop([*KEYS, *COUNTS], errors="ignore")
     each = scores.groupby(["method", "seed", "domain"], sort=False)[measures].mean()
     seeds, count = each.groupby(["method", "seed"], sort=False), scores["domain"].nunique()

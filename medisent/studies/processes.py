@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 def run_workers(folders: Mapping[str, Path], jobs: int | None, gpus: Sequence[str]) -> Failures:
-    """Run the job in each folder, carry on past those that fail, and return why they did.
+    """Run the job in each folder, continue past failures, and return each failure's cause.
 
     Each sees only one of the `gpus`: that which has the fewest jobs when it starts.
     """

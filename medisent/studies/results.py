@@ -59,15 +59,15 @@ class Study:
 
 
 def training_facts(result: dict[str, Any]) -> dict[str, Any]:
-    """Return what `runs.csv` says of a run's training."""
+    """Return a run's steps, minutes and numbers of subjects, for `runs.csv`."""
     training = dict(result["training"])
     subjects = {f"{part}_subjects": count for part, count in training.pop("subjects").items()}
     return training | subjects
 
 
 def failure_notices(failures: Failures) -> list[str]:
-    """Return what the report says of each run or case that gave no scores."""
-    return [f"{name} is in no score: {without_folders(why)}" for name, why in failures.items()]
+    """Return the report's notice for each run or case that gave no scores."""
+    return [f"{name} was not scored: {without_folders(why)}" for name, why in failures.items()]
 
 
 def mask_folder(run: Run, folder: Path) -> MaskFolder:

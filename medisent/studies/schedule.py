@@ -1,4 +1,4 @@
-"""The runs of a study: where each goes, what it costs, and whether it is done."""
+"""The runs of a study: their folders, their cost, and whether they are finished."""
 
 import csv
 import hashlib
@@ -44,22 +44,22 @@ class Run(NamedTuple):
         return self.place().as_posix()
 
     def place(self, method: str | None = None) -> Path:
-        """Return its folder below `runs/` and `masks/`, or that of another method's like run."""
+        """Return the run's path below `runs/` and `masks/`, or that path for another method."""
         name = method or self.method.name
         return Path(name, self.fold.name, f"labelled{self.level}", f"seed{self.seed}")
 
     @property
     def dataset(self) -> str:
-        """The name that its training data are exported under."""
+        """The name under which the run's training data are exported for nnU-Net."""
         return re.sub(r"\W", "_", f"{self.fold.name}_labelled{self.level}_seed{self.seed}")
 
     @property
     def trains(self) -> bool:
-        """Whether it needs weights of its own."""
+        """Whether the run trains weights of its own."""
         return self.method.settings is not None and not self.method.weights_of
 
     def masks(self, folder: Path) -> Path:
-        """Return where its masks are, given the study's folder."""
+        """Return the folder of the run's masks, given the study's folder."""
         if (path := self.method.masks) is None:
             return folder / "masks" / self.place()
         parts = self.fold.name, self.level, self.seed, self.dataset
@@ -68,7 +68,7 @@ class Run(NamedTuple):
         return Path(path)
 
     def job(self, folder: Path) -> Path:
-        """Return its job's folder. In an older study that is the run's own, until it is moved."""
+        """Return the folder of the run's job, which an older study keeps in the run's folder."""
         own = folder / "runs" / self.place()
         return own if (own / JOB).exists() else folder / "jobs" / self.place()
 
@@ -84,7 +84,7 @@ class Run(NamedTuple):
         return settings.model.choose(self.fold.sources, settings.data)[0]
 
     def subjects(self) -> tuple[int, int, int]:
-        """Return how many subjects train, how many of those with labels, and how many validate."""
+        """Return the numbers of training, labelled training and validation subjects."""
         assert self.method.settings is not None
         share, rows = self.method.settings.data.validation, self.sources()
         named = self.labelled if isinstance(self.labelled, list) else ()
@@ -129,7 +129,7 @@ def make_runs(design: Design, folds: Sequence[Fold]) -> list[Run]:
 
 
 def _digest(*parts: object) -> str:
-    """Stored studies carry on only if these stay the same."""
+    """Return a hash of plain values. Stored studies resume only if such hashes never change."""
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
 
@@ -232,4 +232,4 @@ def describe(
     costs = [f"{minutes / jobs:.0f} minutes ({minutes / jobs / 60:.1f} h)"] * bool(minutes)
     cost = " and ".join(costs + [f"{steps:,} steps"] * bool(steps)) or "nothing"
     total = f"{len(runs)} runs, {left} to do, {jobs} at a time. Training takes {cost}"
-    return "\n".join([*lines, f"{total}; starting and scoring come on top."])
+    return "\n".join([*lines, f"{total}; starting and scoring the runs take further time."])

@@ -28,7 +28,7 @@ REQUEUES = 100
 
 
 class Worker:
-    """What a task of the array runs. At its time limit, or if preempted, it is queued again."""
+    """One task of a Slurm array. At its time limit, or if preempted, the task is queued again."""
 
     def __call__(self, folder: str) -> None:
         """Do the job in a run's folder, from its last checkpoint."""
@@ -57,7 +57,7 @@ class Worker:
 
 
 class Cluster:
-    """A study's jobs. They are known by a name from its folder, so any later command finds them."""
+    """A study's Slurm jobs, named after the study's folder so that any later command finds them."""
 
     def __init__(self, folder: Path, options: Slurm) -> None:
         require_extra("A study on Slurm", "slurm", "submitit")
@@ -81,13 +81,13 @@ class Cluster:
                     time.sleep(pause := min(1.2 * pause, POLL_S))
         except KeyboardInterrupt:
             logger.info(
-                "The jobs go on. Repeat the command to collect them, or stop them with: "
-                "scancel --name %s", self.name,
+                "The Slurm jobs keep running. Repeat the command to collect their results, or "
+                "stop them with: scancel --name %s", self.name,
             )  # fmt: skip
             raise
 
     def run(self, folders: Mapping[str, Path]) -> Failures:
-        """Run the job in each folder, and return why those that gave no result did not."""
+        """Run the job in each folder, and return the cause of each job that gave no result."""
         names, jobs = list(folders), []
         for run_folder in folders.values():
             with (run_folder / LOG).open("a", encoding="utf-8") as log:

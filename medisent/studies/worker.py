@@ -56,7 +56,7 @@ def _work(folder: Path) -> None:
         how: dict[str, Any] = {"device": job["device"], "resume": True, "trust": trust}
         train_run(job["bundle"], fold / "train.csv", weights, None, job["values"], **how)
     if not (provenance := runs.read_provenance(weights)).get("finished"):
-        raise RunError("The run whose weights this uses has not finished. Repeat the command.")
+        raise RunError("The run that `weights_of` names has not finished. Repeat the command.")
     changes = {} if job["trains"] else {"model": job["values"]["model"]}
     model = load(weights, job["device"], overrides=changes, trust=trust)
     if isinstance(model, Segmenter):  # a study may test on another modality on purpose
@@ -100,7 +100,7 @@ def _score_masks(
 
 
 def _write_masks(model: Segmenter, scans: list[Input], folder: Path) -> Failures:
-    """A study's masks are only scored, so they get no records, copies of scans or pages."""
+    """Write a study's masks as plain files, with no records, copies of scans or pages."""
     reader = RowReader(model.series)
 
     def write(scan: Input) -> None:
@@ -133,7 +133,7 @@ def _cleanup_gains(model: Segmenter, inputs: list[Input]) -> list[Gains]:
 
 
 def _end_with_parent() -> None:
-    """The study holds our input open. If it is killed, no run may go on holding its folder."""
+    """Exit when the parent study is killed, which closes this process's standard input."""
     while os.read(sys.stdin.fileno(), 1):
         pass
     os._exit(130)

@@ -24,7 +24,7 @@ from medisent.data.augmentation.styles import FOURIER_WINDOW, STYLE_BANDS
 
 
 class StyleTransform(RandomizableTransform, MapTransform):
-    """The base of these. A subclass overrides `restyled`, and draws from torch's generator there.
+    """Base class of style transforms. A subclass overrides `restyled`, using torch's generator.
 
     Args:
         keys: Of the images. Each gets a style of its own.
@@ -82,10 +82,10 @@ class RandStyled(StyleTransform):
 
 
 class RandGINd(StyleTransform):
-    """Blends the image with what a new, random network makes of it (Ouyang et al. 2022)."""
+    """Blends the image with its output from a new, random network (GIN; Ouyang et al. 2022)."""
 
     def restyled(self, image: Tensor) -> Tensor:
-        """The blend is from none of the image to all of it."""
+        """Return the image blended with the network's output, by a random share from 0 to 1."""
         return gin(image, uniform(image, 0, 1))
 
 
@@ -111,7 +111,7 @@ class _FromReferences(StyleTransform):
         self.references = references
 
     def reference(self, like: Tensor) -> Tensor:
-        """Draw one, and resize it."""
+        """Draw one of the reference images, and resize it to the image's size."""
         chosen = self.references[int(torch.randint(len(self.references), ()))]
         chosen = torch.as_tensor(chosen).as_subclass(Tensor).float().cpu()[None]
         if chosen.ndim > like.ndim:  # a slice takes the style of a volume's middle one

@@ -1,13 +1,16 @@
 import logging
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import typer
 
 import medisent
 from medisent import progress
 from medisent.cli import demo
+from medisent.cli.main import app
 from tests.helpers import provenance, read_rows, write_rows
 
 
@@ -108,3 +111,9 @@ def test_the_demo_holds_a_vendor_out_and_says_that_it_is_synthetic(cli, tmp_path
 def test_an_option_that_takes_one_value_is_not_given_twice(cli, blobs, tmp_path):
     code, text = cli("segment", blobs, "-o", tmp_path, "--split", "val", "--split", "test")
     assert (code, "--split is given twice" in text, list(tmp_path.iterdir())) == (2, True, [])
+
+
+def test_the_help_lists_every_command_once_and_the_main_job_first(cli):
+    listed = re.findall(r"^  ([a-z][a-z-]+)  ", cli("--help")[1], re.MULTILINE)
+    assert sorted(listed) == sorted(typer.main.get_command(app).commands)
+    assert listed[:2] == ["train", "segment"]

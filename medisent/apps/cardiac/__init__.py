@@ -1,1 +1,1 @@
-"""What a mask of the ventricles measures, and whether it looks like a heart."""
+"""Cardiac measures of a mask of the ventricles, and checks that the mask looks like a heart."""

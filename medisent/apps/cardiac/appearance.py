@@ -44,7 +44,7 @@ def heart_style(
 
 
 class StyleRange(NamedTuple):
-    """The training scans' styles: their mean, and a matrix that takes them into a unit ball."""
+    """The training scans' mean style, and a matrix that maps their styles into a unit ball."""
 
     mean: list[float]
     whitening: list[list[float]]
@@ -64,19 +64,19 @@ class StyleRange(NamedTuple):
 
 
 def restyled(image: Tensor, segment: Callable[[Tensor], Tensor], *, mirror: bool) -> Tensor:
-    """Return what `segment` makes of `(B, C, x, y, z)` in another contrast, perhaps mirrored."""
+    """Return the output of `segment` for `(B, C, x, y, z)` under a gamma, and perhaps mirrored."""
     view = (2,) * mirror
     return segment(apply_gamma(image, GAMMA).flip(view)).flip(view)
 
 
 def appearance_flags(checks: Mapping[str, float]) -> list[str]:
-    """Put those of the checks that are out of range into words."""
+    """Return a flag for an unfamiliar style, and one for a mask that changes with the contrast."""
     flags = []
     if (distance := checks.get(STYLE, math.nan)) > 1:
         flags.append(
-            f"Unfamiliar style: the scan's look is {distance:.2f} times as far from the training "
-            "scans' mean as almost any of theirs. Check that it is the sequence that the model was "
-            "trained on, and look over all contours."
+            f"Unfamiliar style: the scan's style vector is {distance:.2f} times as far from the "
+            "training scans' mean as 99% of their style vectors are. Check that the scan is of "
+            "the sequence that the model was trained on, and look over all contours."
         )
     if (agreement := checks.get(RESTYLED, math.nan)) < STEADY_DICE:
         flags.append(

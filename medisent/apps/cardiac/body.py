@@ -38,7 +38,10 @@ def body_of(image: Volume, attributes: Mapping[str, str], case: str) -> dict[str
         except ManifestError:  # such as 1,750, which can be read in two ways
             found[name] = None
         if found[name] is None:
-            message = f"{case}: its `{column}` is no {name} that a person has, and is not used."
+            message = (
+                f"{case}: the value of `{column}` is not a plausible {name} for a person, so it "
+                "is not used."
+            )
             warnings.warn(message, MedisentWarning, stacklevel=2)
     return {name: value for name, value in found.items() if value}
 
@@ -54,7 +57,7 @@ def given_columns(attributes: Mapping[str, str]) -> dict[str, str]:
 
 
 def makes_a_beat(frame_ms: float | None, frames: int) -> bool:
-    """Return whether so many frames, at this time step, could span one heartbeat."""
+    """Return whether a cine's number of frames, at its time step, could span one heartbeat."""
     return bool(frame_ms and _possible(RATE, 60_000 / (frame_ms * frames)))
 
 

@@ -83,7 +83,7 @@ def shape_flags(
 
 
 def pair_flags(ed: Curves, es: Curves) -> list[str]:
-    """Return what two single frames show only together."""
+    """Return the flags that need both the ED mask and the ES mask of one heart."""
     return _implausible(list(_odd_beat(joined(ed, es), (0, 1), None)))
 
 
@@ -95,7 +95,7 @@ def _implausible(findings: Sequence[str]) -> list[str]:
 
 
 def removal_flags(removed: Sequence[float]) -> list[str]:
-    """Return a flag if the clean-up took so much of any frame that it may have chosen wrongly."""
+    """Return a flag if post-processing removed enough of a frame to have kept the wrong part."""
     if max(removed) <= REMOVED_SHARE:
         return []
     return [

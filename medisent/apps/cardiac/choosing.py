@@ -56,7 +56,7 @@ def _is_cine(scan: Scan) -> bool:
 
 
 def _is_short_axis(scan: Scan, views: list[Scan]) -> bool:
-    """It lies across the usual long axis, or across the one that the exam's other cines share."""
+    """Return whether a cine lies across the usual long axis, or the exam's own long axis."""
     if np.abs(scan.normal).max() > PARALLEL:
         return False
     meetings = (np.cross(a.normal, b.normal) for a in views for b in views)

@@ -28,14 +28,14 @@ CUT = {
 
 
 def exam_flags(mask: Volume) -> list[str]:
-    """Return what the DICOM headers say against the stack."""
+    """Return the flags that the DICOM headers raise: a doubtful view, or missing images."""
     if not isinstance(stack := mask.header, Stack) or stack.scan is None:
         return []
     flags = []
     if stack.scan.doubt:
         flags.append(
-            f"Doubtful view: {stack.scan.doubt}, so its longest stack was taken. Check that it is "
-            "one, or choose another with --series."
+            f"Doubtful view: {stack.scan.doubt}, so the exam's longest stack was taken. Check "
+            "that this stack is a short-axis cine, or choose another with --series."
         )
     # The count is of one series, or of the whole stack where each slice is a series.
     images = {
@@ -58,7 +58,7 @@ def exam_flags(mask: Volume) -> list[str]:
 
 
 def coverage_flags(mask: Volume, frames: Sequence[int]) -> Iterator[str]:
-    """Yield what the mask shows, judging its ends in these frames."""
+    """Yield the flags that the mask raises about coverage. Its ends are judged in `frames`."""
     array, steps = stack_of(mask.at(0))
     if (step_mm := _step_mm(steps)) > WIDEST_STEP_MM and array.shape[2] > 1:
         yield (
@@ -70,11 +70,14 @@ def coverage_flags(mask: Volume, frames: Sequence[int]) -> Iterator[str]:
 
 
 def cut_flags(signs: Sequence[Signs]) -> list[str]:
-    """Return a flag if these frames' `end_signs` together are those of a stack that was cut."""
+    """Return a flag if the frames' `end_signs` show a stack that ends inside the ventricles."""
     cut = [end for end in CUT if signs and all(signs) and cut_score(signs, end) > CUT[end][1]]
     return [
-        f"{CUT_STACK}: it seems to end inside the ventricles, at the {' and the '.join(cut)}, so "
-        "volumes may be too low. Check that the slices reach from the valves to the apex."
+        (
+            f"{CUT_STACK}: the stack seems to end inside the ventricles, at the "
+            f"{' and the '.join(cut)}, so volumes may be too low. Check that the slices reach from "
+            "the valves to the apex."
+        )
     ] * bool(cut)
 
 
@@ -125,7 +128,7 @@ def end_signs(mask: Volume) -> Signs:
 
 
 def _flickers(mask: Volume) -> Iterator[str]:
-    """The base leaves a slice once in a beat. More often, the mask is in doubt."""
+    """Flag a structure that enters and leaves a slice more than once in a heartbeat."""
     frames = (
         [stack_of(mask.at(frame))[0] for frame in range(mask.frames)] if mask.frames > 3 else []
     )

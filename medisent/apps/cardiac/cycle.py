@@ -1,4 +1,4 @@
-"""What a curve of volumes says about the beat, despite the noise of its masks."""
+"""Ejection and filling rates from a curve of ventricular volumes, robust to noisy masks."""
 
 import math
 

@@ -56,7 +56,7 @@ class CardiacAgreement(Supplement):
     def complete(
         self, result: Evaluation, scans: Sequence[Input], observed: Sequence[Heart | None]
     ) -> Evaluation:
-        """Fill in those tables that the cases allow."""
+        """Fill in the tables of cardiac measures, agreement and flags, where the cases allow."""
         self.hearts = {heart.row.case: heart for heart in observed if heart}
         pairs, unpaired = phase_pairs([heart.frame for heart in self.hearts.values()])
         self.pairs = [(self.hearts[ed], self.hearts[es]) for ed, es in pairs]
@@ -107,7 +107,7 @@ class CardiacAgreement(Supplement):
 
 
 def agreement(measures: pd.DataFrame) -> pd.DataFrame:
-    """Return each measure's bias (prediction less reference) and its limits of agreement."""
+    """Return each measure's bias (prediction minus reference) and its limits of agreement."""
     rows = []
     for name, of_measure in measures.groupby("measure", sort=False):
         differences = of_measure["prediction"] - of_measure["reference"]

@@ -1,4 +1,4 @@
-"""Everything that is measured of one mask, and the cells of its row."""
+"""All cardiac measures of one mask, and its row of `measures.csv`."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -60,7 +60,7 @@ NUMBERS = (
 
 
 class Details(BaseModel):
-    """What a heart's record keeps of its scan and of the user's choices.
+    """The facts of a heart's scan, and the user's choices, that its record stores.
 
     Attributes:
         body: The height, weight and heart rate, as far as they are known.
@@ -77,7 +77,7 @@ class Details(BaseModel):
 
 
 class Measured(NamedTuple):
-    """What is kept of one mask.
+    """The cardiac measures and flags of one mask.
 
     Attributes:
         phases: ED and ES of a cine, and `rv_phases` those of its right ventricle.
@@ -103,7 +103,7 @@ class Measured(NamedTuple):
 
     @property
     def frames(self) -> int:
-        """The length of its curves."""
+        """The number of frames in the volume curves."""
         return max(map(len, self.curves.values()))
 
     @property
@@ -120,7 +120,7 @@ def measure_heart(
     corrected: Collection[int] = (),
     image: Volume | None = None,
 ) -> Measured:
-    """Measure a mask as it is now. One that no model made, or that was corrected, is flagged anew.
+    """Measure a heart's mask. A corrected mask, or another program's, is flagged anew.
 
     Args:
         mask: With the class `lv`.
@@ -185,7 +185,7 @@ def intervals_of(heart: Measured, pair: tuple[Measured, Measured] | None = None)
 
 
 def numbers_of(heart: Measured, pair: tuple[Measured, Measured] | None = None) -> dict[str, float]:
-    """Return those of `NUMBERS` that are known. A single frame gets those of its ED and ES."""
+    """Return the known values of `NUMBERS`. A single frame gets the values of its ED-ES pair."""
     measures = measures_at(heart.curves, heart.phases, heart.rv_phases)
     walls = heart.walls
     if pair:

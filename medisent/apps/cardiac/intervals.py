@@ -15,7 +15,7 @@ Intervals = dict[str, tuple[float, float]]
 def beat_intervals(
     measures: Mapping[str, float], doubts: Sequence[Doubt], phases: Phases, rv_phases: Phases | None
 ) -> Intervals:
-    """Return those of `Measures`. The errors at ED and at ES are taken to be independent."""
+    """Return the intervals of `Measures`, taking the errors at ED and ES as independent."""
     found = {"mass_g": _scaled(measures["mass_g"], _margin(doubts[phases[0]], MYO))}
     for name, frames in ((LV, phases), (RV, rv_phases or phases)):
         full, emptied, stroke = (measures[f"{name}_{key}_ml"] for key in ("edv", "esv", "sv"))
@@ -32,7 +32,7 @@ def beat_intervals(
 
 
 def frame_intervals(volumes_ml: Mapping[str, float], doubt: Doubt) -> Intervals:
-    """Return those of a single frame's volumes, which are given by their classes."""
+    """Return the intervals of a single frame's volumes, which are given by class."""
     return {f"{name}_ml": _scaled(ml, _margin(doubt, name)) for name, ml in volumes_ml.items()}
 
 

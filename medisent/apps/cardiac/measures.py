@@ -20,7 +20,7 @@ Phases = tuple[int, int]
 
 
 class Measures(NamedTuple):
-    """One heart's measures. What its masks cannot tell is NaN, or None for a frame.
+    """One heart's measures. A measure that the masks do not give is NaN, and such a frame None.
 
     Attributes:
         ed_frame: End diastole, counted from 0: where the left ventricle is largest.
@@ -67,7 +67,7 @@ def find_phases(curves: Curves) -> Phases | None:
 
 
 def find_rv_phases(curves: Curves) -> Phases | None:
-    """Return the right ventricle's own ED and ES; or the left one's, if it is ever missing."""
+    """Return the right ventricle's ED and ES; the left's, if the right is ever missing."""
     phases = find_phases(curves)
     return steady_extremes(curves[RV]) if phases and RV in curves and curves[RV].all() else phases
 
@@ -112,8 +112,9 @@ def measure(mask: Volume, es: Volume | None = None) -> Measures:
     masks = [mask] if es is None else [mask, es]
     if not all(isinstance(given, Volume) and LV in given.classes for given in masks):
         raise ImageError(
-            "Measures need a mask with the class `lv`, as `segment` and `read_volume` give. Name "
-            "another's values: Volume(array, affine, classes={'rv': 1, 'myo': 2, 'lv': 3})."
+            "Measures need a mask with the class `lv`, as `segment` and `read_volume` give. For "
+            "another program's mask, name its values: Volume(array, affine, classes={'rv': 1, "
+            "'myo': 2, 'lv': 3})."
         )
     if any((given.frames > 1) != (es is None) for given in masks):
         raise ImageError("Give one 4D mask of a whole cine, or two 3D masks: ED, and then ES.")

@@ -1,4 +1,4 @@
-"""Pairing single frames at ED with those at ES, within one visit of one subject."""
+"""Pairing 3D scans at ED with 3D scans at ES, within one visit of one subject."""
 
 import os
 import re
@@ -18,7 +18,7 @@ _PHASE_IN_A_NAME = re.compile(r"(?<![a-z])e[ds](?![a-z])|frame\d+", re.IGNORECAS
 
 
 class SingleFrame(NamedTuple):
-    """A 3D scan that may be one of a pair.
+    """A 3D scan that may be the ED or the ES of a pair.
 
     Attributes:
         exam: Equal for the frames of one subject, domain, modality and stated visit.
@@ -76,7 +76,7 @@ def _pairs_by(frames: Sequence[SingleFrame], clue: int | None) -> Iterator[tuple
 
 
 def with_pair_flags(ed: Measured, es: Measured) -> tuple[Measured, Measured]:
-    """Give an ED and its ES the flags that they earn together. Both also show their ends better."""
+    """Add to an ED scan and its ES scan the flags that need both, such as a cut stack."""
     shared, is_judged = pair_flags(ed.curves, es.curves), bool(ed.ends and es.ends)
     shared += cut_flags([ed.ends or {}, es.ends or {}])
 

@@ -18,7 +18,10 @@ def with_papillary_muscles(mask: Volume, image: Volume) -> Volume:
     Dark is nearer to that slice's myocardium than to its blood, which must be the brighter.
     """
     if MYO not in mask.classes:
-        raise ImageError("Papillary muscles are found by the class `myo`. Count them as blood.")
+        raise ImageError(
+            "Papillary muscles are found by the intensity of the class `myo`, which this mask "
+            "lacks. Count them as blood, with --papillary blood."
+        )
     changed = replace(mask, array=mask.array.copy())
     for frame in range(mask.frames):
         labels, values = stack_of(changed.at(frame))[0], stack_of(image.at(frame))[0]

@@ -1,4 +1,4 @@
-"""Whether a run's labels are of cardiac cines, and the post-processing that suits those."""
+"""Deciding whether a run's labels are of cardiac cines, and planning their post-processing."""
 
 import re
 from collections.abc import Sequence
@@ -16,7 +16,10 @@ OF_A_CINE = re.compile(r"[lr][va]|([lr]v_?)?myo(cardium)?|papillary(_muscles?)?"
 NO_CINE = re.compile(
     r"lge|psir|molli|perf|delayed|t1|t2|ecv|pet|spect|(?<![a-z])(de|late)(?![a-z])"
 )
-UNDECIDED = "lv has no myocardium around it and is on no cine; set this for a cardiac cine"
+UNDECIDED = (
+    "lv has no myocardium around it, and no scan is known to be a cine; set model.cardiac=true "
+    "for a cardiac cine"
+)
 
 
 def choose_cardiac(rows: Sequence[Row], facts: Sequence[Facts], *, given: bool | None) -> Choices:
@@ -24,9 +27,9 @@ def choose_cardiac(rows: Sequence[Row], facts: Sequence[Facts], *, given: bool |
     choices = {"model.cardiac": (heart := _heart(rows, facts))}
     is_whole = np.mean([scan.one_piece for scan in facts]) >= NEARLY_ALL
     if (heart.value if given is None else given) and is_whole:
-        choices["model.largest_component"] = Choice(True, "the labels are of one heart each")
+        choices["model.largest_component"] = Choice(True, "each label shows one heart")
         if structures_by_class(facts).keys() <= VENTRICLES:
-            choices["model.each_class"] = Choice(True, "a heart has one of each")
+            choices["model.each_class"] = Choice(True, "a heart has one piece of each class")
     return choices
 
 
@@ -45,7 +48,11 @@ def _heart(rows: Sequence[Row], facts: Sequence[Facts]) -> Choice:
     if any(row.phase in ("ED", "ES") or scan.frames > 1 for row, scan in with_lv):
         return Choice(True, "lv is labelled on cines")
     if others := [name for name in structures if not OF_A_CINE.fullmatch(name)]:
-        return Choice(False, f"{others[0]} is no class of a cine; set this if the scans are cines")
+        return Choice(
+            False,
+            f"{others[0]} is not a class of a cardiac cine; set model.cardiac=true if the scans "
+            "are cines",
+        )
     walls = [sum(v for name, v in lv.neighbours.items() if "myo" in name) for lv in ventricles]
     if np.median(walls) > 0.5:
         return Choice(True, "lv lies within a myocardium")

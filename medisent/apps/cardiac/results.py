@@ -1,4 +1,4 @@
-"""What hearts add to a results folder: `measures.csv`, their panels, and a structured report."""
+"""The cardiac part of a results folder: `measures.csv`, page panels and a structured report."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -38,7 +38,7 @@ AUTOMATIC = "auto"
 
 @dataclass(kw_only=True)
 class HeartFindings(Findings):
-    """Also the heart, the numbers of its row, and the name of its ED or ES partner."""
+    """A case's findings, with its heart, its row's numbers, and its ED or ES partner's name."""
 
     heart: Measured
     numbers: dict[str, float]
@@ -126,7 +126,7 @@ ANALYSIS = CardiacAnalysis()
 
 
 def analysis_for(mask: Volume) -> Analysis:
-    """Take another program's mask for a heart if it has `lv`, alone or with `myo` or `rv`."""
+    """Treat another program's mask as a heart if it has `lv`, alone or with `myo` or `rv`."""
     names = set(mask.classes)
     return (
         ANALYSIS
@@ -145,7 +145,10 @@ def apply_options(
     """Keep `--ed`, `--es` and `--papillary` in the records of hearts. None changes nothing."""
     hearts = [record for record in records if record.app == ANALYSIS.APP]
     if (ed or es or papillary) and not hearts:
-        raise SettingsError("--ed, --es and --papillary are for hearts. Leave them out.")
+        raise SettingsError(
+            "--ed, --es and --papillary are for hearts, and these masks are not of hearts. "
+            "Leave those options out."
+        )
     if (ed or es) and len(records) > 1:
         raise SettingsError(
             f"--ed and --es are for one mask. Name it, such as {hearts[0].mask_file}."

@@ -31,7 +31,7 @@ CONTEXT = 24
 
 
 class CardiacReview(Review):
-    """Flags a mask that does not look like a heart, and a scan unlike those of training."""
+    """Flags a mask that does not look like a heart, and a scan unlike the training scans."""
 
     WRITER = "medisent.apps.cardiac.writer:CardiacWriter"
     SUPPLEMENTS = ("medisent.apps.cardiac.evaluation:CardiacAgreement",)
@@ -49,7 +49,7 @@ class CardiacReview(Review):
 
     @staticmethod
     def series(given: Series) -> Series:
-        """The short-axis cine is found by what it is, also for one who asks for it in words."""
+        """Return the chooser of an exam's short-axis cine, unless another series is named."""
         return choose_cine if given is None or str(given).lower() in SHORT_AXIS_WORDS else given
 
     def flagged(

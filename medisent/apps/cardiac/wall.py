@@ -23,7 +23,7 @@ INSERTION = 60
 
 
 class Ring(NamedTuple):
-    """One slice, along rays from the middle of its cavity at `ANGLES`.
+    """The cavity and wall of one slice, along rays from the cavity's centre at `ANGLES`.
 
     Attributes:
         inner_mm: The endocardium's distance.
@@ -45,13 +45,13 @@ class Ring(NamedTuple):
 
     @property
     def circumference_mm(self) -> float:
-        """Of the endocardium."""
+        """The circumference of the endocardium."""
         points = self.inner_mm * np.exp(1j * ANGLES)
         return float(np.abs(points - np.roll(points, 1)).sum())
 
 
 class Wall(NamedTuple):
-    """What is kept of one frame.
+    """The wall measures of one frame.
 
     Attributes:
         segments_mm: The mean thickness of segments 1 to 16. NaN where it cannot be told.

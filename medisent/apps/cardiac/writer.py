@@ -21,7 +21,7 @@ MOST_AT_ONCE = 4
 
 @dataclass
 class CardiacWriter(MaskWriter):
-    """Also writes `measures.csv`, and exports ED and ES."""
+    """A mask writer that also writes `measures.csv`, and exports the ED and ES frames."""
 
     ANALYSIS = ANALYSIS
     PHASES = (NAMED_PHASES, ALL_PHASES)
@@ -35,7 +35,7 @@ class CardiacWriter(MaskWriter):
 
     @property
     def at_once(self) -> int:
-        """Scans that each have some of the cores keep them busier than one that has all."""
+        """How many scans to segment at once, which keeps cores busier than one scan does."""
         return min(len(self.inputs), self.threads, MOST_AT_ONCE)
 
     def run(self, ranks: Ranks = ALONE) -> Failures:

@@ -21,8 +21,8 @@ from medisent.inference.view_model import view_table
 from medisent.metrics.classification import class_scores
 
 TEXT = (
-    "Over slices: the area under the ROC curve, and the mean share of each class that is named "
-    "rightly. Both are n/a where only one class occurs."
+    "The area under the ROC curve and the balanced accuracy, over slices. Both are n/a where "
+    "only one class occurs."
 )
 
 
@@ -46,8 +46,8 @@ def assess(model: ClassificationModel, inputs: Sequence[Input], *_: Any) -> Find
     refuse_if_all_failed(failures, len(inputs))
     if not len(table := pd.concat(results.values(), ignore_index=True).dropna(subset="truth")):
         raise ManifestError(
-            f"None of these scans says what its {model.options.names()[0]} is. Give a manifest "
-            "that does, or choose another --split."
+            f"None of these scans has a value for {model.options.names()[0]}. Give a manifest "
+            "that has one, or choose another --split."
         )
 
     def summed(domain: str, slices: pd.DataFrame) -> dict[str, Any]:

@@ -60,7 +60,7 @@ class MIDNetMethod(ViewMethod):
         small = interpolate(image, [-(-n // 4) for n in image.shape[2:]], mode="area")
         pair = code.float().flatten(2).amax(2), nuisance.float().flatten(2).mean(2)
         terms |= {
-            "reconstruction": mse_loss(network.rebuild(code, nuisance, small.shape[2:]), small),
+            "reconstruction": mse_loss(network.reconstruct(code, nuisance, small.shape[2:]), small),
             "independence": self.mine(*pair) if self.mine else hsic(*pair),
             "clustering": cluster_gap(logits.softmax(1), truth, batch.domain),
         }

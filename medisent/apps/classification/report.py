@@ -43,7 +43,10 @@ def write_classification_report(
             tidy(plot, f"chance of {name[:20]}", "slice")
         for unused in axes.flat[2 * len(shown) :]:
             unused.set_visible(False)
-        text = "The contour shows roughly where the evidence lies. It is no mask."
+        text = (
+            "The contour shows roughly which region the classifier relied on. The contour is "
+            "not a segmentation."
+        )
         blocks.insert(0, Block("The likeliest slice of each scan", text, figure))
     notices = [f"{case} was not classified: {why}" for case, why in failures.items()]
     headline = {"scans": len(scans)} | scans["class"].value_counts()[:4].to_dict()

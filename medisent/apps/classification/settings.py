@@ -30,13 +30,23 @@ class MIDNetSettings(ViewSettings):
 
     target: Name | None = Field(
         None,
-        description="A labelled class, whose presence in each slice is learnt, or an attribute. "
-        "Default: the only class",
+        description="What to classify: an attribute of the manifest, or a labelled class, whose "
+        "presence in each slice is learnt. Default: the only class",
     )
-    independence: Literal["hsic", "mine"] = Field("hsic", description="`hsic` or `mine`")
-    code_channels: Width = Field(8, description="Of the class code, and of the nuisance code")
-    mixed: int = Field(4, ge=0, le=1024, description="Views of a batch that are mixed with another")
-    plain: bool = Field(False, description="The baseline: the same classifier, by cross-entropy")
+    independence: Literal["hsic", "mine"] = Field(
+        "hsic",
+        description="How the dependence of the class code and the nuisance code is measured: "
+        "`hsic` or `mine`",
+    )
+    code_channels: Width = Field(
+        8, description="The length of the class code, and of the nuisance code"
+    )
+    mixed: int = Field(
+        4, ge=0, le=1024, description="How many views of a batch are mixed with another view"
+    )
+    plain: bool = Field(
+        False, description="Train the baseline: the same classifier, with cross-entropy alone"
+    )
 
     def names(self) -> list[str]:
         """Batches hold the target."""

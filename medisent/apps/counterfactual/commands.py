@@ -12,11 +12,15 @@ def counterfactual(
     batch: BatchOptions,
     model: Run,
     do: Annotated[
-        list[str] | None, Option(metavar="NAME=VALUE", help="An attribute to set.")
+        list[str] | None,
+        Option(metavar="NAME=VALUE", help="An attribute to change, and its new value."),
     ] = None,
     given: Annotated[
         list[str] | None,
-        Option(metavar="NAME=VALUE", help="What is true of a scan, where no manifest says."),
+        Option(
+            metavar="NAME=VALUE",
+            help="An attribute's true value for the scans, where no manifest gives it.",
+        ),
     ] = None,
     modality: AnyModality = None,
 ) -> None:

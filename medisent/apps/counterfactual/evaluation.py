@@ -58,7 +58,9 @@ def _read(model: CounterfactualModel, inputs: Sequence[Input]) -> tuple[Scans, F
         scan = scan._replace(row=with_volumes([scan.row], names)[0])
         views = model.views_of(scan, reader, known=True)[0]
         if np.isnan(values := views.values[0]).any():
-            raise ManifestError(f"Its {names[np.isnan(values).argmax()]} is missing. Fill it in.")
+            raise ManifestError(
+                f"The scan's {names[np.isnan(values).argmax()]} is missing. Fill it in."
+            )
         return views.images, values, scan
 
     depth = 1 if len(inputs) > 2000 else 12
@@ -155,7 +157,9 @@ def assess(
     """The reader learns from the real scans of `others`."""
     segmenter, names = judge and judge.needs_to("segment"), list(model.attributes)
     if segmenter and not any(f"{name}_ml" in names for name in segmenter.classes):
-        raise ManifestError("The judge measures no attribute of the graph. Leave --judge out.")
+        raise ManifestError(
+            "The --judge model measures no attribute of the causal graph. Leave --judge out."
+        )
     if not others or len(inputs) < 2:
         raise ManifestError(
             "Effectiveness needs two scans to test, and other subjects to learn from. Give the "
@@ -242,7 +246,7 @@ def _summed(model: CounterfactualModel, group: pd.DataFrame) -> dict[str, Any]:
 def _effect_block(model: CounterfactualModel, scores: pd.DataFrame) -> Block:
     numbers = scores[[not model.attributes[name].levels for name in scores["of"]]]
     if not (pairs := list(numbers.groupby(["set", "of"], sort=False))[:12]):
-        return Block("Effectiveness", "No cause of the image is a number.")
+        return Block("Effectiveness", "No cause of the image is a numeric attribute.")
     figure, axes = panels(-(-len(pairs) // 4), min(len(pairs), 4), width=2.6, height=2.3)
     for plot, ((name, of), group) in zip(axes.flat, pairs, strict=False):
         plot.plot(group["wanted"], group["read"], ".", color=colour(9), markersize=3)
@@ -251,5 +255,7 @@ def _effect_block(model: CounterfactualModel, scores: pd.DataFrame) -> Block:
     for plot in axes.flat[len(pairs) :]:
         plot.set_visible(False)
     return Block(
-        "Effectiveness", "What is read from each counterfactual should lie on the line.", figure
+        "Effectiveness",
+        "The value that is measured in each counterfactual should lie on the line.",
+        figure,
     )

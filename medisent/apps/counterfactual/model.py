@@ -118,8 +118,11 @@ class CounterfactualModel(ViewModel):
         ]
         old, new = self._shown(before[0]), self._shown(after[0])
         flags = tuple(
-            f"The {name} of {new[name]:g} is beyond training's "
-            f"{attribute.span[0]:g} to {attribute.span[1]:g}."
+            (
+                f"The {name} of {new[name]:g} is beyond training's range of "
+                f"{attribute.span[0]:g} to "
+                f"{attribute.span[1]:g}."
+            )
             for name, attribute in self.attributes.items()
             if not attribute.levels and not attribute.span[0] <= new[name] <= attribute.span[1]
         )
@@ -131,7 +134,9 @@ class CounterfactualModel(ViewModel):
             if not ratios.equal(asked):
                 flags += (f"No volume was changed more than {MOST_RATIO:g} times.",)
         if len(deformed) < len(self.options.deformed):
-            flags += ("A structure has no label, so it was drawn anew, and not deformed.",)
+            flags += (
+                "A structure has no label, so the decoder drew it anew in place of deforming it.",
+            )
         return Counterfactual(replace(image, flags=flags), old, new, flags, moved)
 
     def _deformed(self, label: Volume | None) -> dict[int, list[int]]:

@@ -39,19 +39,26 @@ class CounterfactualSettings(ViewSettings):
         {"intensity": ["thickness"], IMAGE: ["thickness", "intensity", "digit"]},
         min_length=1,
         max_length=100,
-        description="Each attribute's causes. Those of `image` are by default all",
+        description="The causal graph: each attribute's causes. By default all attributes cause "
+        "`image`",
     )
     deformed: dict[Name, Annotated[list[int], Listed]] = Field(
         {},
         description="The classes whose `<class>_ml` changes by a deformation, with their values in "
         "labels. Default: all that cause the image and are labelled",
     )
-    latents: int = Field(24, ge=1, le=512, description="The length of the image's own noise")
+    latents: int = Field(
+        24, ge=1, le=512, description="The length of the image's exogenous noise vector"
+    )
     deviation: Positive = Field(
-        0.1, description="Of each voxel's likelihood, as a share of the brightness"
+        0.1,
+        description="The standard deviation of each voxel's likelihood, as a share of the "
+        "intensity range",
     )
     jitter: NonNegative | None = Field(
-        None, description="Noise on the numbers, in deviations. Default: less for more subjects"
+        None,
+        description="Noise on numeric attributes in training, in standard deviations. "
+        "Default: less for more subjects",
     )
 
     @field_validator("graph")

@@ -14,10 +14,15 @@ def harmonise(
     model: Run,
     site: Annotated[
         str | None,
-        Option("--site", "--target", help="A training domain. Default: the one with most scans."),
+        Option(
+            "--site",
+            "--target",
+            help="The training domain whose contrast to take. Default: the domain with most scans.",
+        ),
     ] = None,
     reference: Annotated[
-        Path | None, Option(metavar="SCAN", help="Or a scan whose contrast to take.")
+        Path | None,
+        Option(metavar="SCAN", help="A scan whose contrast to take, in place of --site."),
     ] = None,
     modality: AnyModality = None,
 ) -> None:

@@ -169,7 +169,10 @@ def assess(
                 about = {key: getattr(row, key) for key in IDENTITY}
                 records.append(about | {"scans": version} | hits | {"dice": overlaps[index]})
     if not records:
-        raise ManifestError("No modality has scans of two domains. Check those two columns.")
+        raise ManifestError(
+            "No modality has scans of two domains. Check the manifest's `modality` and `domain` "
+            "columns."
+        )
     scores = pd.DataFrame(records)
     summary = _summary(scores)
     last = summary[summary["scans"] == VERSIONS[-1]]

@@ -44,14 +44,28 @@ class HarmonisationSettings(ModelSettings):
     TRACEABLE = False  # it needs a site too
     AT_INFERENCE = ("match_levels",)
 
-    widths: Widths = Field([16, 32, 48], description="Of the U-Net that gives the decoder context")
-    width: Width = Field(12, description="Of the encoder and the decoder")
-    anatomy_channels: Width = Field(3, description="The anatomy's maps")
+    widths: Widths = Field(
+        [16, 32, 48],
+        description="The channels at each level of the U-Net that gives the decoder its context",
+    )
+    width: Width = Field(12, description="The channels of the anatomy encoder and of the decoder")
+    anatomy_channels: Width = Field(3, description="The number of anatomy maps")
     contrast_dims: Width = Field(12, description="Length of the contrast vector")
-    added_noise: NonNegative = Field(0.04, description="The most that a simulated scanner adds")
-    translated: Count = Field(4, description="Patches of a batch rendered for another site")
-    match_levels: bool = Field(True, description="Take tissue to the site's levels by curves")
-    sites: list[Site] | None = Field(None, description="Default: the training rows' domains")
+    added_noise: NonNegative = Field(
+        0.04,
+        description="The largest standard deviation of the noise that a simulated scanner adds",
+    )
+    translated: Count = Field(
+        4, description="How many patches of a batch are rendered for another site"
+    )
+    match_levels: bool = Field(
+        True,
+        description="After rendering, map the tissues' intensities to the site's levels by curves",
+    )
+    sites: list[Site] | None = Field(
+        None,
+        description="The sites whose styles the run learns. Default: the training rows' domains",
+    )
 
     def network_def(self, data: DataSettings) -> Entry:
         """Return the entry of the harmoniser."""

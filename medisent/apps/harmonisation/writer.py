@@ -28,7 +28,10 @@ class HarmonisationWriter(SyntheticScanWriter):
         if self.site is not None and path:
             raise SettingsError("Give either --site or --reference, not both.")
         if path and len({scan.row.modality for scan in self.inputs} - {""}) > 1:
-            raise SettingsError("A reference suits one modality. Choose its scans with --modality.")
+            raise SettingsError(
+                "A --reference scan suits one modality, and the inputs have several. Choose one "
+                "with --modality."
+            )
         self.sources |= files_of([], path)
         self.site = self.model.site(self.site)
         self.look = self.model.look_of(load_scan(path)) if path else None

@@ -29,8 +29,12 @@ def pseudo_healthy(batch: BatchOptions, model: Run, modality: Modality = None) -
 
 def paint_lesion(
     scan: Annotated[Path, Argument(help="A healthy scan.")],
-    mask: Annotated[Path, Argument(help="Where the lesion is to be, on the scan's grid.")],
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="A .nii.gz file.")],
+    mask: Annotated[
+        Path, Argument(help="A mask of where the lesion is to be, on the scan's grid.")
+    ],
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="FILE", help="The .nii.gz file to write.")
+    ],
     model: Run,
     series: Series = None,
     device: Device = "auto",

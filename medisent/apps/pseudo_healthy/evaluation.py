@@ -131,7 +131,9 @@ def check_judge(model: PseudoHealthyModel, judge: Model | None) -> Segmenter | N
     if judge is None:
         return None
     if isinstance(judge, PseudoHealthyModel):
-        raise RunError("The judge must be trained apart from any generator. Give a unet run.")
+        raise RunError(
+            "The --judge model must be trained apart from any generator. Give a unet run."
+        )
     if not set(judge.classes) & set(model.classes) or len(judge.channels or [0]) > 1:
         raise RunError(
             f"The judge must find {' or '.join(model.classes)} in one image. Train it on the same "

@@ -124,7 +124,7 @@ class PseudoHealthyModel(Segmenter):
         if unknown := set(label_values(label.array)) - {0, *self.classes.values()}:
             raise ImageError(
                 f"The mask holds the value {min(unknown)}, but this run's classes are "
-                f"{self.classes}. Number the mask as those are."
+                f"{self.classes}. Give the mask the values of those classes."
             )
         for frame, item in enumerate(self._frames(volume, "Painting lesions")):
             grid, image = item["grid"], item["image"]

@@ -19,25 +19,52 @@ class PseudoHealthySettings(SegmentationSettings):
 
     AT_INFERENCE = (*SegmentationSettings.AT_INFERENCE, "margin", "faint", "deformed", "blended")
 
-    paired: bool = Field(True, description="Learn each scan's own mask, or only other subjects'")
-    lesions: Literal["bright", "dark"] = Field(
-        "bright", description="How unpaired training first paints them: `bright` or `dark`"
+    paired: bool = Field(
+        True, description="Train on each scan's own mask; if false, only on other subjects' masks"
     )
-    gated: bool = Field(True, description="Fill in the mask, or else redraw the whole image")
-    margin: int = Field(2, ge=0, le=32, description="Voxels beyond the mask that are filled too")
-    faint: Share = Field(0.2, description="So is what adjoins the mask, down to this probability")
+    lesions: Literal["bright", "dark"] = Field(
+        "bright", description="Whether unpaired training first paints lesions `bright` or `dark`"
+    )
+    gated: bool = Field(
+        True,
+        description="The generator fills in only the mask; if false, it redraws the whole image",
+    )
+    margin: int = Field(
+        2, ge=0, le=32, description="How many voxels beyond the mask are filled too"
+    )
+    faint: Share = Field(
+        0.2,
+        description="Voxels that adjoin the mask are filled too, down to this probability of "
+        "lesion",
+    )
     mirrored: bool = Field(True, description="Show the generator the other side of the body")
     deformed: bool = Field(True, description="Move back the tissue that a lesion has pushed aside")
     blended: bool = Field(
-        True, description="Match the fill to the slices beside it, and its grain to real tissue"
+        True,
+        description="Match the filled region to the neighbouring slices, and its texture to "
+        "real tissue",
     )
-    generator_widths: Widths = Field([16, 32, 64, 96], description="The generator's channels")
-    reconstructor_widths: Widths = Field([16, 32], description="The reconstructor's")
-    critic_widths: Widths = Field([16, 32, 64], description="Each critic's")
-    adversary: Literal["lsgan", "wgan_gp"] = Field("lsgan", description="`lsgan` or `wgan_gp`")
-    critic_steps: int = Field(1, ge=1, le=100, description="For each of the networks', on average")
+    generator_widths: Widths = Field(
+        [16, 32, 64, 96], description="The generator's channels at each level"
+    )
+    reconstructor_widths: Widths = Field(
+        [16, 32], description="The reconstructor's channels at each level"
+    )
+    critic_widths: Widths = Field([16, 32, 64], description="The channels of each critic's layers")
+    adversary: Literal["lsgan", "wgan_gp"] = Field(
+        "lsgan", description="The adversarial loss: `lsgan` or `wgan_gp`"
+    )
+    critic_steps: int = Field(
+        1,
+        ge=1,
+        le=100,
+        description="The critics' mean number of updates for each update of the other networks",
+    )
     diseased: int = Field(
-        2, ge=1, le=1024, description="Patches in a step; twice as many are healthy"
+        2,
+        ge=1,
+        le=1024,
+        description="Patches with a lesion in each step. Twice as many healthy patches are drawn",
     )
 
     @model_validator(mode="after")

@@ -13,21 +13,26 @@ from medisent.inference.commands import Device, Output, Overwrite, Set, Trust, p
 
 def register(
     moving: Annotated[Path, Argument(help="The scan to move.")],
-    fixed: Annotated[Path, Argument(help="The scan to match. Results are on its grid.")],
+    fixed: Annotated[
+        Path, Argument(help="The fixed scan, to align with. Results are on its grid.")
+    ],
     output: Output,
     model: Annotated[
-        Path | None, Option(metavar="RUN", help="A run for this pair of sequences. Default: none.")
+        Path | None,
+        Option(
+            metavar="RUN", help="A registration run for this pair of sequences. Default: no model."
+        ),
     ] = None,
     transform: Annotated[
         Literal["rigid", "affine", "deformable"] | None,
-        Option(help="With no model, the last stage. Default: deformable."),
+        Option(help="With no model, the most flexible transform to try. Default: deformable."),
     ] = None,
     labels: Annotated[
         list[Path] | None,
         Option("--label", "--labels", metavar="FILE", help="A label of the moving scan, to warp."),
     ] = None,
     modality: Annotated[
-        str | None, Option(help="The moving scan's. Default: the run's source.")
+        str | None, Option(help="The moving scan's modality. Default: the run's source modality.")
     ] = None,
     series: Annotated[str | None, Option(help="Which DICOM scan of MOVING.")] = None,
     fixed_series: Annotated[str | None, Option(help="Which DICOM scan of FIXED.")] = None,

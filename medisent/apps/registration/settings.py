@@ -31,19 +31,32 @@ class RegistrationSettings(TranslatorSettings):
     translator_share: Annotated[float, Field(gt=0, lt=1)] = Field(
         0.4, description="The share of the run that trains the translator"
     )
-    levels: int = Field(3, ge=1, le=6, description="Of the matcher; each doubles its reach")
+    levels: int = Field(
+        3,
+        ge=1,
+        le=6,
+        description="The matcher's levels of resolution. Each doubles the displacement that it "
+        "can find",
+    )
     level_steps: int = Field(2, ge=1, le=8, description="Matching steps at each level")
-    matcher_width: Width = Field(24, description="Its convolutions' width")
-    features: Width = Field(8, description="How many features it matches")
-    diffeomorphic: bool = Field(False, description="Predict a velocity, and integrate it")
-    pairs: int = Field(1, ge=0, le=1024, description="Real pairs in a step, if there are any")
+    matcher_width: Width = Field(24, description="The channels of the matcher's convolutions")
+    features: Width = Field(8, description="The number of features that the matcher compares")
+    diffeomorphic: bool = Field(
+        False,
+        description="Predict a velocity field and integrate it, so that the deformation is "
+        "invertible",
+    )
+    pairs: int = Field(
+        1, ge=0, le=1024, description="Real pairs of scans in each step, if the manifest has any"
+    )
     warp_voxels: Positive = Field(
         4.0, description="Largest deviation of the random warps' control points"
     )
-    inverted: Share = Field(0.3, description="Chance of inverted contrast in a self-made pair")
+    inverted: Share = Field(0.3, description="The chance of inverted contrast in a synthetic pair")
     content_loss: Literal["correlation", "difference"] = Field(
         "correlation",
-        description="Of real pairs: local squared `correlation`, or mean `difference`",
+        description="The loss on the content of real pairs: local squared `correlation`, or "
+        "mean `difference`",
     )
     start: Literal["headers", "rigid", "affine", "deformable"] = Field(
         "deformable",
@@ -51,9 +64,15 @@ class RegistrationSettings(TranslatorSettings):
         "the network predicts a field, from the `headers` or after a `rigid` or `affine` stage",
     )
     refine_steps: int = Field(
-        0, ge=0, le=1000, description="Steps of improving the field of each pair at inference"
+        0,
+        ge=0,
+        le=1000,
+        description="Steps of optimising each pair's displacement field at inference",
     )
-    refine_smoothness: NonNegative = Field(3.0, description="The Huber penalty's weight in those")
+    refine_smoothness: NonNegative = Field(
+        3.0,
+        description="The weight of the Huber penalty on the field's gradients, in `refine_steps`",
+    )
 
     def borrowed(self, settings: Any) -> dict[str, dict[str, Any]]:
         """Return the settings that another run's translator brings along."""

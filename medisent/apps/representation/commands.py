@@ -26,8 +26,10 @@ def encode(batch: BatchOptions, model: Run, modality: AnyModality = None) -> Non
 
 def swap_beat(
     scan: Annotated[Path, Argument(help="The cine whose heart is kept.")],
-    beat: Annotated[Path, Argument(help="The cine whose beat it gets.")],
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="A .nii.gz file.")],
+    beat: Annotated[Path, Argument(help="The cine whose beat is taken.")],
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="FILE", help="The .nii.gz file to write.")
+    ],
     model: Run,
     device: Device = "auto",
     overwrite: Overwrite = False,

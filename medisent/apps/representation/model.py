@@ -63,7 +63,10 @@ class RepresentationModel(ViewModel):
     def progression(self, codes: Any) -> np.ndarray:
         """Return how far along the direction of change over time each code lies."""
         if not hasattr(self.network, "direction"):
-            raise RunError("This run has no direction of change. Train one with model.time set.")
+            raise RunError(
+                "This run has learnt no direction of change over time. Train a run with "
+                "model.time set."
+            )
         direction = self._network.direction
         return (
             (self._codes(codes)[:, : len(direction)] @ direction / direction.norm()).cpu().numpy()

@@ -43,8 +43,9 @@ def vector_blocks(made: Walks, matrix: pd.DataFrame, graph: np.ndarray | None) -
     blocks = [
         Block(
             "Traversals",
-            "One dimension goes from its lowest to its highest values, while the rest stay. The "
-            "widest come first. A row that does not change is an unused dimension.",
+            "In each row, one dimension of the code goes from its lowest to its highest values "
+            "while the others stay fixed. The dimensions that vary most come first. A row that "
+            "does not change is an unused dimension.",
             strips(made.walks, made.images),
         ),
     ]
@@ -56,13 +57,17 @@ def vector_blocks(made: Walks, matrix: pd.DataFrame, graph: np.ndarray | None) -
     if matrix.size:
         top = matrix.iloc[np.sort(np.argsort(-matrix.max(axis=1).to_numpy())[:16]), :20]
         text = (
-            "The share of each factor's entropy that each dimension tells. At best, each row has "
-            "one dark cell. With few views, chance alone gives each cell a share."
+            "The share of each factor's entropy that each dimension of the code explains. At "
+            "best, each row has one dark cell. With few views, chance alone gives each cell a "
+            "share."
         )
         figure = _grid(top.to_numpy().T, top.columns, top.index, cmap="Blues", vmin=0, vmax=1.5)
         blocks.insert(0, Block("Codes against factors", text, figure))
     if graph is not None:
-        names, text = matrix.index[: len(graph)], "How strongly each row causes each column."
+        names, text = (
+            matrix.index[: len(graph)],
+            "How strongly each row's concept causes each column's concept.",
+        )
         blocks.append(
             Block(
                 "The learnt graph", text, _grid(graph, names, names, cmap="RdBu_r", vmin=-2, vmax=2)

@@ -42,16 +42,28 @@ class VAESettings(CodeSettings):
 
     objective: Literal[regularisers.Kind, Structured] = Field(
         "tc",
-        description="`plain`, `beta`, `annealed`, `dip_i`, `dip_ii`, `factor`, `tc`, `joint`, "
-        "`ml`, `rf`, `pro_vlae`, `causal`, `lie`, `groupified`, `dear` or `ip_irm`",
+        description="The objective: `plain`, `beta`, `annealed`, `dip_i`, `dip_ii`, `factor`, "
+        "`tc`, `joint`, `ml`, `rf`, `pro_vlae`, `causal`, `lie`, `groupified`, `dear` or "
+        "`ip_irm`",
     )
-    latents: int = Field(10, ge=2, le=512, description="The code's length")
-    deviation: Positive = Field(0.1, description="Of the Gaussian likelihood of each voxel")
-    capacity: NonNegative = Field(14.0, description="For `annealed` and `joint`: the last KL")
-    categories: int = Field(4, ge=2, le=256, description="For `joint`: of the discrete code")
-    group: Name = Field("subject", description="For `ml`: the attribute that a group shares")
-    group_size: int = Field(4, ge=2, le=64, description="For `ml`: the views in a group")
-    group_latents: Count = Field(2, description="For `ml`: the dimensions that a group shares")
+    latents: int = Field(10, ge=2, le=512, description="The length of the latent code")
+    deviation: Positive = Field(
+        0.1, description="The standard deviation of each voxel's Gaussian likelihood"
+    )
+    capacity: NonNegative = Field(
+        14.0,
+        description="For `annealed` and `joint`: the KL capacity at the end of the run, in nats",
+    )
+    categories: int = Field(
+        4, ge=2, le=256, description="For `joint`: the number of categories of the discrete code"
+    )
+    group: Name = Field(
+        "subject", description="For `ml`: the attribute that a group of views shares"
+    )
+    group_size: int = Field(4, ge=2, le=64, description="For `ml`: the number of views in a group")
+    group_latents: Count = Field(
+        2, description="For `ml`: the number of latent dimensions that a group shares"
+    )
     concepts: Annotated[list[Name], Listed] | None = Field(
         None,
         description="For `causal`, and in causal order for `dear`: the attributes. Default: all",
@@ -59,7 +71,11 @@ class VAESettings(CodeSettings):
     time: Name | None = Field(
         None, description="An attribute that orders each subject's scans, for latent projection"
     )
-    population: Count | None = Field(None, description="For `tc`. Default: the training views")
+    population: Count | None = Field(
+        None,
+        description="For `tc`: the size of the data set in its estimator. Default: the number "
+        "of training views",
+    )
 
     @model_validator(mode="after")
     def _leaves_room(self) -> Self:
@@ -120,18 +136,43 @@ class VAESettings(CodeSettings):
 class InfoGANSettings(CodeSettings):
     """The `model` section of the `infogan` bundle."""
 
-    latents: int = Field(5, ge=2, le=512, description="The codes, each from -1 to 1")
-    categories: int = Field(0, ge=0, le=256, description="Of one more, discrete code; 0 for none")
-    noise_dims: int = Field(2, ge=0, le=512, description="Inputs that need not be recoverable")
-    contrastive: bool = Field(False, description="Make it plain which code two images share")
-    orojar: bool = Field(False, description="Make the codes change each layer at right angles")
+    latents: int = Field(
+        5, ge=2, le=512, description="The number of continuous codes, each from -1 to 1"
+    )
+    categories: int = Field(
+        0,
+        ge=0,
+        le=256,
+        description="The categories of one further, discrete code; 0 for no such code",
+    )
+    noise_dims: int = Field(
+        2,
+        ge=0,
+        le=512,
+        description="The number of noise inputs, which need not be recoverable from the image",
+    )
+    contrastive: bool = Field(
+        False,
+        description="Add InfoGAN-CR's contrastive loss: a network must tell which code two "
+        "images share",
+    )
+    orojar: bool = Field(
+        False,
+        description="Add OroJaR's penalty: the codes change each layer in orthogonal directions",
+    )
     generator: Literal["plain", "style", "constricted", "fine"] = Field(
         "plain",
-        description="`plain`; `style`-based; `constricted` to a box for each code; or `fine`, "
-        "which draws a background, a shape and its appearance",
+        description="The generator: `plain`; `style`-based; `constricted` to a box for each "
+        "code; or `fine`, which draws a background, a shape and its appearance",
     )
-    simple: bool = Field(False, description="Make each code's change simple to read")
-    bottleneck: bool = Field(False, description="Limit what the generator is told, as IB-GAN does")
+    simple: bool = Field(
+        False,
+        description="Add PS-SC's simplicity loss: the change of a single code must be easy to "
+        "detect",
+    )
+    bottleneck: bool = Field(
+        False, description="Put an information bottleneck before the generator, as IB-GAN does"
+    )
 
     @model_validator(mode="after")
     def _compatible(self) -> Self:
@@ -156,10 +197,17 @@ class SequentialSettings(CodeSettings):
 
     STUDY_SCORE = None
 
-    static: int = Field(12, ge=1, le=512, description="The length of a slice's code")
-    dynamic: int = Field(3, ge=1, le=512, description="The length of each frame's")
-    clip: int = Field(8, ge=FEWEST_FRAMES, le=256, description="Frames of a cycle in training")
-    deviation: Positive = Field(0.1, description="Of the Gaussian likelihood of each voxel")
+    static: int = Field(12, ge=1, le=512, description="The length of a slice's static code")
+    dynamic: int = Field(3, ge=1, le=512, description="The length of each frame's dynamic code")
+    clip: int = Field(
+        8,
+        ge=FEWEST_FRAMES,
+        le=256,
+        description="The number of frames of a cycle that training takes",
+    )
+    deviation: Positive = Field(
+        0.1, description="The standard deviation of each voxel's Gaussian likelihood"
+    )
 
     def outputs(self, data: DataSettings) -> list[str]:
         """Name the code's dimensions."""

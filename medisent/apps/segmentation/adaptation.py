@@ -30,7 +30,7 @@ PER_SCAN, BATCH = {2: 12, 3: 2}, {2: 32, 3: 4}
 
 
 def with_reestimated_norms(model: Segmenter, inputs: Sequence[Input]) -> Segmenter:
-    """Return a copy of the model, with the statistics of these scans."""
+    """Return a copy of the model whose batch norms have the statistics of the given scans."""
     if not batch_norms(model.network):
         raise RunError(
             f"This run's model.norm is {model.options.norm}, which keeps no statistics to "
@@ -57,7 +57,7 @@ def with_reestimated_norms(model: Segmenter, inputs: Sequence[Input]) -> Segment
 def _patches(
     model: Segmenter, scan: Input, reader: RowReader, random: np.random.Generator
 ) -> Tensor:
-    """Place patches as training did, or the statistics would be those of a wider view."""
+    """Cut patches placed as in training, so that batch statistics match the training view."""
     with at_row(scan.row):
         image = model.prepare([volume.at(0) for volume in scan.read(reader)])["image"]
     windows, data = model.options.windows(flips=False), model.settings.data
@@ -92,4 +92,7 @@ def adapt_run(
     changes = {"adapted": adapted, "weights_sha256": [weights_sha256(weights)]}
     write_json(output / "provenance.json", before | changes)
     save_tensors(output / runs.WEIGHTS, weights)
-    logger.info("Wrote %s. Its scores on this site are adaptation, not generalisation.", output)
+    logger.info(
+        "Wrote %s. Report this run's scores on this site as adaptation, not as generalisation.",
+        output,
+    )

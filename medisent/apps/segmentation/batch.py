@@ -1,4 +1,4 @@
-"""What a segmenting method asks for in a batch, and what it gets."""
+"""The batches of a segmentation method: the streams that it asks for, and the patches drawn."""
 
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ class Streams(NamedTuple):
 
     @property
     def reads_unlabelled(self) -> bool:
-        """Whether any of them takes patches from rows that have no label."""
+        """Whether any stream takes patches from rows that have no label."""
         return bool(self.unlabelled or self.pseudo_share or self.motion)
 
 

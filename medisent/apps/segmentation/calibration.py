@@ -1,4 +1,4 @@
-"""Fitting a run's expected Dice to its validation scans, as they are and spoilt."""
+"""Calibrating a run's expected Dice on its validation scans, both clean and corrupted."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -49,7 +49,7 @@ class Outcome(NamedTuple):
 def calibrate(
     segment: Segment, cases: Sequence[Case], classes: Mapping[str, int], trained_voxels: float
 ) -> Calibration | None:
-    """Return a calibration, unless there are too few scans or the run was too short to pay for it.
+    """Return a calibration, unless there are too few scans or it would lengthen the run much.
 
     `trained_voxels` counts those of all patches, over the views that segmenting takes.
     """
@@ -77,7 +77,7 @@ def calibrate(
 def _affordable(
     cases: Sequence[Case], voxels: float
 ) -> Iterator[tuple[int, Callable[[Tensor], Tensor] | None]]:
-    """Each scan comes as it is and spoilt in one way, before any comes in a second way."""
+    """Choose scans within the time allowed: each clean and corrupted once, before any twice."""
     for turn in range(len(SPOILERS)):
         for number, case in enumerate(cases):
             spoiler = SPOILERS[(number + turn) % len(SPOILERS)]

@@ -1,4 +1,4 @@
-"""Judging post-processing by what it does to the Dice of scans that a run was not trained on."""
+"""Judging post-processing by its effect on the Dice of scans that a run was not trained on."""
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
@@ -31,7 +31,7 @@ def cleanup_gains(
     *,
     each_class: bool,
 ) -> Gains:
-    """Try each step on one scan's raw mask, with the slice axis last and its labelled `classes`.
+    """Return the Dice that each post-processing step adds to one raw mask, slice axis last.
 
     `confidence` is the probability of the class that the mask gives each voxel.
     """
@@ -52,7 +52,7 @@ def cleanup_gains(
 
 
 def mean_gains(scans: Sequence[Gains]) -> Gains:
-    """Average each step over the scans that it was tried on."""
+    """Return each post-processing step's mean gain, over the scans that it was tried on."""
     steps = {step: None for gains in scans for step in gains}
     return {step: float(np.mean([g[step] for g in scans if step in g])) for step in steps}
 
@@ -69,7 +69,12 @@ def revised_cleanup(
         key, _, name = step.partition(": ")
         is_on = name in model.organs if name else model.largest_component
         if key in planned and is_on and gain < -NOISE:
-            logger.info("Post-processing: %s costs %.3f Dice on %s. It is off.", step, -gain, scans)
+            logger.info(
+                "Post-processing: %s costs %.3f Dice on %s, so that step is turned off.",
+                step,
+                -gain,
+                scans,
+            )
             organs = changes.get(key, model.organs)
             changes[key] = [organ for organ in organs if organ != name] if name else False
         elif is_on:

@@ -20,7 +20,7 @@ SCANS = 12
 
 @torch.no_grad()
 def code_scores(model: Segmenter, inputs: Sequence[Input]) -> dict[str, float]:
-    """Return what can be measured: nothing for a U-Net, and no style's scores for vMFNet."""
+    """Return a network's disentanglement scores: none for a U-Net, none of style for vMFNet."""
     network: Any = model.network
     if not hasattr(network, "split"):
         return {}

@@ -28,10 +28,16 @@ def segment(
     batch: BatchOptions,
     model: Annotated[
         list[Path] | None,
-        Option(metavar="RUN", help="A run; repeat it for an ensemble. Default: cardiac_cine."),
+        Option(
+            metavar="RUN",
+            help="A trained run; repeat the option for an ensemble. Default: cardiac_cine.",
+        ),
     ] = None,
     probabilities: Annotated[
-        bool, Option("--probabilities", help="Also write each class's, and the uncertainty.")
+        bool,
+        Option(
+            "--probabilities", help="Also write each class's probabilities, and an uncertainty map."
+        ),
     ] = False,
     report: Annotated[bool, Option(help="Write index.html, and a page for each case.")] = True,
     dicom_seg: Annotated[bool, Option("--dicom-seg", help="Also write DICOM-SEG.")] = False,
@@ -39,10 +45,14 @@ def segment(
     seg_nrrd: Annotated[bool, Option("--seg-nrrd", help="Also write Slicer's .seg.nrrd.")] = False,
     phases: Annotated[
         str | None,
-        Option(help="A cine's frames in those: ed-es or all. Default: ed-es for a heart."),
+        Option(
+            help="Which frames of a cine to export as DICOM-SEG, RTSTRUCT or .seg.nrrd: "
+            "ed-es or all. Default: ed-es for a heart."
+        ),
     ] = None,
     papillary: Annotated[
-        Literal["blood", "muscle"] | None, Option(help="What a heart's papillary muscles count as.")
+        Literal["blood", "muscle"] | None,
+        Option(help="Whether a heart's papillary muscles count as blood or as muscle."),
     ] = None,
     modality: Modality = None,
 ) -> None:
@@ -86,13 +96,17 @@ def adapt(
 
 
 def mix(
-    recipient: Annotated[Path, Argument(help="The scan whose style and surroundings stay.")],
+    recipient: Annotated[Path, Argument(help="The scan whose style and surroundings are kept.")],
     donor: Annotated[Path, Argument(help="The scan that gives the structures.")],
     output: Output,
     model: Run,
-    classes: Annotated[str, Option(help="The structures, such as myo,lv.")],
+    classes: Annotated[str, Option(help="The classes to take from the donor, such as myo,lv.")],
     labels: Annotated[
-        tuple[Path, Path] | None, Option(help="Of both scans. Default: the model segments them.")
+        tuple[Path, Path] | None,
+        Option(
+            help="The labels of the recipient and of the donor. Default: the model segments "
+            "both scans."
+        ),
     ] = None,
     label_classes: Annotated[
         str | None, Option(help="What the labels' values mean, such as 'rv=1 myo=2 lv=3'.")

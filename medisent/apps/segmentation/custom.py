@@ -17,7 +17,7 @@ NETWORK = "model.network (network_def)"
 def sized(
     description: Mapping[str, Any], in_channels: int, out_channels: int, patch_size: Sequence[int]
 ) -> Entry:
-    """Return a network's entry, with those of these sizes that its class takes."""
+    """Return a network's config entry, with the channel counts and size that its class takes."""
     sizes = {"spatial_dims": len(patch_size), "in_channels": in_channels}
     known = sizes | dict.fromkeys(OUTPUTS, out_channels) | {"img_size": list(patch_size)}
     taken = parameters_of(description, NETWORK)

@@ -30,9 +30,16 @@ class DGNetSettings(EncoderSettings):
     NEEDS_DOMAINS = True
     COMPILES = False  # a compiled graph cannot be differentiated twice, as the trial step needs
 
-    content_channels: Width | None = Field(None, description="Default: the classes and five more")
-    style_dims: Width = Field(8, description="Length of the shared code, and of the domain's")
-    inner_rate: NonNegative = Field(0.01, description="Of the trial step on the meta-train domains")
+    content_channels: Width | None = Field(
+        None,
+        description="The number of content channels. Default: the number of classes, plus five",
+    )
+    style_dims: Width = Field(
+        8, description="The length of the shared style code, and of the domain's style code"
+    )
+    inner_rate: NonNegative = Field(
+        0.01, description="The learning rate of the trial step on the meta-train domains"
+    )
     second_order: bool = Field(False, description="Differentiate through the trial step's gradient")
 
     def encoder_channels(self, classes: int) -> int:
@@ -121,7 +128,7 @@ class DGNetMethod(SegmentationMethod):
         }
 
     def _trial_step(self, terms: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Return the weights after one step of gradient descent on these terms."""
+        """Return the network's weights after one step of gradient descent on the given losses."""
         loss = torch.stack([self.weights[name] * term for name, term in terms.items()]).sum()
         weights = dict(self.network.named_parameters("network"))
         gradients = torch.autograd.grad(

@@ -1,4 +1,4 @@
-"""How good a mask is likely to be, read from the probabilities that it was made of."""
+"""Estimating a mask's Dice from the class probabilities, with no reference label."""
 
 import itertools
 import math
@@ -30,7 +30,7 @@ TIMES_USUAL, LOW_DICE = 2, 0.7
 
 
 class Signs(NamedTuple):
-    """What the probabilities say of one structure.
+    """The features of one structure's probabilities from which its Dice is estimated.
 
     Attributes:
         edges: One less its soft Dice with its own softened probabilities. Small, thin and ragged
@@ -45,7 +45,7 @@ class Signs(NamedTuple):
 
 
 class Calibration(BaseModel):
-    """From signs to errors. The defaults suited two cardiac models, one good and one poor.
+    """A linear map from `Signs` to Dice errors. Its defaults were fitted on two cardiac models.
 
     Attributes:
         edges: The loss of Dice for each unit of that sign, and `patches` likewise.
@@ -61,11 +61,11 @@ class Calibration(BaseModel):
     always: list[str] = []
 
     def error(self, signs: Signs) -> float:
-        """Return one less the expected Dice."""
+        """Return one minus the expected Dice."""
         return min(self.edges * signs.edges + self.patches * signs.patches, 1.0)
 
     def doubt(self, signs: Mapping[str, Signs], grid: NetworkGrid, organs: Sequence[str]) -> Doubt:
-        """Judge one frame by the signs of the classes that it has. `organs` add to `always`."""
+        """Return a frame's expected Dice and uncertain slices. `organs` are added to `always`."""
         errors = {name: self.error(of_class) for name, of_class in signs.items()}
         missed = dict.fromkeys([*self.always, *organs], 0.0)
         count, depth = grid.orientation.shape[2], grid.shape[2]
@@ -84,8 +84,12 @@ class Calibration(BaseModel):
             return []
         beside = ", with no calibration" if usual is None else f", where {usual:.2f} is usual"
         return [
-            f"Low expected Dice: the model puts its own mask at {expected_dice:.2f}{beside}. "
-            "Check the contours, and that the scan is of the kind that it was trained on."
+            (
+                "Low expected Dice: the model estimates its mask's Dice as "
+                f"{expected_dice:.2f}{beside}. Check the contours, and that the scan is of the "
+                "kind "
+                "that the model was trained on."
+            )
         ]
 
 
@@ -114,7 +118,7 @@ def signs_of(
 
 @dataclass
 class _Sums:
-    """What one class's signs are made of. `areas` has each slice's count of voxels in doubt."""
+    """The sums behind one class's `Signs`. `areas` counts each slice's uncertain voxels."""
 
     size: int = 0
     slices: int = 0
@@ -148,7 +152,7 @@ class _Sums:
 
 
 class SlabSigns:
-    """Adds up a large scan's signs as its slabs pass.
+    """Accumulates a large scan's `Signs` slab by slab, so that no whole volume is held.
 
     Args:
         depth: The number of slices of all slabs.
@@ -191,7 +195,7 @@ class SlabSigns:
             self.sums[index].add(probability[x, y], near, start)
 
     def of(self, classes: Mapping[str, int]) -> dict[str, Signs]:
-        """Return the signs of these classes, by their names and indices."""
+        """Return the `Signs` of the given classes, which map names to indices."""
         return {name: self.sums[index].signs() for name, index in classes.items()}
 
 

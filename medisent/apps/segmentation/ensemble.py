@@ -24,7 +24,7 @@ from medisent.slabs import along_z, slices_in_slab
 
 
 class Ensemble(Segmenter):
-    """Each member prepares the scan in its own way, so they may be of any bundle, 2D or 3D.
+    """Several runs that segment together. Members may be of any bundle, and 2D or 3D.
 
     It takes scans, and numbers its classes, as its first member does. It removes stray pieces only
     in the ways that all members do. If any member is a model of hearts, so is the ensemble.
@@ -102,7 +102,7 @@ class Ensemble(Segmenter):
             yield item | {"grid": item["grid"]._replace(shape=shape)}, mean
 
     def slabs(self, volumes: list[Volume]) -> tuple[dict[str, Any], Iterator[Tensor]]:
-        """As `outputs`, for one frame in slabs."""
+        """Return one frame's item, and the members' mean probabilities in slabs."""
         items, streams = zip(*(member.slabs(volumes) for member in self.members), strict=True)
         *plane, depth = shape = tuple(np.max([item["grid"].shape for item in items], 0).tolist())
         count = slices_in_slab(1 + len(self.classes), plane)
@@ -161,12 +161,12 @@ def _check_alike(first: Segmenter, other: Segmenter, *, may_lack_classes: bool) 
         if ours != theirs:
             raise RunError(
                 f"The runs of an ensemble need the same {name}, but {first.name} has {ours} and "
-                f"{other.name} has {theirs}. Segment with each apart."
+                f"{other.name} has {theirs}. Segment with each run separately."
             )
 
 
 def _common_flags(members: Sequence[list[str]]) -> list[str]:
-    """Return the first member's flags of those kinds that every member has."""
+    """Return the first member's flags, of the kinds that every member raised."""
     kinds = [{flag.partition(":")[0] for flag in flags} for flags in members]
     return [flag for flag in members[0] if flag.partition(":")[0] in set.intersection(*kinds)]
 

@@ -1,4 +1,4 @@
-"""Scoring a segmenter's masks."""
+"""Scoring a segmentation model's masks."""
 
 import pkgutil
 from functools import partial

@@ -1,4 +1,4 @@
-"""What all segmenting methods share: the encoder, its options, and validation by 3D Dice."""
+"""The base of all segmentation methods: the encoder's options, and validation by 3D Dice."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -76,16 +76,16 @@ class SegmentationMethod(Method):
 
     @property
     def reads_unlabelled(self) -> bool:
-        """Whether it learns from rows that have no label."""
+        """Whether the method learns from rows that have no label."""
         return self.streams.reads_unlabelled
 
     def training_cases(self, plan: Plan, cache: Path) -> list[Case]:
-        """Resample the training rows that it has use for."""
+        """Cache the training rows that the method uses, and return their cases."""
         rows = [row for row in plan.training if row.label or self.reads_unlabelled]
         return cache_rows(rows, plan, cache)
 
     def sampler(self, plan: Plan, cache: Path, batch_size: int) -> PatchSampler:
-        """Return what draws its patches."""
+        """Return the sampler that draws the method's training patches."""
         cases = self.training_cases(plan, cache)
         return PatchSampler(cases, self.augmentation, batch_size=batch_size, streams=self.streams)
 
@@ -130,12 +130,12 @@ class SegmentationMethod(Method):
             runs.write_fitted(folder / runs.CALIBRATION, fitted.model_dump(), digest)
 
     def groups(self) -> dict[str, list[nn.Module]]:
-        """With its gradient reversed, the domain's critic learns in the network's own step."""
+        """Return the modules to train. The domain critic trains with the network."""
         helpers = filter(None, [self.domain_critic, self.custom_loss, self.deep])
         return {"network": [self.network, *helpers]}
 
     def class_axes(self) -> dict[str, ClassAxis]:
-        """Those of the layer that `OUTPUT` names, which give the background first."""
+        """Return the class axes of the layer that `OUTPUT` names, where the background is first."""
         return self.output_axes(self.network.get_submodule(self.OUTPUT), first=1)
 
     def output_axes(self, module: nn.Module, *, first: int) -> dict[str, ClassAxis]:
@@ -156,7 +156,7 @@ class SegmentationMethod(Method):
     def shared_terms(
         self, batch: Batch, masks: Tensor, bottleneck: Tensor, progress: float
     ) -> dict[str, Tensor]:
-        """Return the terms of the options that every bundle has.
+        """Return the consistency and domain-adversary losses, if their options are on.
 
         Args:
             batch: This step's.
@@ -196,14 +196,14 @@ class SegmentationMethod(Method):
         return on_partial_labels(self.custom_loss, probabilities, label, annotated)
 
     def supervised_loss(self, batch: Batch, probabilities: Tensor) -> Tensor:
-        """Return the `mask_loss` of a batch's first patches, but for the unlabelled ones."""
+        """Return the segmentation loss of the batch's labelled and pseudo-labelled patches."""
         labelled = slice(batch.unlabelled, len(probabilities))
         return self.mask_loss(
             probabilities[labelled], batch.label[labelled], batch.annotated[labelled]
         )
 
     def encoder_axes(self, encoder: nn.Module, *, first: int) -> dict[str, ClassAxis]:
-        """Return the axes of the outputs of the network's encoder, or of all of it."""
+        """Return the class axes of the output layer of an encoder, or of a whole network."""
         if isinstance(encoder, UNet):
             return self.output_axes(encoder.head, first=first)
         assert isinstance(self.model, EncoderSettings)
@@ -216,12 +216,12 @@ class SegmentationMethod(Method):
         return {f"{prefix}.{name}".lstrip("."): axis for name, axis in axes.items()}
 
     def update_sampler(self, sampler: PatchSampler, progress: float) -> None:
-        """Renew the pseudo-labels, once the labels alone have had their share of the run."""
+        """Renew the pseudo-labels, once the run has passed `model.pseudo_start`."""
         if self.model.pseudo_labels and progress >= self.model.pseudo_start:
             sampler.renew_pseudo_labels(self.pseudo_label)
 
     def pseudo_label(self, image: np.ndarray) -> np.ndarray:
-        """Segment a random mirrored view. What the clean-up removes is sure to be background."""
+        """Return a pseudo-label. Pieces that post-processing removes count as background."""
         axes = range(self.model.spatial_dims if self.data.mirror else 0)
         view = tuple(axis for axis in axes if torch.rand(()) < 0.5)
         mirrored = self._predict(np.flip(image, tuple(axis + 1 for axis in view)), labelled=False)
@@ -234,7 +234,7 @@ class SegmentationMethod(Method):
         return np.where(unsure | beyond, IGNORED, np.where(mask == raw, mask, MISTAKEN))
 
     def segmentor(self, *, labelled: bool) -> Callable[[Tensor], Tensor]:
-        """Return what gives the logits of the labelled scans, or of the unlabelled ones."""
+        """Return the function that gives logits for labelled scans, or for unlabelled scans."""
         return self.network
 
     def _predict(self, image: np.ndarray, *, labelled: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -251,7 +251,7 @@ class SegmentationMethod(Method):
         return without_far_pieces(mask, organs, self._spacing_mm(), lambda _: confidence)
 
     def _spacing_mm(self) -> list[float]:
-        """A 2D network's grid keeps each scan's own slices, so one of them may be skipped."""
+        """Return the grid's spacing. A 2D grid has no slice spacing, so `GAP_MM` stands in."""
         return [*(self.data.spacing_mm or ()), GAP_MM][:3]
 
     def validate(self, cases: Sequence[Case], each: Mapper = map) -> dict[str, float]:

@@ -48,7 +48,7 @@ MOST_REMOVED = 0.01
 
 
 class Segmenter(Model):
-    """A model whose network gives class logits.
+    """A trained segmentation model, whose network gives class logits.
 
     Attributes:
         profile: What it was trained on. A run that has stored none has what its settings tell.
@@ -81,14 +81,14 @@ class Segmenter(Model):
         self._said: set[str] = set()
 
     def _giving_probabilities(self, inferer: Any) -> Inferer:
-        """Wrap one of MONAI's inferers, which give logits and know nothing of slices."""
+        """Wrap a MONAI inferer, so that it gives probabilities, and runs a 2D network by slices."""
         takes_slices = hasattr(inferer, "spatial_dim")
         if takes_slices and inferer.spatial_dim != 2:
             raise SettingsError("The inferer must cut along the last axis. Give it spatial_dim: 2.")
         return LogitsInferer(inferer, by_slice=self.options.spatial_dims == 2 and not takes_slices)
 
     def output_settings(self) -> list[object]:
-        """Stored masks are known by these, so what is off adds nothing."""
+        """Return the settings that change masks. A results folder knows its masks by these."""
         values = self.settings.values()["model"]
         on = [name for name in ("each_class", "read_tied") if values.get(name)]
         on += ["bfloat16"] * (values["precision"] == "bfloat16")
@@ -151,7 +151,7 @@ class Segmenter(Model):
     def segment_softly(
         self, scan: Any, *, series: Series = None, modality: str | None = None
     ) -> tuple[Volume, list[SoftMask]]:
-        """Return the mask, and what each frame of it was made of."""
+        """Return a scan's mask, and the class probabilities of each of its frames."""
         frames: list[SoftMask] = []
         return self._segment(scan, series, modality, soft=frames), frames
 
@@ -219,8 +219,9 @@ class Segmenter(Model):
         if UNCALIBRATED not in self._said:
             self._said.add(UNCALIBRATED)
             logger.info(
-                "The expected Dice of %s has no calibration: trust its order of the scans, and not "
-                "its values. Calibrating takes three validation scans, and a longer run.",
+                "The expected Dice of %s has no calibration, so use it to rank scans, and do "
+                "not trust its values. Calibration needs three validation scans, and a longer "
+                "run.",
                 self.name,
             )
         return {UNCALIBRATED: 1.0}
@@ -231,11 +232,11 @@ class Segmenter(Model):
         return self.review.calibration.doubt(item["signs"], item["grid"], expected)
 
     def synthetic_versions(self, volume: Volume, modality: str) -> Sequence[Volume]:
-        """Return what else the bundle makes of a scan, in the order of `SYNTHETIC`."""
+        """Return the synthetic scans that the bundle makes, in the order of `SYNTHETIC`."""
         return ()
 
     def finish(self, item: dict[str, Any], output: Any) -> dict[str, Any]:
-        """Run the postprocessing. Whatever it leaves in `pred` becomes the item's `mask`."""
+        """Run the postprocessing, whose result under `pred` becomes the item's `mask`."""
         item = super().finish(item, output)
         if "postprocessing" not in self.edits and "mask" in item:
             return item
@@ -273,7 +274,7 @@ class Segmenter(Model):
 
     @torch.inference_mode()
     def _segmented_in_slabs(self, volumes: Sequence[Volume]) -> Iterator[dict[str, Any]]:
-        """As `_segmented`, but only the mask and the sums behind the expected Dice are kept."""
+        """Yield each frame's postprocessed item, without holding all class probabilities."""
         for frame in range(volumes[0].frames):
             channels = [volume.at(frame) for volume in volumes]
             item, slabs = self.slabs(channels)
@@ -297,7 +298,7 @@ class Segmenter(Model):
         return item, self._inferred(self.inferer.slabs(image, self._runnable()))
 
     def _runnable(self) -> nn.Module:
-        """Return the network, or for bfloat16 on a CPU a copy that is safe in it."""
+        """Return the network; for bfloat16 on a CPU, a copy that keeps small maps in float32."""
         if self.device.type != "cpu" or not uses_bfloat16(self.options.precision, self.device):
             return self.network
         keep_small_maps_in_float32(network := copy.deepcopy(self.network))

@@ -1,4 +1,4 @@
-"""A model's own masks of unlabelled scans, renewed as it learns."""
+"""Pseudo-labels: a model's own masks of unlabelled scans, renewed during training."""
 
 import math
 import zlib
@@ -33,7 +33,7 @@ class PseudoLabel(NamedTuple):
 
 
 class PseudoLabels:
-    """Goes round the unlabelled scans, a few in every hundred steps, whatever their number."""
+    """A pool of pseudo-labels, renewed in turn at a fixed share of the training time."""
 
     def __init__(self, cases: Sequence[Case]) -> None:
         self.cases = cases
@@ -42,7 +42,7 @@ class PseudoLabels:
         self.turn, self.credit = 0, 0.0
 
     def renew(self, segment: Callable[[np.ndarray], np.ndarray], voxels_trained: int) -> None:
-        """Segment the next scans, as far as one more step of training pays for them."""
+        """Pseudo-label the next scans, within the time that one more training step allows."""
         self.credit += EFFORT * voxels_trained
         while self.cases and self.credit > 0:
             index = self.order[self.turn % len(self.order)]

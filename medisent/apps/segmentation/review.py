@@ -1,4 +1,4 @@
-"""What a segmenter says of a mask, beside the mask itself."""
+"""The flags and checks that a segmentation model adds to each mask."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -21,7 +21,7 @@ UNCALIBRATED = "uncalibrated"
 
 
 def removal_notice(removed_ml: float) -> str:
-    """Say what the clean-up did."""
+    """Return the flag that says how much post-processing removed."""
     return (
         f"Removed pieces: post-processing took {removed_ml:.3g} mL out of the mask. To keep every "
         "piece, set model.largest_component=false and model.organs=[]."
@@ -29,7 +29,7 @@ def removal_notice(removed_ml: float) -> str:
 
 
 class Review:
-    """Says what was removed, and if a mask is doubtful. An app that knows one organ does more.
+    """Flags removed pieces and a low expected Dice. An app for one organ adds further flags.
 
     Args:
         folder: The run's.
@@ -50,17 +50,17 @@ class Review:
     def prepare(
         folder: Path, network: nn.Module, data: DataSettings, cases: Sequence[Case]
     ) -> None:
-        """When training ends, store in the run's folder what is needed of its labelled scans."""
+        """When training ends, store the statistics of the labelled scans that the flags need."""
 
     @staticmethod
     def series(given: Series) -> Series:
-        """Return what chooses among the scans of a DICOM exam."""
+        """Return the `--series` choice, or a function that chooses among an exam's scans."""
         return given
 
     def flagged(
         self, model: Any, channels: Sequence[Volume], mask: Volume, removed: Sequence[float]
     ) -> Volume:
-        """Add the mask's own flags to the scan's. `removed` is each frame's share that was."""
+        """Return the mask with its flags. `removed` is each frame's share that was removed."""
         flags = [removal_notice(mask.checks[REMOVED])] if REMOVED in mask.checks else []
         flags += [*model.size_flags(mask), *self.calibration.flags(mask.checks[EXPECTED])]
         return replace(mask, flags=(*mask.flags, *flags))

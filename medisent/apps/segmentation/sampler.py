@@ -59,7 +59,7 @@ class PatchSampler(Sampler):
         self.pseudo_labels.load_state_dict(state)
 
     def renew_pseudo_labels(self, pseudo_label: Callable[[np.ndarray], np.ndarray]) -> None:
-        """Label the next unlabelled scans, as far as one step of training pays for them."""
+        """Pseudo-label the next unlabelled scans, within the time that one step allows."""
         patches = self.batch_size + (self.streams.unlabelled if self.unlabelled else 0)
         self.pseudo_labels.renew(pseudo_label, patches * math.prod(self.cutter.patch_size))
 
@@ -131,7 +131,7 @@ class PatchSampler(Sampler):
         return Source(case, label)
 
     def _motion(self, random: np.random.Generator, device: torch.device) -> Motion:
-        """Both frames get one warp and one appearance, so that only the motion differs."""
+        """Draw pairs of cine frames that share a warp and a style, so only motion differs."""
         warps = self.cutter.warps(self.streams.motion, random)
         size, crops, times = self.cutter.reach(warps), [], []
         for case in choose(self.cines, len(warps), random):

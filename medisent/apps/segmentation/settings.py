@@ -50,73 +50,111 @@ class SegmentationSettings(ModelSettings):
     )  # fmt: skip
 
     widths: Widths = Field([16, 32, 64, 128], description="The encoder's channels at each level")
-    stem_stride: int = Field(2, ge=1, le=2, description="1 for full resolution, at thrice the cost")
-    norm: NormKind = Field("batch", description="`batch`, `instance` or `group`")
-    local_contrast: NonNegative = Field(
-        0.0, description="Standardise the encoder's input within about so many voxels; 0: do not"
+    stem_stride: int = Field(
+        2,
+        ge=1,
+        le=2,
+        description="The stride of the first layer: 2 for half resolution, or 1 for full "
+        "resolution at three times the cost",
     )
-    mixstyle: Share = Field(0.0, description="Chance that each early level mixes patches' styles")
+    norm: NormKind = Field(
+        "batch", description="The normalisation layers: `batch`, `instance` or `group`"
+    )
+    local_contrast: NonNegative = Field(
+        0.0,
+        description="Standardise the encoder's input locally, with a Gaussian of this many "
+        "voxels; 0 turns that off",
+    )
+    mixstyle: Share = Field(
+        0.0,
+        description="The chance that each of the first two levels mixes the patches' feature "
+        "statistics (MixStyle)",
+    )
     unlabelled: int = Field(
-        2, ge=0, le=1024, description="Unlabelled patches in a batch, if a loss has use for them"
+        2, ge=0, le=1024, description="Unlabelled patches in each batch, if a loss can use them"
     )
     pseudo_labels: Annotated[float, Field(ge=0, lt=1)] = Field(
-        0.0, description="Share of a batch that the averaged weights label, if rows have no label"
+        0.0,
+        description="The share of each batch that is cut from pseudo-labelled scans, if "
+        "some rows have no label",
     )
-    pseudo_start: Share = Field(0.5, description="The share of the run before they start to")
-    pseudo_confidence: Share = Field(0.0, description="Less probable pseudo-labels are ignored")
+    pseudo_start: Share = Field(
+        0.5, description="The share of the run after which pseudo-labelling starts"
+    )
+    pseudo_confidence: Share = Field(
+        0.0, description="Voxels of a pseudo-label with a lower probability than this are ignored"
+    )
     real_styles: Share = Field(
         0.0,
-        description="Chance per labelled patch of a pseudo-labelled one's style, region by region",
+        description="The chance that a labelled patch is restyled, class by class, to look like "
+        "a pseudo-labelled patch",
     )
     consistency: int = Field(
         0,
         ge=0,
         le=1024,
-        description="Patches, beside the unlabelled ones, whose mask must survive re-styling",
+        description="How many labelled patches, beside the unlabelled ones, must get the same "
+        "mask in a second style",
     )
     domain_adversary: bool = Field(
         False, description="Hide the domain from the deepest features, by gradient reversal"
     )
     domains: Count | None = Field(
-        None, description="How many there are to tell apart. Default: counted, if that is needed"
+        None,
+        description="The number of domains that a domain classifier tells apart. Default: "
+        "counted from the manifest",
     )
     window: Annotated[list[Count], Listed] | None = Field(
-        None, description="Largest inference window. Default: 3 patches across in 2D, 2 in 3D"
+        None,
+        description="The largest sliding window at inference, in voxels. Default: 3 patches "
+        "across in 2D, 2 in 3D",
     )
-    overlap: float = Field(0.25, ge=0, lt=1, description="Share by which windows overlap")
+    overlap: float = Field(
+        0.25, ge=0, lt=1, description="The share by which sliding windows overlap"
+    )
     flips: bool | None = Field(
         None, description="Average mirrored views at inference. Default: as `data.mirror`, in 2D"
     )
     largest_component: bool | None = Field(
         None,
-        description="Keep only the largest connected foreground. Default: for cardiac cines",
+        description="Keep only the largest connected component of the foreground. Default: for "
+        "cardiac cines",
     )
     organs: Annotated[list[Text], Listed] = Field(
         [],
-        description="Classes of which a scan has one. A piece far from it is removed, unless the "
-        "network is confident of it",
+        description="Classes of which a scan has one piece. A further piece far from the main "
+        "one is removed, unless the network is confident of it",
     )
     cardiac: bool = Field(
         False,
-        description="Whether `lv` is a heart's on a cine. It turns on measures, flags and reports",
+        description="Whether the scans are cardiac cines with the class `lv`. This turns on "
+        "cardiac measures, flags and reports",
     )
     each_class: bool = Field(
         False,
-        description="With that, clean each class too, but keep large parts beyond a skipped slice. "
-        "Default: for a heart's ventricles",
+        description="With `largest_component`, also keep only the largest component of each "
+        "class, and large parts beyond a skipped slice. Default: for a heart's ventricles",
     )
     fast: bool = Field(
-        False, description="Fold batch norms, and segment a cine only near what its first frame has"
+        False,
+        description="Speed up cines: fuse the batch norms, and segment later frames only "
+        "near the structures of the first frame",
     )
-    margin: Count = Field(16, description="How near, in the network's voxels")
-    flags: bool = Field(True, description="Check each mask, and say in its flags what looks wrong")
+    margin: Count = Field(
+        16,
+        description="With `fast`: the margin around the first frame's structures, in the "
+        "network's voxels",
+    )
+    flags: bool = Field(True, description="Check each mask, and flag what looks wrong")
     any_scan: bool = Field(
         False,
         description="At inference: flag a scan of another kind or in other units than the "
         "training scans, in place of refusing it",
     )
     precision: Literal["auto", "float32", "bfloat16"] = Field(
-        "auto", description="Of inference. `auto` is `bfloat16` where the hardware has it natively"
+        "auto",
+        description="The precision of inference. `auto` is `bfloat16` where the hardware has it "
+        "natively",
     )
 
     @model_validator(mode="after")
@@ -126,7 +164,7 @@ class SegmentationSettings(ModelSettings):
             raise ValueError(f"window needs {self.spatial_dims} sizes, or one for all axes")
         if self.real_styles and not self.pseudo_labels:
             raise ValueError(
-                "real_styles are those of pseudo-labelled scans. Set pseudo_labels too"
+                "real_styles takes its styles from pseudo-labelled scans. Set pseudo_labels too"
             )
         if self.fast and not (self.is_local and self.spatial_dims == 2):
             raise ValueError("fast needs 2D, the norm `batch`, no local_contrast and no translator")
@@ -134,11 +172,11 @@ class SegmentationSettings(ModelSettings):
 
     @property
     def is_local(self) -> bool:
-        """Whether the network treats a part of a slice as it does the whole."""
+        """Whether the network's output for a crop equals its output for the whole slice."""
         return self.norm == "batch" and not self.local_contrast and not self.TWO_MODALITIES
 
     def review(self) -> type[Any]:
-        """Return the `Review` of its masks. Cardiac is only named, as it builds on this app."""
+        """Return the `Review` class for the run's masks: the cardiac one, or the general one."""
         general = "medisent.apps.segmentation.review:Review"
         cardiac = "medisent.apps.cardiac.review:CardiacReview"
         return pkgutil.resolve_name(cardiac if self.cardiac else general)
@@ -159,7 +197,7 @@ class SegmentationSettings(ModelSettings):
         return make_plan(*self.choose(rows, data), seed=seed, further=hearts, **given)
 
     def grown(self, plan: Plan, data: DataSettings, machine: Machine) -> Plan:
-        """The patch and the network must suit each other, so they grow only if both are open."""
+        """Return the plan with the sizes that the budget allows, if patch and widths are open."""
         widths = plan.choices.get("model.widths")
         if not (widths and self.is_open("widths") and data.is_open("patch_size")):
             return plan
@@ -186,13 +224,13 @@ class SegmentationSettings(ModelSettings):
             implied["domains"] = self.count_domains(plan.training, "model.domain_adversary")
         return model.model_copy(update={k: v for k, v in implied.items() if model.is_open(k)})
 
-    def inherited(self, donor: Self, plan: Plan) -> Self:
-        """A cardiac run stays one in fine-tuning, unless the new scans show they are no cines."""
+    def inherited(self, pretrained: Self, plan: Plan) -> Self:
+        """Keep a pretrained run's cardiac settings, unless the new scans are not cines."""
         undecided = plan.choices["model.cardiac"].reason == UNDECIDED
-        if not (donor.cardiac and undecided and self.is_open("cardiac")):
+        if not (pretrained.cardiac and undecided and self.is_open("cardiac")):
             return self
         kept = [key for key in ("cardiac", "largest_component", "each_class") if self.is_open(key)]
-        changes = {key: getattr(donor, key) for key in kept}
+        changes = {key: getattr(pretrained, key) for key in kept}
         is_only_heart = set(plan.data.classes or ()) <= VENTRICLES
         return self.model_copy(update=changes if is_only_heart else {"cardiac": True})
 
@@ -205,7 +243,7 @@ class SegmentationSettings(ModelSettings):
             raise SettingsError("model.cardiac needs a class called lv. Rename it in the manifest.")
 
     def count_domains(self, rows: Sequence[Row], need: str) -> int:
-        """Return the number of domains among the rows, and refuse one alone."""
+        """Return the number of domains among the rows, and refuse fewer than two."""
         if (count := len({row.domain for row in rows})) < 2:
             raise SettingsError(
                 f"{need} needs scans of two domains or more, but has one. Fill in the "
@@ -273,20 +311,20 @@ class EncoderSettings(SegmentationSettings):
 
     @property
     def is_local(self) -> bool:
-        """Of another network, nothing is known."""
+        """False for a user's network, whose receptive field is unknown."""
         return super().is_local and not self.network
 
     @property
     def has_fixed_size(self) -> bool:
-        """Another network sees only windows of one size."""
+        """True for a user's network, which is only given windows of its patch size."""
         return bool(self.network)
 
     def encoder_channels(self, classes: int) -> int:
-        """Return how many maps the U-Net gives, for so many classes beside the background."""
+        """Return the number of maps that the U-Net gives: the classes and the background."""
         return 1 + classes
 
     def plan(self, rows: Sequence[Row], data: DataSettings, seed: int) -> Plan:
-        """Also stack channels, and grow an open patch until another network fits it."""
+        """Return the plan, with stacked channels and a patch size that a user's network takes."""
         stacking = choose_stacking(rows, data)
         channels = {"channels": stacking["data.channels"].value} if stacking else {}
         plan = super().plan(rows, data.model_copy(update=channels), seed)
@@ -298,7 +336,7 @@ class EncoderSettings(SegmentationSettings):
         size = fitting_patch(self.network, *sizes, planned, may_grow=data.is_open("patch_size"))
         if size != planned:
             choices["data.patch_size"] = Choice(
-                size, f"the next above {planned} that fits the network"
+                size, f"the smallest size above {planned} that the network takes"
             )
         del choices["model.widths"], choices["model.stem_stride"]
         return plan._replace(
@@ -306,7 +344,7 @@ class EncoderSettings(SegmentationSettings):
         )
 
     def resolved(self, plan: Plan) -> Self:
-        """Fill in the defaults that depend on the data. Another network's window is its patch."""
+        """Fill in the defaults that depend on the data. A user's network's window is its patch."""
         model = super().resolved(plan)
         if not self.network:
             return model
@@ -337,15 +375,19 @@ class EncoderSettings(SegmentationSettings):
         return super().inferer_def() | ({"padded": True} if self.network else {})
 
 
-class RebuildingSettings(EncoderSettings):
-    """The `model` section of a bundle whose network can also rebuild its image."""
+class ReconstructingSettings(EncoderSettings):
+    """The `model` section of a bundle whose network can also reconstruct its input."""
 
     AT_INFERENCE = (*SegmentationSettings.AT_INFERENCE, "adapt_steps", "adapt_rate")
 
     adapt_steps: int = Field(
-        0, ge=0, le=1000, description="Steps of learning to rebuild each scan before segmenting it"
+        0,
+        ge=0,
+        le=1000,
+        description="Test-time adaptation: steps of learning to reconstruct each scan "
+        "before segmenting it",
     )
-    adapt_rate: Positive = Field(1e-4, description="Adam's rate in those steps")
+    adapt_rate: Positive = Field(1e-4, description="Adam's learning rate in test-time adaptation")
 
     def inferer_def(self) -> Entry:
         """The network may be adapted to each scan first."""
@@ -360,7 +402,9 @@ class DeepSettings(EncoderSettings):
     REFINES = True
 
     deep_supervision: bool | None = Field(
-        None, description="The decoder's coarser levels segment too. Default: in a GPU's deep plans"
+        None,
+        description="Also supervise the decoder's coarser levels. Default: on in a GPU's "
+        "larger plans",
     )
 
     @model_validator(mode="after")
@@ -370,5 +414,5 @@ class DeepSettings(EncoderSettings):
         return self
 
     def network_def(self, data: DataSettings) -> Entry:
-        """A user's network is not wrapped, so that the run's weights load into its own class."""
+        """Return the U-Net's entry, or a user's network unwrapped, so its own class loads it."""
         return self.encoder_def(data)

@@ -26,7 +26,7 @@ class SoftMask(NamedTuple):
     probabilities: Tensor
 
     def channels(self) -> Iterator[np.ndarray]:
-        """Yield the background's and then each class's, on the scan's own grid."""
+        """Yield the probabilities of the background and of each class, on the scan's grid."""
         return (self.grid.values(channel.float()).clip(0, 1) for channel in self.probabilities)
 
     def confidence(self, mask: np.ndarray) -> np.ndarray:
@@ -37,7 +37,7 @@ class SoftMask(NamedTuple):
         return confidence
 
     def uncertainty(self) -> np.ndarray:
-        """Return one less each voxel's highest probability. It ranks errors better than entropy."""
+        """Return one minus each voxel's highest probability, which ranks errors well."""
         return 1 - reduce(np.maximum, self.channels())
 
 
@@ -46,8 +46,8 @@ def stacked(frames: Sequence[SoftMask], mask: Volume) -> np.ndarray:
     classes = len(frames[0].probabilities)
     if classes * mask.array.size > limits.MAX_VOXELS:
         raise ImageError(
-            f"The scan has {classes * mask.array.size:,} probabilities, over the limit of "
-            f"{limits.MAX_VOXELS:,}. Crop it, or segment it without them."
+            f"The scan has {classes * mask.array.size:,} class probabilities, over the limit of "
+            f"{limits.MAX_VOXELS:,}. Crop the scan, or segment it without --probabilities."
         )
     array = np.empty((classes, *mask.array.shape[:3], len(frames)), np.float32)
     for index, frame in enumerate(frames):
@@ -65,7 +65,7 @@ def write_probabilities(path: Path, frames: Sequence[SoftMask], mask: Volume) ->
 
 
 def write_uncertainty(path: Path, frames: Sequence[SoftMask], mask: Volume) -> None:
-    """Write one less each voxel's highest probability."""
+    """Write the uncertainty map: one minus each voxel's highest probability."""
     uncertainty = np.stack([frame.uncertainty() for frame in frames], -1).reshape(mask.array.shape)
     volume = replace(mask, array=_rounded(uncertainty), classes={}, flags=(), checks={})
     save_volume(volume, path, overwrite=True, map="uncertainty")

@@ -11,13 +11,13 @@ from medisent.networks.unet import Encoded, UNet
 
 
 class UNetMethod(SegmentationMethod):
-    """Segments the image directly. By default it learns from the labels alone."""
+    """Trains a plain U-Net, by default on the labelled scans alone."""
 
     Settings = DeepSettings
     BFLOAT16_ON_CPU = True
 
     def class_axes(self) -> dict[str, ClassAxis]:
-        """Those of the network's outputs, which give the background first."""
+        """Return the class axes of the network's output layer, where the background is first."""
         return self.encoder_axes(self.network, first=1)
 
     def step(self, batch: Batch, progress: float) -> Iterator[Update]:

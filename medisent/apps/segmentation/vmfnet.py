@@ -9,7 +9,7 @@ from torch.nn.functional import l1_loss
 
 from medisent.apps.segmentation.batch import Batch
 from medisent.apps.segmentation.method import SegmentationMethod
-from medisent.apps.segmentation.settings import RebuildingSettings
+from medisent.apps.segmentation.settings import ReconstructingSettings
 from medisent.components import Entry
 from medisent.data.settings import DataSettings
 from medisent.engine.method import Update
@@ -23,14 +23,22 @@ SAMPLES = 500
 DEAD = 1e-4
 
 
-class VMFNetSettings(RebuildingSettings):
+class VMFNetSettings(ReconstructingSettings):
     """The `model` section of the `vmfnet` bundle."""
 
     features: Width = Field(16, description="Length of each voxel's feature vector")
-    kernels: Width = Field(12, description="How many kernels describe the features")
-    concentration: Positive = Field(30.0, description="How sharply a kernel prefers its direction")
+    kernels: Width = Field(
+        12, description="The number of von Mises-Fisher kernels that describe the features"
+    )
+    concentration: Positive = Field(
+        30.0, description="The kernels' concentration: how sharply each prefers its direction"
+    )
     pretraining: float = Field(
-        0.03, ge=0, lt=1, description="Share of the run as a plain autoencoder, before the kernels"
+        0.03,
+        ge=0,
+        lt=1,
+        description="The share of the run in which the network trains as a plain "
+        "autoencoder, before the kernels are fitted",
     )
 
     def encoder_channels(self, classes: int) -> int:
@@ -58,11 +66,11 @@ class VMFNetMethod(SegmentationMethod):
         self.streams = self.streams._replace(unlabelled=model.unlabelled)
 
     def set_by_data(self) -> list[Tensor]:
-        """The kernels are fitted to features, and moved when they die."""
+        """Return the buffers and the kernels, which are fitted to features without a gradient."""
         return [*super().set_by_data(), self.network.kernels]
 
     def step(self, batch: Batch, progress: float) -> Iterator[Update]:
-        """Rebuild from the features at first; then segment and rebuild from the kernels."""
+        """Pretrain as an autoencoder; then segment and reconstruct from the kernels."""
         network, size = self.network, batch.image.shape[2:]
         directions, bottleneck = network.directions(batch.all_images())
 
@@ -86,7 +94,7 @@ class VMFNetMethod(SegmentationMethod):
 
     @torch.no_grad()
     def _tend_kernels(self, directions: Tensor) -> None:
-        """Fit the kernels once. After that, move a dead one to the feature least well described."""
+        """Fit the kernels once. Later, move each unused kernel to the worst-described feature."""
         kernels, count = self.network.kernels, self.model.kernels
         if self.usage.min() >= DEAD:
             return

@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 
 class Written(NamedTuple):
-    """One scan's case, whether its mask is new, and what failed after the mask was there."""
+    """One scan's case name, whether its mask is new, and any failure after the mask was written."""
 
     name: str
     is_new: bool
@@ -70,12 +70,14 @@ class MaskWriter(Writer):
         if self.phases not in (None, exports.NAMED_PHASES, exports.ALL_PHASES):
             raise SettingsError(f"--phases must be ed-es or all, not {self.phases!r}.")
         if self.phases not in (None, *self.PHASES):
-            raise SettingsError("ED and ES need a model of hearts, with the class `lv`. Use `all`.")
+            raise SettingsError(
+                "--phases ed-es needs a model of hearts, with the class `lv`. Use --phases all."
+            )
         #: The name of each input's case, once the folder has one for its scan.
         self.names: dict[str, str] = {}
 
     def check(self) -> None:
-        """Open the folder, and refuse one whose tables are something else."""
+        """Open the results folder, and refuse one whose tables are not medisent's."""
         self.results = open_for_writing(self.folder, self.ANALYSIS)
         self.earlier_classes = [record.classes for record in self.results.records.values()]
 
@@ -83,7 +85,7 @@ class MaskWriter(Writer):
         """Apply an app's own options to a case's record."""
 
     def write(self, scan: Input) -> Written:
-        """Write a scan's mask, unless it is there, and then what goes beside it."""
+        """Write a scan's mask unless it exists, and then its record, page and exports."""
         channels, model = scan.read(self.reader), self.model.for_modality(scan.row.modality)
         digests = list(map(voxel_digest, channels))
         parts = model.fingerprint, channels[0].affine.tolist(), digests
@@ -139,8 +141,8 @@ class MaskWriter(Writer):
         if changed := persons_files(self.results.files(record)):
             if self.overwrite or record.prediction.origin not in ("", origin):
                 logger.warning(
-                    "%s is kept, since a person has changed %s. To segment it anew, move that "
-                    "out of the folder.",
+                    "%s is kept, since a person has changed %s. To segment the scan anew, move "
+                    "the changed file out of the folder.",
                     record.name, " and ".join(changed),
                 )  # fmt: skip
             return False

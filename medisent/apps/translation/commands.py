@@ -16,11 +16,16 @@ def translate(
         str | None,
         Option("--source", "--modality", help="The scans' modality. Default: the run's source."),
     ] = None,
-    target: Annotated[str | None, Option(help="What to render. Default: the other one.")] = None,
-    reference: Annotated[
-        Path | None, Option(metavar="SCAN", help="A scan of the target, to take the style from.")
+    target: Annotated[
+        str | None, Option(help="The modality to render. Default: the run's other modality.")
     ] = None,
-    seed: Annotated[int, Option(min=0, help="Draws the style, if there is no reference.")] = 0,
+    reference: Annotated[
+        Path | None,
+        Option(metavar="SCAN", help="A scan of the target modality, to take the style from."),
+    ] = None,
+    seed: Annotated[
+        int, Option(min=0, help="The seed of the random style, if there is no --reference.")
+    ] = 0,
 ) -> None:
     """Render each scan in the other modality, marked as synthetic."""
     from medisent.apps.translation.writer import TranslationWriter

@@ -25,17 +25,30 @@ class TranslatorSettings(ModelSettings):
     TWO_MODALITIES = True
 
     shared: bool = Field(
-        True, description="One set of networks for both modalities, or else a set for each"
+        True, description="Use one set of networks for both modalities; if false, a set for each"
     )
-    content_channels: Width = Field(16, description="Of the content, at half the resolution")
-    style_size: Annotated[int, Field(ge=1, le=256)] = Field(8, description="The style's length")
-    decoder: DecoderKind = Field("adain", description="`adain` or `spade`")
+    content_channels: Width = Field(
+        16, description="The number of content channels, which have half the image's resolution"
+    )
+    style_size: Annotated[int, Field(ge=1, le=256)] = Field(
+        8, description="The length of the style vector"
+    )
+    decoder: DecoderKind = Field(
+        "adain", description="How the style modulates the decoder: `adain` or `spade`"
+    )
     decoder_width: Width = Field(32, description="The channels of the decoder's coarse branch")
     blocks: Annotated[tuple[Blocks, Blocks], Listed] = Field(
         (2, 3), description="Residual blocks of the content encoder, and of the decoder"
     )
-    critic_widths: Widths = Field([16, 32, 64], description="The image critics' channels")
-    critic_scales: int = Field(2, ge=1, le=4, description="Each sees half the last's resolution")
+    critic_widths: Widths = Field(
+        [16, 32, 64], description="The channels of the image critics' layers"
+    )
+    critic_scales: int = Field(
+        2,
+        ge=1,
+        le=4,
+        description="The number of image critics, each at half the resolution of the one before",
+    )
     translated: int = Field(
         2, ge=1, le=1024, description="Patches of each modality that a step translates"
     )
@@ -60,7 +73,8 @@ class MUNITSettings(TranslatorSettings, SegmentationSettings):
 
     strategy: Literal["content", "translation"] = Field(
         "content",
-        description="Segment the shared `content`, or the image, as taught by `translation`",
+        description="What the U-Net segments: the shared `content`, or the image, after "
+        "training on source scans by `translation`",
     )
 
     def network_def(self, data: DataSettings) -> Entry:

@@ -99,7 +99,7 @@ class PatchTransform:
         return (image[..., 0], label[..., 0]) if flat else (image, label)
 
     def try_on(self, channels: int, size: Sequence[int], seed: int = 0) -> tuple[float, bool]:
-        """Apply it to a ramp. Return the share of contrast left, and whether the label is kept."""
+        """Transform a ramp image. Return the contrast left, and whether the label is kept."""
         ramp = torch.linspace(0, 1, math.prod(size)).view(*size)
         image, label = ramp.repeat(channels, *[1] * ramp.ndim), ramp.round().short()
         changed, marks = self(image, label, seed)

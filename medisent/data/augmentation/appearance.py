@@ -37,7 +37,7 @@ def apply_gamma(image: Tensor, gamma: Tensor | float) -> Tensor:
 
 
 def gin(image: Tensor, blend: Tensor) -> Tensor:
-    """Blend each channel with what a new, random network makes of it (Ouyang et al. 2022).
+    """Blend each channel with its output from a new, random network (GIN; Ouyang et al. 2022).
 
     The network sees a z-scored image, and the result keeps that norm. `blend` is `(B, C, 1, ...)`.
     """

@@ -15,7 +15,7 @@ from medisent.errors import SettingsError
 
 
 class Augmentation:
-    """The entries of the list, which apply in their order.
+    """The entries of `train::augmentation`, which are applied in their order.
 
     Attributes:
         on_crops: The entries before `RandWarp`. They see the crop that a patch is then cut from.
@@ -55,7 +55,7 @@ class Augmentation:
     def on_crop(
         self, image: Tensor, label: Tensor, drawn: Sequence[tuple[PatchTransform, int]]
     ) -> tuple[Tensor, Tensor]:
-        """Apply what `draw` gave to a crop `(C, *spatial)` and its label."""
+        """Apply the transforms that `draw` chose to a crop `(C, *spatial)` and its label."""
         for step, seed in drawn:
             image, label = step(image, label, seed)
         return image, label
@@ -78,7 +78,7 @@ class Augmentation:
     def _with_label(
         self, step: Any, image: Tensor, label: Tensor, random: np.random.Generator
     ) -> tuple[Tensor, Tensor]:
-        """A copy gets the seed of its original, in case the transform moves it."""
+        """Apply a transform that needs the label. A restyled copy gets its original's seed."""
         count = len(label)
         labels = torch.cat([label, label[: len(image) - count]])
         if isinstance(step, RandStain):

@@ -80,7 +80,7 @@ def _range(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _quantiles(image: Tensor, regions: Tensor, count: int, padding: Tensor) -> Tensor:
-    """Read them from histograms, since sorting would take several times as long."""
+    """Return each region's intensity quantiles, from histograms, which is faster than sorting."""
     values, regions = image.flatten(2), regions.flatten(1)[:, None]
     low, span = _range(values)
     bins = ((values - low) / span * BINS).long().clamp(max=BINS - 1) + regions.clamp(min=0) * BINS

@@ -57,7 +57,7 @@ class RandNoise(StyleChange):
 class RandGamma(StyleChange):
     """Gamma correction."""
 
-    gamma: Factor = Field(description="Largest gamma, or its inverse")
+    gamma: Factor = Field(description="The largest gamma; its inverse is the smallest")
 
     def __call__(self, image: Tensor) -> Tensor:
         """The exponent is log-uniform."""
@@ -67,7 +67,9 @@ class RandGamma(StyleChange):
 class RandGain(StyleChange):
     """A factor on all intensities."""
 
-    gain: Factor = Field(description="Largest factor on intensities, or its inverse")
+    gain: Factor = Field(
+        description="The largest factor on intensities; its inverse is the smallest"
+    )
 
     def __call__(self, image: Tensor) -> Tensor:
         """The factor is log-uniform."""
@@ -90,7 +92,7 @@ class RandCurve(StyleChange):
     prob: Share = Field(description="Chance per patch of a random curve of intensities")
 
     def __call__(self, image: Tensor) -> Tensor:
-        """Each patch keeps its range of values."""
+        """Return the batch with random curves. Each patch keeps its range of intensities."""
         return _sometimes(image, self.prob, appearance.random_curve)
 
 
@@ -143,7 +145,9 @@ class RandBigAug(StyleChange):
 class RandStain(Section):
     """Gives random blobs of each class the mean brightness of another class, as a scar does."""
 
-    prob: Share = Field(description="Chance per patch that blobs of a class get another's mean")
+    prob: Share = Field(
+        description="Chance per patch that blobs of a class get another class's mean intensity"
+    )
 
     def __call__(self, image: Tensor, label: Tensor, classes: int) -> Tensor:
         """`label` has class indices `(B, *spatial)`, from 1 to `classes`."""

@@ -1,4 +1,4 @@
-"""The random geometry of patches: turns, zooms and smooth warps, in one resampling."""
+"""The random geometry of patches: rotation, zoom and smooth warps, in one resampling."""
 
 from collections.abc import Sequence
 from typing import Annotated
@@ -25,12 +25,14 @@ BIGAUG_TURN, BIGAUG_ZOOM = 20.0, (0.4, 1.6)
 
 
 class RandWarp(Section):
-    """Turns, zooms and bends patches as they are cut. `data.mirror` says if they are mirrored."""
+    """Rotates, zooms and warps patches as they are cut. `data.mirror` turns mirroring on."""
 
     rotation_degrees: Annotated[float, Field(ge=0, le=180)] = Field(
         0.0, description="Largest rotation about the slice axis"
     )
-    zoom: Annotated[float, Field(ge=1, le=3)] = Field(1.0, description="Largest zoom, in or out")
+    zoom: Annotated[float, Field(ge=1, le=3)] = Field(
+        1.0, description="The largest zoom factor, in or out"
+    )
     prob: Share = Field(
         1.0, description="Chance per patch of a free rotation and zoom, which blur the patch"
     )
@@ -42,8 +44,12 @@ class RandWarp(Section):
     resolution_mm: (
         Annotated[tuple[Positive, Positive], Listed, AfterValidator(lambda mm: (min(mm), max(mm)))]
         | None
-    ) = Field(None, description="The range of those voxel sizes. Default: the training scans' own")
-    bigaug: Share = Field(0.0, description="Chance per patch of BigAug's turn, zoom and warp")
+    ) = Field(
+        None,
+        description="The range of voxel sizes for `resolution`, in mm. Default: the training "
+        "scans' own",
+    )
+    bigaug: Share = Field(0.0, description="Chance per patch of BigAug's rotation, zoom and warp")
 
     def matrices(
         self,

@@ -27,19 +27,19 @@ MAX_LEVELS = 100
 
 
 def spelling(text: str) -> str:
-    """Return what is equal for two ways of typing one value."""
+    """Return an attribute's value in a form that is equal for all ways of typing it."""
     return name_key(text) if (number := as_number(text)) is None else f"{number:.12g}"
 
 
 def cell(row: Row, name: str) -> str:
-    """Return a row's value as it was typed, or nothing if that stands for a missing one."""
+    """Return a row's attribute as it was typed, or an empty text for a missing value."""
     name = from_config(name)
     text = getattr(row, name) if name in BUILT_IN else row.attributes.get(name, "")
     return "" if text.casefold() in MISSING else text
 
 
 class Attribute(Section):
-    """What a run knows of one attribute. As a float, a category is the index of its level.
+    """The type and range of one attribute. As a float, a category is the index of its level.
 
     Attributes:
         kind: `presence` is whether a view shows the labelled class of this name.
@@ -57,7 +57,7 @@ class Attribute(Section):
 
     @property
     def is_positive(self) -> bool:
-        """Whether it is modelled by its logarithm, so that it stays above 0."""
+        """Whether the attribute is modelled by its logarithm, so that it stays above 0."""
         return self.span[0] > 0
 
     def parse(self, text: str) -> float:

@@ -128,7 +128,7 @@ def _entries(text: str) -> Entries:
 
 
 def class_names(classes: ClassValues) -> list[str]:
-    """Return the names that are classes, without the reserved ones."""
+    """Return the class names, without `background` and `ignore`."""
     return [name for name in classes if name not in (BACKGROUND, IGNORE)]
 
 
@@ -169,7 +169,7 @@ def to_indices(label: np.ndarray, classes: ClassValues, names: Sequence[str]) ->
 def classes_text(
     classes: ClassValues, naming: Naming | None = None, regions: Mapping[str, Sequence[str]] = {}
 ) -> str:
-    """Return classes as the manifest's column has them: by their segments' names, if they have."""
+    """Return classes and regions as a manifest's `classes` cell, by segment names if known."""
     members: dict[str, Sequence[object]] = dict(classes)
     if naming and naming.values:
         for name, values in (classes | {BACKGROUND: (0, *classes.get(BACKGROUND, ()))}).items():

@@ -265,7 +265,7 @@ def _row(place: str, cells: dict[str, str], finder: PathFinder) -> Row:
 
 
 def _settle_classes(rows: list[Row], problems: list[str]) -> list[Row]:
-    """Give a label with no `classes` those of its domain and modality, or else its manifest's."""
+    """Fill an empty `classes` from other rows of the domain and modality, or of the manifest."""
     named: dict[tuple[str, ...], list[tuple[ClassValues, Naming, Regions]]] = defaultdict(list)
 
     def groups(row: Row) -> list[tuple[str, ...]]:
@@ -293,7 +293,7 @@ def _settle_classes(rows: list[Row], problems: list[str]) -> list[Row]:
 
 
 def _match_people(rows: list[Row]) -> list[Row]:
-    """Within a manifest an id is one person; across manifests, only if the domain is equal too."""
+    """Identify people: by id within a manifest, and by id and domain across manifests."""
     same: dict[tuple[int, str], tuple[int, str]] = {}
 
     def root(person: tuple[int, str]) -> tuple[int, str]:
@@ -319,7 +319,7 @@ def _match_people(rows: list[Row]) -> list[Row]:
 
 
 def _settle_splits(rows: list[Row], problems: list[str]) -> list[Row]:
-    """A row with no split takes its subject's."""
+    """Give a row with no split its subject's split, and note subjects who are in two splits."""
     first: dict[tuple[int, str], Row] = {}
     for row in rows:
         if row.split and (other := first.setdefault(row.person, row)).split != row.split:

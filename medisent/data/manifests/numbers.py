@@ -54,7 +54,7 @@ def decimal_mark(column: Iterable[str]) -> str | None:
 
 
 def settled(text: str, mark: str | None) -> str:
-    """Rewrite a number that could mean two, given its column's decimal mark."""
+    """Rewrite an ambiguous number, such as `1,250`, by its column's decimal mark."""
     if mark is None or not (either := _EITHER.fullmatch(_tidied(text))):
         return text
     return text.replace(either[1], "." if either[1] == mark else "")

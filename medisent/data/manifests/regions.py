@@ -45,7 +45,10 @@ def split_regions(entries: Entries, text: str) -> tuple[Entries, Regions]:
                 is_whole = all(sets[name] <= sets[b] for b in sets if sets[name] & sets[b])
                 part = name if is_whole else _part_name(smallest)
                 if part != name and part in entries:
-                    raise ManifestError(f"the classes {text!r} need the name {part!r}. Rename it.")
+                    raise ManifestError(
+                        f"the classes {text!r} have overlapping regions, one part of which needs "
+                        f"the name {part!r}. Rename the entry of that name."
+                    )
                 classes.setdefault(part, []).append(member)
     regions = {
         name: tuple(part for part, members in classes.items() if members[0] in sets[name])

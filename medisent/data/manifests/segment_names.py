@@ -32,7 +32,7 @@ SAME_AS = {
 
 
 def named_segments(path: Path) -> list[Segment]:
-    """Return a label's segments. One that cannot be read has none, and says why when it is used."""
+    """Return a label file's named segments. An unreadable file has none, and fails when used."""
     try:
         return segments_of(path)
     except (MedisentError, OSError):
@@ -40,7 +40,7 @@ def named_segments(path: Path) -> list[Segment]:
 
 
 def from_names(files: Files, *, whole: bool = False) -> dict[Path, tuple[ClassValues, Naming]]:
-    """Return the classes of labels that have no `classes`: all that any of them names.
+    """Return the classes of labels whose rows have no `classes`: every segment that any names.
 
     If `whole`, what a file does not name is absent even from an RTSTRUCT.
     """
@@ -85,7 +85,7 @@ def match_names(files: Files, classes: ClassValues, given: Naming) -> dict[Path,
 
 
 def _unsigned_keys(files: Files) -> dict[str, str]:
-    """Return the keys that `classes` may write without their signs, since no other is alike."""
+    """Return the segment names that `classes` may write without a sign, being unambiguous."""
     keys = {s.key: s.unsigned_key for segments in files.values() for s in segments}
     uses = Counter(keys.values())
     return {key: unsigned for key, unsigned in keys.items() if uses[unsigned] == 1}
@@ -142,7 +142,7 @@ class _Label:
         return [name for name in class_names(self.classes) if name not in found]
 
     def by_number(self) -> dict[str, str]:
-        """Return the class that each telling, unmatched name has by its number."""
+        """Return the class that each informative, unmatched segment name has by its number."""
         uses = Counter(segment.key for segment in self.segments)
         return {
             s.key: self.class_of[s.number]
@@ -215,7 +215,7 @@ class _Label:
 
 
 def _words(key: str) -> tuple[str, ...]:
-    """Return what is equal for `left_lung`, `lung_l` and `lung-left`.
+    """Return a name's words in a form that is equal for `left_lung`, `lung_l` and `lung-left`.
 
     A sign stays with the word before it, so that `ER+ PR-` is not `ER- PR+`.
     """
@@ -228,7 +228,7 @@ def _words(key: str) -> tuple[str, ...]:
 
 
 def _class_name(segment: Segment) -> str:
-    """A name that `classes` could spell stays as it is, as those in medisent's own masks do."""
+    """Return a segment's class name. A name that `classes` could spell is kept unchanged."""
     return (
         segment.name
         if re.fullmatch(r"[a-z][a-z\d]*([.-][a-z\d_]+)+", segment.name)

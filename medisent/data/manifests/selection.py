@@ -13,7 +13,7 @@ from medisent.io.names import name_key
 
 
 def rows_of_split(rows: Sequence[Row], split: str | None) -> list[Row]:
-    """Return the rows of a split, or of `all`; by default those of `test`, or all if none is."""
+    """Return the rows of a split, or of `all`. By default the test rows, or all if none is test."""
     if split is None:
         return [row for row in rows if row.split == "test"] or list(rows)
     if split.lower() == "all":

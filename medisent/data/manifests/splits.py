@@ -1,4 +1,4 @@
-"""What people call the splits, and the column that holds them."""
+"""The spellings of train, val and test, and finding the column that holds them."""
 
 from collections.abc import Collection
 from pathlib import Path

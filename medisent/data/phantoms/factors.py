@@ -41,7 +41,7 @@ def draw_hearts(factors: np.ndarray) -> np.ndarray:
 
 
 def write_factor_phantom(folder: Path, *, count: int = 12_000) -> Path:
-    """Write so many hearts, no two alike, as the frames of one file, and return their manifest."""
+    """Write distinct hearts as the frames of one file, and return their manifest."""
     cells = np.random.default_rng(0).permutation(LEVELS ** len(FACTORS))[:count]
     levels = np.transpose(np.unravel_index(cells, [LEVELS] * len(FACTORS)))
     low, high = np.transpose(list(FACTORS.values()))
@@ -50,7 +50,7 @@ def write_factor_phantom(folder: Path, *, count: int = 12_000) -> Path:
 
 
 def write_growing_phantom(folder: Path, *, count: int = 300) -> Path:
-    """Write four yearly visits of so many hearts, whose walls thicken. The rest of each stays."""
+    """Write four yearly visits of hearts whose walls thicken, while all else stays the same."""
     random, years = np.random.default_rng(0), np.tile(np.arange(4), count)
     low, high = np.transpose(list(FACTORS.values()))
     factors = random.uniform(low, high, (count, len(FACTORS)))

@@ -123,7 +123,7 @@ def cine_phantom(seed: int, vendor: str, contraction: float) -> tuple[Volume, Vo
 
 
 def write_phantoms(folder: Path, *, subjects: int, held_out: str = "D") -> Path:
-    """Write ED and ES of so many subjects for each vendor, and return their manifest.
+    """Write the ED and ES scans of `subjects` subjects for each vendor, and return their manifest.
 
     The held-out vendor is the test split, and one subject of each other vendor validates.
     """

@@ -1,4 +1,4 @@
-"""The value of each class in a run's masks: the one that it has in the user's labels."""
+"""Each class's value in a run's masks, which is its value in the user's labels where possible."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""What a run trains on, and the settings that its manifest implies."""
+"""Planning a run: its training and validation rows, and the settings that their scans imply."""
 
 import hashlib
 import json
@@ -96,7 +96,7 @@ def make_plan(
     for row, other in twins:
         if validation and (row.split == "val") != (other.split == "val"):
             leaked.add((row if row.split == "val" else other).case)
-            message = f"{leak_message(row, other)} Until then it does not validate."
+            message = f"{leak_message(row, other)} Until then the validation scan is left out."
             warnings.warn(message, MedisentWarning, stacklevel=2)
     training = limit_labels(training, data.labelled, seed=seed)
     if sparse := sum(bool(row.label and facts[row.case].skipped) for row in training + validation):
@@ -149,7 +149,10 @@ def plan_without_masks(
     rows, facts = _surveyed(rows, data)
     training, validation = split_rows(rows, validation=data.validation, seed=seed, masks=False)
     if not training:
-        raise ManifestError("The manifest has no row to train on. Mark some `train`, or nothing.")
+        raise ManifestError(
+            "The manifest has no row to train on. Set the `split` of some rows to train, or "
+            "leave it empty."
+        )
     known = [with_known_labels(row, facts[row.case], ()) for row in training]
     data, choices = _choose(known, data.model_copy(update={"classes": None}), dims)
     digest = _digest([training, validation], facts, data, ["modality", "phase", *attributes])
@@ -161,7 +164,7 @@ def _surveyed(
 ) -> tuple[list[Row], dict[str, Facts]]:
     stacked, incomplete = stack_channels(rows, data.channels, loose=data.loose_channels)
     for _, message in incomplete:
-        warnings.warn(f"{message} It is left out.", MedisentWarning, stacklevel=3)
+        warnings.warn(f"{message} The subject is left out.", MedisentWarning, stacklevel=3)
     reader = RowReader()
     surveyed = map_in_threads(
         lambda row: survey_row(row, reader, suv=suv), stacked, "Checking scans"
@@ -186,7 +189,9 @@ def _in_common_units(
     if scaled.normalisation != "window" and not scaled.channel_windows:
         return training, validation
     for message in odd.values():
-        warnings.warn(f"{message} Until then it is left out.", MedisentWarning, stacklevel=3)
+        warnings.warn(
+            f"{message} Until then it is left out of training.", MedisentWarning, stacklevel=3
+        )
     return [row for row in training if row not in odd], [r for r in validation if r not in odd]
 
 
@@ -271,7 +276,7 @@ def _regions(rows: Sequence[Row], classes: list[str], data: DataSettings) -> dic
 def _choose(
     facts: Sequence[Facts], data: DataSettings, dims: int | None, stem_stride: int | None = 2
 ) -> tuple[DataSettings, Choices]:
-    """Return the section with the choices in place of what it left open, and the choices."""
+    """Return the `data` section with its open settings chosen, and the choices with reasons."""
     choices = choose_geometry(facts, data, dims, stem_stride)
     dims = dims or choices["model.spatial_dims"].value
     choices |= choose_symmetry(facts, dims) | choose_intensities(facts, data)
@@ -281,7 +286,7 @@ def _choose(
 
 
 def with_known_labels(row: Row, facts: Facts, classes: Sequence[str]) -> Facts:
-    """Labels that a run may not use, and classes that it does not learn, must not shape it."""
+    """Return a scan's facts without the labels and classes that the run may not use."""
     known = {
         name: facts.structures[name] for name in classes if row.label and name in facts.structures
     }

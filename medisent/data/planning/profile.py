@@ -1,4 +1,4 @@
-"""What a run was trained on, with no voxel and no id, and how a scan or a mask differs from it."""
+"""Statistics of a run's training data, with no voxels or ids, and how a new scan differs."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -62,7 +62,7 @@ class Intensities(BaseModel):
 
     @classmethod
     def implied(cls, name: str, data: DataSettings, *, is_cine: bool) -> Self:
-        """Return what the settings tell of a channel, for a run that has no profile."""
+        """Return the channel's profile that the settings imply, for a run with none stored."""
         kind, (low, high) = kind_named(name), data.window
         if data.normalisation != "window":
             kind = kind or "MR" * (is_cine and not data.target)
@@ -94,7 +94,7 @@ class Intensities(BaseModel):
         )
 
     def has_units_of(self, scan: Units) -> bool:
-        """Return whether a scan's values can mean what those of the training scans do."""
+        """Return whether a scan's intensities can be in the training scans' units."""
         units = set(self.units)
         if scan.kind == "MR":  # a window for MR is the user's own choice
             return True
@@ -131,7 +131,7 @@ class Intensities(BaseModel):
 
 
 class Occurrence(BaseModel):
-    """One class: how many training labels could have it, how many do, and its volumes there."""
+    """For one class: how many training labels could have it, how many do, and its volumes."""
 
     labels: int
     present: int
@@ -168,7 +168,7 @@ class Profile(BaseModel):
 
     @classmethod
     def implied(cls, data: DataSettings, *, is_cine: bool) -> Self:
-        """Return what the settings tell, for a run that has no profile."""
+        """Return a profile as far as the settings imply it, for a run with none stored."""
         return cls(
             channels=[
                 Intensities.implied(name, data.of_channel(index), is_cine=is_cine)
@@ -187,7 +187,7 @@ class Profile(BaseModel):
     def scan_flags(
         self, scan: Sequence[Units | None], spacing_mm: Sequence[float], data: DataSettings
     ) -> list[str]:
-        """Flag intensities and voxel sizes unlike those of training. The slice axis is last."""
+        """Flag intensities and voxel sizes unlike the training scans'. The slice axis is last."""
         flags = [
             f"Unfamiliar intensities: {_named(data, index).lower()} {cause}. Check the mask, and "
             "that this is the contrast and the region that the model was trained on."

@@ -89,7 +89,7 @@ def _is_same(label: Path | None, other: Path | None) -> bool:
 
 
 def _refuse_one_labelled(visits: Sequence[Sequence[Row]]) -> None:
-    """An unlabelled modality on the grid of a labelled one may be meant as a second channel."""
+    """Ask the user about an unlabelled modality on a labelled scan's grid: it may be a channel."""
     for visit in visits:
         marked = next(row for row in visit if row.label)
         named = [row for row in visit if row.modality and marked.modality]

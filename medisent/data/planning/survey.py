@@ -1,4 +1,4 @@
-"""One pass over a manifest's files: what each holds, and what is wrong with it."""
+"""One pass over a manifest's files, which gathers each scan's statistics and finds faults."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -110,7 +110,7 @@ def identical_images(rows: Sequence[Row], facts: Sequence[Facts]) -> list[tuple[
 
 
 def leak_message(row: Row, other: Row) -> str:
-    """Say that two rows in different splits hold one image."""
+    """Return the message for two rows in different splits that hold the same image."""
     return (
         f"{row.place}: this {row.split or 'unmarked'} image is identical to the "
         f"{other.split or 'unmarked'} image of {other.place}, which would inflate the scores. "

@@ -39,7 +39,9 @@ def source_images(mask: Volume, path: Path, what: str) -> list[Frame]:
     ):
         raise OutputError(f"{path}: the mask is no longer on its scan's grid. Resample it back.")
     if not mask.classes or not np.isin(mask.array, [0, *mask.classes.values()]).all():
-        raise OutputError(f"{path}: the mask has values with no name. Give it `classes`.")
+        raise OutputError(
+            f"{path}: the mask has values that no class names. Give the mask its `classes`."
+        )
     return frames
 
 

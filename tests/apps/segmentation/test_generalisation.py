@@ -321,15 +321,15 @@ def test_adapting_rebuilds_a_scan_better_and_leaves_no_trace(run, model):
     scans = [medisent.Volume(blob(n)[0] ** 0.4, oblique((1.5, 1.5, 6))) for n in (50, 51)]
     image = model.prepare(scans[:1])["image"]
     slices, windows = image.movedim(-1, 0), WindowInferer([72, 72])
-    before = model.network.rebuild(slices)
+    before = model.network.reconstruct(slices)
     still, tuned = (
         AdaptingInferer(windows, steps=steps, rate=1e-3).adapt(model.network, image)
         for steps in (0, 40)
     )
-    assert still.rebuild(slices).equal(before)
-    assert model.network.rebuild(slices).equal(before)
+    assert still.reconstruct(slices).equal(before)
+    assert model.network.reconstruct(slices).equal(before)
     # The gain is small, since the decoder stays fixed and cannot draw the phantom's noise.
-    assert (tuned.rebuild(slices) - slices).abs().mean() < 0.95 * (before - slices).abs().mean()
+    assert (tuned.reconstruct(slices) - slices).abs().mean() < 0.95 * (before - slices).abs().mean()
     adapting = medisent.load(run, overrides={"model.adapt_steps": 10, "model.adapt_rate": 0.001})
     first, _, again = (adapting.segment(scans[n]).array for n in (0, 1, 0))
     np.testing.assert_array_equal(first, again)

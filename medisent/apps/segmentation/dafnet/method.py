@@ -21,7 +21,7 @@ CENTRED = 0.25
 
 
 class DAFNetMethod(SegmentationMethod):
-    """Learns each modality alone, one anatomy for all of them, and what fusing them adds."""
+    """Trains a segmentation of each modality, an anatomy that they share, and their fusion."""
 
     Settings = DAFNetSettings
     MODEL = "medisent.apps.segmentation.dafnet.model:FusionModel"
@@ -30,7 +30,7 @@ class DAFNetMethod(SegmentationMethod):
     network: DAFNet
 
     def class_axes(self) -> dict[str, ClassAxis]:
-        """None: it is fine-tuned only with the same classes."""
+        """Return no axes, since DAFNet can be fine-tuned only with the same classes."""
         return {}
 
     def step(self, batch: Batch, progress: float) -> Iterator[Update]:
@@ -83,7 +83,7 @@ class DAFNetMethod(SegmentationMethod):
     def _reconstruction_terms(
         self, image: Tensor, reference: Tensor, other: Tensor
     ) -> dict[str, Tensor]:
-        """Rebuild an image from its own anatomy, and from another modality's aligned one."""
+        """Reconstruct an image from its own anatomy, and from another modality's anatomy."""
         network, rows = self.network, slice(DECODED)
         maps = torch.cat([reference[rows], other[rows]])
         classes = reference[rows, : network.classes].detach().softmax(1)

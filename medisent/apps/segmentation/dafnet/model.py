@@ -13,7 +13,7 @@ from medisent.io.volume import Volume
 
 
 class FusionModel(Segmenter):
-    """Its masks are on the grid of the first of its `channels` that is given."""
+    """A `dafnet` run. Its masks lie on the grid of the first of its `channels` that is given."""
 
     #: The modality of a scan that is given alone.
     alone: str | None = None

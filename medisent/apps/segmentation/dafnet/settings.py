@@ -23,19 +23,27 @@ class DAFNetSettings(SegmentationSettings):
 
     FUSES = PREPROCESSES = True
 
-    shared_channels: Width = Field(6, description="Of the anatomy that all modalities share")
+    shared_channels: Width = Field(
+        6, description="The number of anatomy channels that all modalities share"
+    )
     style_dims: Width = Field(8, description="Length of the style vector")
     fusion: Fusion = Field(
         "sum",
-        description="The `sum` of the logits, a `weighted` one, a `learned` correction, or the "
-        "`max` anatomy",
+        description="How modalities are fused: the `sum` of their logits, a `weighted` sum, a "
+        "`learned` correction, or the `max` of their anatomies",
     )
     aligned: bool = Field(True, description="Align the modalities before fusing them")
     matched: Matched = Field(
-        "classes", description="What is aligned: the `classes` that each finds, or the `anatomy`"
+        "classes",
+        description="What the alignment matches: the `classes` that each modality finds, or the "
+        "`anatomy` channels",
     )
     fused: int = Field(
-        2, ge=1, le=1024, description="Patches of a batch whose further modalities are read"
+        2,
+        ge=1,
+        le=1024,
+        description="How many patches of a batch are read in all modalities, and not only "
+        "in the first",
     )
 
     @model_validator(mode="after")

@@ -57,7 +57,7 @@ def mix(
     labels: tuple[Scan, Scan] | None = None,
     label_classes: str | None = None,
 ) -> Mixed:
-    """Give a scan another's structures, and render it in its own style.
+    """Give the recipient scan the donor's structures, and render it in the recipient's style.
 
     Args:
         model: An `sdnet` run with tied channels, for one modality.
@@ -70,7 +70,8 @@ def mix(
     chosen = _chosen(model, classes)
     if bool(labels) != bool(label_classes):
         raise SettingsError(
-            "Give both labels and --label-classes, which says what they mean, or none."
+            "Give both --labels and --label-classes, which says what the labels' values mean, "
+            "or give neither."
         )
     host, guest = (
         _take_apart(model, scan, label, label_classes or "")
@@ -80,8 +81,8 @@ def mix(
     for name, mask in zip(("recipient", "donor"), masks, strict=True):
         if mask.all((0, 1)).any() or not mask.any():
             raise ImageError(
-                f"The {name} shows none of these structures, or nothing else. Check the scan, or "
-                "give its label."
+                f"The {name} shows none of these structures, or a slice with nothing else. Check "
+                "the scan, or give its label."
             )
     rest = [(p.channels[0] >= 0) & ~m for p, m in zip((host, guest), masks, strict=True)]
     angle = 0.0
@@ -181,7 +182,7 @@ def _moved(channels: np.ndarray, allowed: np.ndarray, places: np.ndarray) -> np.
 def _put_together(
     model: Model, host: _Parts, channels: np.ndarray, image: np.ndarray, reach: np.ndarray
 ) -> Mixed:
-    """Beyond the reach of the change, the recipient keeps its own voxels."""
+    """Return the mixed scan and label on the recipient's grid, unchanged far from the graft."""
     volume, count = host.volume, len(model.classes)
     zero, unit = intensity_scale(volume.array, for_scan(volume, model.settings.data))
     made, share = (host.grid.values(torch.from_numpy(part)) for part in (image, reach))

@@ -6,7 +6,7 @@ from medisent.apps.segmentation.model import Segmenter
 
 
 class SDNetModel(Segmenter):
-    """A segmenter whose anatomy and style can be explained, and mixed with another scan's."""
+    """A trained SDNet, whose anatomy and style can be explained and mixed with another scan's."""
 
     EXPLANATION = "medisent.apps.segmentation.sdnet.explanation:explain"
 

@@ -22,7 +22,7 @@ SMALLEST_SHARE = 0.002
 
 
 class Pictures(NamedTuple):
-    """Slices `(x, y)` of a few scans, and what the network makes of them.
+    """Slices `(x, y)` of a few scans, with their anatomies, reconstructions and style swaps.
 
     Attributes:
         names: The scans' domains, or their cases if all are of one domain.
@@ -221,9 +221,9 @@ def measure_blocks(scores: Mapping[str, Any]) -> list[Block]:
         ),
         Block(
             "Dependence",
-            "Low values between anatomy and style mean that they are apart. Distance correlation "
-            "is inflated for long codes: compare it with its shuffled value. Patches of one "
-            "subject are alike, so the p-value is too small.",
+            "A low value between anatomy and style means that the two codes are independent. "
+            "Distance correlation is inflated for long codes, so compare it with its shuffled "
+            "value. Patches of one subject are alike, so the p-value is too small.",
             table=[
                 ["Pair", "Distance correlation", "Shuffled", "Unbiased", "HSIC", "p", "Alignment"],
                 *rows("dependence"),
@@ -233,7 +233,7 @@ def measure_blocks(scores: Mapping[str, Any]) -> list[Block]:
 
 
 def disentanglement_headline(scores: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the figures that say whether it disentangles."""
+    """Return the report's headline figures: the SSIMs and the anatomy's agreement."""
     decoder, agreement = scores["swaps"]["decoder"], scores["gamma"]["anatomy_agreement"]
     return {
         "SSIM in the scan's own style": f"{decoder['own_style_ssim']:.2f}",
@@ -249,9 +249,9 @@ def write_disentanglement_report(path: Path, scores: Mapping[str, Any], pictures
     notices = []
     if sum(share > 0.01 for share in scores["channel_shares"][len(pictures.classes) :]) < 2:
         notices.append(
-            "One channel holds all of the background, so the anatomy is no more than the mask, and "
-            "is solid and steady for that reason alone. For a richer one, train for longer or "
-            "lower training.weights.invariance."
+            "One channel holds all of the background, so the anatomy is no more than the mask, "
+            "and is solid and steady for that reason alone. For a richer anatomy, train for "
+            "longer or lower training.weights.invariance."
         )
     write_page(
         path,

@@ -5,7 +5,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from medisent.apps.segmentation.settings import DeepSettings, RebuildingSettings
+from medisent.apps.segmentation.settings import DeepSettings, ReconstructingSettings
 from medisent.components import Entry
 from medisent.data.manifests.manifest import Row
 from medisent.data.planning.choices import Choice
@@ -19,11 +19,17 @@ from medisent.networks.sdnet import FREE_CHANNELS, TISSUE_CHANNELS
 from medisent.settings import Count, NonNegative
 
 
-class SDNetSettings(RebuildingSettings, DeepSettings):
+class SDNetSettings(ReconstructingSettings, DeepSettings):
     """The `model` section of the `sdnet` bundle."""
 
-    AT_INFERENCE = (*RebuildingSettings.AT_INFERENCE, "read_tied")
-    PLANNED = (*RebuildingSettings.PLANNED, "tissues", "read_tied", "consistency", "real_styles")
+    AT_INFERENCE = (*ReconstructingSettings.AT_INFERENCE, "read_tied")
+    PLANNED = (
+        *ReconstructingSettings.PLANNED,
+        "tissues",
+        "read_tied",
+        "consistency",
+        "real_styles",
+    )
 
     anatomy_channels: Width | None = Field(
         None,
@@ -36,37 +42,62 @@ class SDNetSettings(RebuildingSettings, DeepSettings):
         "false, the encoder gives all channels, and a segmentor reads them. Default: true, unless "
         "another setting needs the segmentor",
     )
-    binarisation: Binarisation = Field("argmax", description="`argmax`, `round` or `gumbel`")
+    binarisation: Binarisation = Field(
+        "argmax",
+        description="How probabilities become binary channels: `argmax`, `round` or `gumbel`",
+    )
     tied: bool = Field(True, description="Supervise one anatomy channel as each class")
     protected: bool = Field(
-        True, description="Keep the free channels and their losses from moving the tied ones"
+        True,
+        description="Keep the free channels and the losses on appearance from changing the "
+        "class channels",
     )
     read_tied: bool = Field(
-        True, description="Read the mask from the tied channels, not the segmentor"
+        True,
+        description="Take the mask from the class channels' logits, and not from the segmentor",
     )
     segmentor_widths: Widths | None = Field(
-        None, description="The segmentor's hidden layers. Default: one, 8 or more wide"
+        None,
+        description="The channels of the segmentor's hidden layers, without `tissues`. "
+        "Default: one layer of 8 or more",
     )
     style_dims: Width = Field(16, description="Length of the style vector")
     regulariser: Kind = Field(
         "plain",
-        description="The style's: `plain`, `beta`, `annealed`, `dip_i`, `dip_ii`, `factor` or `tc`",
+        description="The objective of the style's posterior: `plain`, `beta`, `annealed`, "
+        "`dip_i`, `dip_ii`, `factor` or `tc`",
     )
-    capacity: NonNegative = Field(14.0, description="For `annealed`: the style's last KL")
-    decoder: Literal["film", "spade"] = Field("film", description="`film` or `spade`")
+    capacity: NonNegative = Field(
+        14.0, description="For `annealed`: the style's KL capacity at the end of the run, in nats"
+    )
+    decoder: Literal["film", "spade"] = Field(
+        "film", description="How the style modulates the decoder: `film` or `spade`"
+    )
     decoder_width: Width = Field(16, description="The decoder's channels")
     decoder_blocks: Count = Field(2, description="The decoder's residual blocks")
     decoded: Count = Field(2, description="Labelled patches of each batch that are reconstructed")
     cross_style: bool = Field(
         True, description="Reconstruct each patch from the anatomy of a re-styled copy"
     )
-    adversary: bool = Field(False, description="Train a critic of masks, and learn to fool it")
-    critic_widths: Widths = Field([16, 32, 64], description="The critic's layers")
-    factors: int = Field(
-        0, ge=0, le=1024, description="Labelled patches re-rendered in other styles"
+    adversary: bool = Field(
+        False, description="Train the paper's critic of masks, with an adversarial loss"
     )
-    equivariance: bool = Field(False, description="Make the anatomy move as the image is moved")
-    temporal: int = Field(0, ge=0, le=1024, description="Pairs of cine frames in a batch")
+    critic_widths: Widths = Field(
+        [16, 32, 64], description="The channels of the mask critic's layers"
+    )
+    factors: int = Field(
+        0,
+        ge=0,
+        le=1024,
+        description="How many labelled patches of a batch are rendered again in other "
+        "scans' styles",
+    )
+    equivariance: bool = Field(
+        False, description="Add a loss that makes the anatomy turn, zoom and mirror with the image"
+    )
+    temporal: int = Field(
+        0, ge=0, le=1024, description="Pairs of cine frames in a batch, for SDTNet's temporal loss"
+    )
 
     @model_validator(mode="after")
     def _has_tied_channels(self) -> Self:
@@ -112,17 +143,19 @@ class SDNetSettings(RebuildingSettings, DeepSettings):
         )
 
     def plan(self, rows: Sequence[Row], data: DataSettings, seed: int) -> Plan:
-        """Also choose the form of the anatomy, and how unlabelled scans are used."""
+        """Return the plan, with the form of the anatomy and the use of unlabelled scans."""
         plan = super().plan(rows, data, seed)
         tissues = Choice(True, "tissue channels hold what the class channels leave out")
         if setting := self._segmentor_reason():
             tissues = Choice(False, f"model.{setting} needs a segmentor")
-        read_tied = Choice(True, "the class channels' own logits give finer edges than a segmentor")
+        read_tied = Choice(
+            True, "the class channels' logits give finer mask edges than a segmentor does"
+        )
         if not (self.tied and self.protected):
             read_tied = Choice(False, "only a segmentor can read unprotected anatomy channels")
         consistency = Choice(0, "every training scan has a label")
         if self.pseudo_labels and not all(row.label for row in plan.training):
-            consistency = Choice(2, "the masks of unlabelled scans should survive restyling")
+            consistency = Choice(2, "unlabelled scans should get the same mask in two styles")
         chosen = {
             "model.tissues": tissues,
             "model.read_tied": read_tied,
@@ -132,11 +165,11 @@ class SDNetSettings(RebuildingSettings, DeepSettings):
         return plan._replace(choices=plan.choices | chosen)
 
     def _real_styles(self, rows: Sequence[Row]) -> Choice:
-        """Within one modality, other scans' styles teach nothing that random ones do not."""
+        """Choose `real_styles`, which helps only if unlabelled scans are of another modality."""
         taught = {row.modality for row in rows if row.label}
         if self.pseudo_labels and all(taught) and {r.modality for r in rows} - {*taught, ""}:
             return Choice(0.4, "some unlabelled scans are of a modality that has no label")
-        return Choice(0.0, "no other modality's scans are pseudo-labelled")
+        return Choice(0.0, "no unlabelled scan is of a modality without labels")
 
     def resolved(self, plan: Plan) -> Self:
         """Fill in the defaults that depend on the data."""

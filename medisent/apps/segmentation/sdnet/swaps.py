@@ -1,4 +1,4 @@
-"""Judging anatomies in other scans' styles, as the decoder and as the regions draw them."""
+"""Scoring style swaps, as SDNet's decoder draws them and as region-wise intensity maps do."""
 
 from collections.abc import Callable
 from functools import partial
@@ -23,7 +23,7 @@ def by_decoder(network: SDNet, images: Tensor, donors: Tensor) -> Tensor:
 
 
 def by_regions(network: SDNet, images: Tensor, donors: Tensor) -> Tensor:
-    """Give each region of the network's mask the look that it has in the donor."""
+    """Give each class of the network's mask the intensities that it has in the donor image."""
     logits = network(donors)
     style = style_of(donors, logits.argmax(1), logits.shape[1])
     return in_style(images, network(images).argmax(1), style)

@@ -19,7 +19,7 @@ def _whole(text: str, what: str, source: object) -> int:
 
 
 def acdc(tree: Tree, about: Descriptor) -> Iterator[Cells]:
-    """Each patient's Info.cfg names the two labelled frames, from 1, as their files do."""
+    """Yield ACDC's rows. Each patient's Info.cfg names the two labelled frames, counted from 1."""
     for file in tree.named("info.cfg"):
         lines = (line.partition(":") for line in decode(read_small_file(file), file).splitlines())
         info, folder = {key.strip().lower(): value.strip() for key, _, value in lines}, file.parent
@@ -81,7 +81,7 @@ def mnms(tree: Tree, about: Descriptor) -> Iterator[Cells]:
 
 
 def mnms2(tree: Tree, about: Descriptor) -> Iterator[Cells]:
-    """Each phase is a file of its own, and the subject's number gives the split."""
+    """Yield the rows of M&Ms-2. Each phase is a file, and the subject's number gives the split."""
     table, entries = _subjects(tree, about, "subject_code", "vendor")
     by_number = {
         _whole(e["subject_code"], "a code", table): e for e in entries if e["subject_code"]

@@ -11,7 +11,7 @@ Cells = dict[str, str]
 
 
 class Descriptor(BaseModel):
-    """What is known of a data set before its folder is seen.
+    """A public data set's layout, classes, citation and terms.
 
     Attributes:
         layout: The function that walks the folder.

@@ -35,7 +35,7 @@ SITE = re.compile(r"site|cent(er|re)|hosp|clinic|vendor|scanner|instit|domain", 
 
 
 def folders(tree: Tree, about: Descriptor) -> Iterator[Cells]:
-    """A label has its image's path, but for a labels folder or an ending such as `_gt`.
+    """Yield a row for each scan. Its label has the same path, but in `labels/` or ending in `_gt`.
 
     One that names no modality is the label of all modalities of its scan.
     """

@@ -11,7 +11,7 @@ from medisent.io import formats
 
 
 def named(tree: Tree, about: Descriptor) -> Iterator[Cells]:
-    """The file's name gives its subject and modality."""
+    """Yield a row for each image whose file name gives its subject and modality."""
     strays = [name for name in tree.volumes if re.fullmatch(about.stray_label, name)]
     for name in sorted(tree.volumes):
         if re.fullmatch(about.image, name):
@@ -35,7 +35,7 @@ def named(tree: Tree, about: Descriptor) -> Iterator[Cells]:
 
 
 def described(tree: Tree, about: Descriptor) -> Iterator[Cells]:
-    """dataset.json describes the files, as nnU-Net or the Decathlon has it."""
+    """Yield the rows that a dataset.json of nnU-Net or the Decathlon describes."""
     found = tree.named(DESCRIPTION)
     if len(found := [path for path in found if path.parent == tree.root] or found) != 1:
         raise ManifestError(

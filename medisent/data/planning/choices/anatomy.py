@@ -17,11 +17,16 @@ VOLUME_SPREAD, PLACE_SPREAD = 2.0, 0.3
 def choose_anatomy(facts: Sequence[Facts]) -> Choices:
     """Plan the post-processing. Pieces are removed only where a second one cannot be a finding."""
     organs = [name for name in structures_by_class(facts) if _is_organ(name, facts)]
-    reason = "each is one piece of a steady size and place, so a far, uncertain piece is a mistake"
+    reason = (
+        "each of these classes is one piece of a steady size and place, so a distant, uncertain "
+        "piece is an error"
+    )
     return {
-        "model.largest_component": Choice(False, "a second piece may be a finding"),
-        "model.each_class": Choice(False, "a second piece of a class may be a finding"),
-        "model.organs": Choice(organs, reason if organs else "no class is known to be single"),
+        "model.largest_component": Choice(False, "a second component may be a real finding"),
+        "model.each_class": Choice(False, "a second component of a class may be a real finding"),
+        "model.organs": Choice(
+            organs, reason if organs else "no class is known to be a single organ"
+        ),
     }
 
 

@@ -22,7 +22,7 @@ SMALL, USUAL, LARGE = {2: 64, 3: 24}, {2: 96, 3: 46}, {2: 128, 3: 46}
 
 
 class Sizes(NamedTuple):
-    """Of the labels, in mm: each class's thickness, how wide all are, and the smallest piece."""
+    """The labels' sizes in mm: each class's thickness, their overall width, the smallest piece."""
 
     thickness: dict[str, float]
     span: float
@@ -49,7 +49,7 @@ class Sizes(NamedTuple):
 def choose_geometry(
     facts: Sequence[Facts], data: DataSettings, dims: int | None, stem_stride: int | None
 ) -> Choices:
-    """Each choice builds on those before it, or on what the user gave in their place."""
+    """Choose 2D or 3D, spacing, stride, patch and widths. Each builds on the earlier values."""
     median = np.median([scan.spacing_mm for scan in facts], axis=0)
     in_plane, across, sizes = float(np.sqrt(median[0] * median[1])), median[2], Sizes.of(facts)
     choices = {"model.spatial_dims": _dims(facts, in_plane, across, data)}
@@ -65,13 +65,17 @@ def choose_geometry(
     side, why = _patch_side(sizes, spacing[0], dims, thin=thin)
     extent_mm = np.median([np.multiply(scan.shape, scan.spacing_mm) for scan in facts], axis=0)
     patch = patch_size(extent_mm[:dims] / spacing, spacing, side)
-    choices["data.patch_size"] = Choice(patch, f"the median scan, cut down {why}")
-    choices["model.widths"] = Choice([16, 32, 64, 128], "four levels span the patch")
+    choices["data.patch_size"] = Choice(patch, f"the median scan's size, reduced {why}")
+    choices["model.widths"] = Choice(
+        [16, 32, 64, 128], "a U-Net of four levels sees the whole patch"
+    )
     if side == SMALL[dims] and max(data.patch_size or patch) <= SMALL[2]:
-        choices["model.widths"] = Choice([16, 32, 64], "three levels span so small a patch")
-    warp, elastic, reason = 1.0, 0.2, "no class is known to be too thin to interpolate"
+        choices["model.widths"] = Choice(
+            [16, 32, 64], "a U-Net of three levels sees the whole of this small patch"
+        )
+    warp, elastic, reason = 1.0, 0.2, "no class is so thin that interpolation would blur it"
     if thin:
-        warp, elastic, reason = 0.3, 0.0, "interpolating blurs a thin class"
+        warp, elastic, reason = 0.3, 0.0, "interpolation would blur a thin class"
     return choices | {"data.warp": Choice(warp, reason), "data.elastic": Choice(elastic, reason)}
 
 
@@ -83,7 +87,7 @@ def _dims(facts: Sequence[Facts], in_plane: float, across: float, data: DataSett
     if max(across / in_plane, in_plane / across) >= MOST_ANISOTROPY:
         return Choice(2, f"{voxels} are far from cubic")
     if max(data.patch_size or [1]) > SMALL[2]:
-        return Choice(2, "the given patch size is one for slices")
+        return Choice(2, "the given patch size is too large for 3D")
     return Choice(3, f"{voxels} are nearly cubic, in {slices} slices")
 
 
@@ -95,7 +99,7 @@ def _outspan(sizes: Sizes, voxel_mm: float) -> bool:
 
 
 def _spacing(in_plane: float, across: float, dims: int, sizes: Sizes | None) -> Choice:
-    reason = "the median of the training scans"
+    reason = "the median spacing of the training scans"
     if sizes:
         coarser = min(sizes.span / LARGE[dims], sizes.thickness[sizes.thinnest] / ENOUGH)
         if (coarser := min(coarser, sizes.smallest / THIN)) > 1.25 * in_plane:
@@ -106,21 +110,21 @@ def _spacing(in_plane: float, across: float, dims: int, sizes: Sizes | None) -> 
 
 def _stem_stride(sizes: Sizes | None, voxel_mm: float) -> Choice:
     if not sizes:
-        return Choice(2, "there are no labels to go by")
+        return Choice(2, "there are no labels to measure thickness on")
     voxels = sizes.thickness[sizes.thinnest] / voxel_mm
     about = f"the thinnest class, {sizes.thinnest}, is {voxels:.1f} voxels thick"
     if voxels < THIN:
         return Choice(1, f"{about}, and needs full resolution")
-    return Choice(2, f"{about}, so half the resolution will do")
+    return Choice(2, f"{about}, so half resolution is enough for this budget")
 
 
 def _patch_side(sizes: Sizes | None, voxel_mm: float, dims: int, *, thin: bool) -> tuple[int, str]:
     """Smaller patches give more steps in the same time, but several classes need context."""
     if not sizes:
-        return LARGE[dims], "to an affordable size"
+        return LARGE[dims], "to a size that trains quickly"
     span, thickest = sizes.span / voxel_mm, max(sizes.thickness.values()) / voxel_mm
     if thin and thickest < BULKY and (len(sizes.thickness) == 1 or span < USUAL[2]):
-        return SMALL[dims], "to pay for full resolution"
+        return SMALL[dims], "so that full resolution trains quickly"
     side = USUAL[dims] if span < 0.85 * USUAL[dims] else LARGE[dims]
     return side, f"for labels that span {span:.0f} voxels"
 

@@ -52,7 +52,7 @@ class Machine(NamedTuple):
 
 
 class Size(NamedTuple):
-    """What a GPU trains at full resolution, from so many core-minutes and GB of memory on.
+    """The sizes that a GPU trains at full resolution, given at least this work and memory.
 
     Attributes:
         sides: Of a patch, by the number of spatial axes, and `batches` likewise.
@@ -80,7 +80,7 @@ def choose_growth(
     *,
     may_refine: bool,
 ) -> Choices:
-    """Return the choices that take the place of those for a few minutes on one core.
+    """Return the larger sizes that replace the plan for a few minutes on one core.
 
     Args:
         facts: Of the training scans.
@@ -112,7 +112,9 @@ def choose_growth(
         choices["model.stem_stride"] = Choice(1, f"{machine} are enough for full resolution")
         if dims == 2:
             widths = [*widths, widths[-1]]
-            choices["model.widths"] = Choice(widths, "a further level keeps the field of view")
+            choices["model.widths"] = Choice(
+                widths, "a further level keeps the receptive field as large as at half resolution"
+            )
     if work >= WIDER_FROM:
         wider = [min(2 * width, 128) for width in widths]
         choices["model.widths"] = Choice(wider, f"{machine} are enough for a wider network")
@@ -120,7 +122,7 @@ def choose_growth(
 
 
 def _pays_for_full_resolution(facts: Sequence[Facts], data: DataSettings, work: float) -> bool:
-    """Bulky structures have few voxels at their edges, so they gain little from finer ones."""
+    """Return whether the budget allows full resolution, and a class is thin enough to gain."""
     sizes, patch, spacing_mm = Sizes.of(facts), data.patch_size or (), data.spacing_mm or [1]
     if not sizes or sizes.thickness[sizes.thinnest] / spacing_mm[0] >= BULKY:
         return False

@@ -49,25 +49,29 @@ def choose_intensities(facts: Sequence[Facts], data: DataSettings) -> Choices:
             windows[data.channels[channel]] = _of_channel(facts, channel, kinds)
     if windows:
         choices["data.normalisation"] = Choice(used, "for the channels without a window")
-        choices["data.channel_windows"] = Choice(windows, "each keeps its units, in its own window")
+        choices["data.channel_windows"] = Choice(
+            windows, "each channel keeps its units, in its own window"
+        )
     elif used == "percentile" and data.target and (ct := _ct_among_others(facts)):
         choices["data.channel_windows"] = ct
     keeps_units = used == "window" or windows or (data.channel_windows and data.channels)
     for key, (mild, strong) in APPEARANCE.items():
         choices[f"data.{key}"] = (
-            Choice(mild, "fixed units change little between scanners")
+            Choice(mild, "intensities in fixed units vary little between scanners")
             if keeps_units
-            else Choice(strong, "contrast without units differs between scanners")
+            else Choice(strong, "intensities without units vary much between scanners")
         )
     return choices
 
 
 def choose_scaling(facts: Sequence[Facts], data: DataSettings) -> Choices:
-    """Return what only segmenters add to the normalisation, which `data` has settled."""
+    """Return the choices of `masked` and `suv`, which only segmentation runs have."""
     choices, pets = {}, []
     for index in range(len(facts[0].units)):
         if data.of_channel(index).normalisation != "window":
-            choices["data.masked"] = Choice(True, "the zeros around a masked organ are no tissue")
+            choices["data.masked"] = Choice(
+                True, "zeros around a masked organ should not set the intensity scale"
+            )
         else:
             pets += [u for scan in facts if (u := scan.units[index]) and u.kind == "PET"]
     if any(units.known_by == BY_HEADERS for units in pets):
@@ -87,7 +91,7 @@ def _of_channel(
 
 
 def _ct_among_others(facts: Sequence[Facts]) -> Choice | None:
-    """Between air and bone, a CT's percentiles would leave its soft tissue all but flat."""
+    """Choose a window for CT among other modalities. Percentiles would flatten its soft tissue."""
     if not (scans := [scan for scan in facts if scan.units[0] and scan.units[0].kind == "CT"]):
         return None
     if structures_by_class(scans):
@@ -110,7 +114,7 @@ def _kind(facts: Sequence[Facts], channel: int) -> tuple[str, ...]:
 
 
 def _window(facts: Sequence[Facts], channel: int, kind: tuple[str, ...]) -> Choice:
-    """Each class counts alike, however small it is."""
+    """Return the intensity window of the labelled structures, with every class counting equally."""
     floor = {"CT": AIR_HU, "PET": 0.0}.get(kind[0] if kind else "", -np.inf)
     pools = [
         np.concatenate([_telling(structure, channel) for structure in found])
@@ -135,6 +139,6 @@ def _span(scan: Facts, channel: int) -> tuple[float, float]:
 
 
 def _telling(structure: Structure, channel: int) -> np.ndarray:
-    """Return its values, and the middle half of those around it, which leaves stray air out."""
+    """Return a structure's intensities, and the middle half of its surroundings' intensities."""
     around = np.array_split(structure.around[channel], 4)[1:3]
     return np.concatenate([structure.inside[channel], *around])

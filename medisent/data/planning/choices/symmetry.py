@@ -19,13 +19,13 @@ SIDES = {"left": "right", "l": "r", "lt": "rt"}
 
 
 def choose_symmetry(facts: Sequence[Facts], dims: int) -> Choices:
-    """Mirroring must not turn one class into another, or into its unlabelled twin."""
+    """Choose mirroring and rotation, which must not turn a class into its left-right twin."""
     if reason := _twins(facts) or _twins_apart(facts) or _named_sides(facts) or _one_sided(facts):
         free = False
     elif free := dims == 2:
-        reason = "no class is told by its side alone"
+        reason = "no class is identified only by its side of the body"
     else:
-        reason = "volumes are brought into one orientation"
+        reason = "3D scans are all turned to one orientation"
     return {
         "data.mirror": Choice(free, reason),
         "data.rotation_degrees": Choice(180.0 if free else 15.0, reason),

@@ -1,4 +1,4 @@
-"""How well a segmenter knows its errors, on the test rows of each manifest and of all together.
+"""How well a model predicts its errors, on the test rows of each manifest and of all together.
 
 python -m benchmarks.expected_dice RUN MANIFEST...
 """

@@ -55,7 +55,7 @@ def evaluate(
         output_dir: Where to write `scores.csv`, `summary.csv` and `report.html`, if anywhere.
         split: `train`, `val`, `test` or `all`. By default `test`, or all if no row is marked so.
             Subjects that the model was trained on are left out, unless this is `train` or `all`.
-        judge: A separately trained segmentor, for the scans that a `pseudo_healthy`,
+        judge: A separately trained model, for the scans that a `pseudo_healthy`,
             `harmonisation` or `counterfactual` model makes.
         modality: Score only the rows of this one, and take rows that name none to be of it.
         classes: What the masks' values mean, such as `lv=1 myo=2`, if not what the labels' do.

@@ -36,7 +36,7 @@ class OutputError(MedisentError):
 
 
 class MedisentWarning(UserWarning):
-    """Something was repaired or assumed, and the user should know."""
+    """Input was repaired, or an assumption was made, in a way that the user should know of."""
 
 
 def require_extra(what: str, extra: str, *modules: str) -> None:

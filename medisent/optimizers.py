@@ -210,6 +210,6 @@ class Every(LRScheduler):
         return {"taken": self.taken, "scheduler": self.scheduler.state_dict()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Go on from `state_dict`."""
+        """Restore the schedule from `state_dict`."""
         self.taken = state_dict["taken"]
         self.scheduler.load_state_dict(state_dict["scheduler"])

@@ -103,7 +103,7 @@ class Section(BaseModel):
         return unset or getattr(self, key) is None
 
     def settled(self, name: str, choices: Mapping[str, Any]) -> Self:
-        """Fill what is open from a plan's choices. `name` is the section's."""
+        """Return the section `name`, with the plan's choices for its open settings."""
         chosen = {
             key: choices[f"{name}.{key}"].value
             for key in type(self).model_fields

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+import medisent
 from medisent.data.manifests.manifest import read_manifest
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -23,6 +24,21 @@ def test_links_and_named_settings_exist(page):
     for name in re.findall(r"(?<![\w/.])(?:model|data|training)(?:\.|::)(\w+)(?=[`=\" ])", text):
         no_settings = "md", "py", "pt", "ts", "onnx", "classes"
         assert f"| `{name}` |" in settings or name in no_settings, name
+
+
+@pytest.mark.parametrize("module", ["", "networks", "losses", "transforms", "metrics"])
+def test_the_api_page_lists_every_public_name(module):
+    page = (ROOT / "docs/reference/api.md").read_text()
+    names = getattr(medisent, module, medisent).__all__
+    assert not [
+        name for name in names if f"`{name}`" not in page and f"medisent.{name}" not in page
+    ]
+
+
+def test_the_benchmarks_page_lists_every_benchmark():
+    page = (ROOT / "benchmarks/README.md").read_text()
+    scripts = [path.stem for path in ROOT.glob("benchmarks/[a-z]*.py")]
+    assert not [name for name in scripts if not re.search(rf"`{name}\b", page)]
 
 
 def test_the_example_manifest_reads():

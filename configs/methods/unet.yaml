@@ -1,6 +1,6 @@
 method: medisent.apps.segmentation.unet:UNetMethod
 wiring: masks
-description: The baseline, with SDNet's encoder, augmentation and clean-up
+description: The baseline, with SDNet's encoder, augmentation and post-processing
 references:
   - Ronneberger et al., U-Net, MICCAI 2015
 training:

@@ -120,7 +120,7 @@ class Evaluator(ABC):
 
     @as_one_message
     def run(self) -> None:
-        """If some scans gave no output, the command ends with the code 1."""
+        """Process the scans. If some gave no output, the command exits with code 1."""
         self.running.check()  # a config may have an `initialize` of its own
         if not self.items or self.output_dir is None:
             missing = "output_dir" if self.items else "manifest or --dataset_dir"
@@ -145,7 +145,7 @@ class Writer(Evaluator):
     def work(
         self, model: Model, inputs: Sequence[Input], output_dir: Path, overwrite: bool
     ) -> Failures:
-        """Write what the bundle makes of each scan."""
+        """Write the bundle's outputs for each scan."""
         writer, options = model.writer_class(), dict(self.options)
         parameters = inspect.signature(writer).parameters
         if "synthetic" in parameters:  # a bundle writes all that it makes

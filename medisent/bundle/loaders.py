@@ -65,5 +65,5 @@ class PatchLoader(ScanLoader):
                 PatchTransform(step, data.spacing_mm).check_preprocessing(channels)
 
     def load(self, cache: Path) -> Sampler:
-        """Preprocess the training scans into the cache folder, and return what draws batches."""
+        """Preprocess the training scans into the cache folder, and return the batch sampler."""
         return self.method.sampler(self._rows(), cache, self.batch_size)

@@ -1,4 +1,4 @@
-"""What a user has changed in `train.json`, which beats a recipe and a stored run's settings."""
+"""A user's edits to `train.json`, which override a recipe and a stored run's settings."""
 
 import re
 from collections.abc import Mapping
@@ -65,7 +65,7 @@ def evaluated(config: Mapping[str, Any], id_: str) -> Any:
 
 
 def literal(layer: Layer) -> Layer:
-    """Return a layer without the settings that only MONAI's parser can work out."""
+    """Return a layer of settings without those that hold MONAI references or expressions."""
     return layer | {
         name: {k: v for k, v in layer[name].items() if not str(v).startswith(("$", "@"))}
         for name in SECTIONS
@@ -86,7 +86,7 @@ def restore_network(running: Running) -> None:
 
 
 class Overrides:
-    """Tells the changes for this run from the values that the config's file has.
+    """Separates the user's overrides for this run from the values in the config's file.
 
     Its arguments are those of the config's `plan`.
     """
@@ -136,7 +136,10 @@ class Overrides:
     def _replanned(self, network: Any) -> Any:
         """Return `network_def` without the sizes that an earlier plan chose for other data."""
         if not isinstance(network, dict):
-            raise SettingsError("network_def cannot be stored in the run. Give it a `_target_`.")
+            raise SettingsError(
+                "network_def cannot be stored in the run's config. Write it as a dict with a "
+                "`_target_`."
+            )
         before = check_settings(self.bundle, self.base)
         earlier, planned = before.model.network_def(before.data), planned_network(before)
         for id_, value in list(leaves(network)) * (name_of(network) == name_of(earlier)):
@@ -146,7 +149,10 @@ class Overrides:
         return network
 
     def _changed(self, now: Any, before: Mapping[str, Any], id_: str) -> Any:
-        """A value typed on the command line counts as changed even where it equals the file's."""
+        """Return whether the user has changed an id.
+
+        A value typed on the command line counts as changed even where it equals the file's.
+        """
         if not isinstance(now, Mapping):
             raise SettingsError(f"{id_} is a section. Set its keys, such as {id_}::KEY.")
         typed_arguments = {t.split("::")[-1] for t in self.typed if t.startswith("network_def::")}

@@ -18,7 +18,7 @@ PATHS = ("manifest", "dataset_dir", "output_dir", "bundle_root", "recipe", "judg
 
 
 class Running(NamedTuple):
-    """A config in MONAI's hands.
+    """The config that `monai.bundle run` is executing.
 
     Attributes:
         workflow: None if a program only parses the config.
@@ -41,7 +41,7 @@ class Running(NamedTuple):
         return ids.shipped(find_bundle(config["bundle"]), config, folder)
 
     def check(self) -> None:
-        """Refuse an id that would be passed over, and a path that MONAI has mangled."""
+        """Refuse an id that nothing would read, and a path that MONAI's parser has altered."""
         if self.workflow:
             config = self.parser.get()
             ids.refuse_unread(find_bundle(config["bundle"]), config, self.roots())

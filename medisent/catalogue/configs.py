@@ -65,7 +65,7 @@ def put(config: dict[str, Any], id_: str, value: Any) -> None:
 
 
 def planned_network(settings: Settings, *, shows_settings: bool = False) -> Entry:
-    """Return `network_def` with each argument from the plan, or else each that is still open."""
+    """Return `network_def` with its planned arguments as references to the config's `plan`."""
     entry, model = settings.model.network_def(settings.data), settings.model
     for id_, value in list(leaves(entry)):
         name = value.removeprefix(SETTING) if str(value).startswith(SETTING) else ""

@@ -1,4 +1,4 @@
-"""Every id of a config works or is refused. This finds the changed ids that nothing would read."""
+"""Finding the changed ids of a config that nothing would read, so that they are refused."""
 
 import inspect
 import json
@@ -94,7 +94,7 @@ def is_within(id_: str, others: Iterable[str]) -> bool:
 
 
 def refuse_unread(bundle: Bundle, config: Mapping[str, Any], roots: Iterable[str]) -> None:
-    """Refuse the first changed id that running the `roots` would pass over."""
+    """Refuse the first changed id that running the `roots` would never read."""
     read, fixed = reached_from(config, roots), list(FIXED)
     if not bundle.wiring:  # its own code prepares scans, and applies the network
         fixed += ["preprocessing", "inferer", "postprocessing", "tolerance_mm"]

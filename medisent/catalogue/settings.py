@@ -130,7 +130,7 @@ def merge(*layers: Mapping[str, Any]) -> Layer:
 
 
 def check_settings(bundle: Bundle, *layers: Mapping[str, Any]) -> Settings:
-    """Lay the layers over the bundle's own values, and refuse anything unknown or out of range."""
+    """Merge layers of settings over the bundle's defaults, and refuse unknown or invalid values."""
     values, kind = merge({PARTS: {}}), method_class(bundle).Settings
     for layer in (bundle.values, *layers):
         values = shorthands.expanded(merge(values, layer))
@@ -184,7 +184,7 @@ def _refuse_foreign_parts(bundle: Bundle, network: Any, parts: Entry) -> None:
 
 
 def _implied_dims(model: ModelSettings, data: DataSettings) -> int | None:
-    """A size that is given for each axis says how many there are."""
+    """Return the number of spatial axes that a per-axis spacing or patch size implies."""
     sizes = data.patch_size, data.spacing_mm, getattr(model, "window", None)
     counts = [len(size) for size in sizes if size and len(size) in (2, 3)]
     if dims := (getattr(model, "network", None) or {}).get("spatial_dims"):

@@ -1,4 +1,4 @@
-"""The settings that stand for an entry of `train.json`, or for one of its arguments.
+"""The settings that are short forms of an entry of `train.json`, or of one of its arguments.
 
 With them, `--set` and recipes reach the optimizer, the loss and the augmentation by short names.
 """
@@ -292,7 +292,10 @@ def normalised(parts: Entry) -> Entry:
     steps, own = [], list(map(name_of, usual["transforms"]))
     for step in flattened(parts[PREPROCESSING]):
         if not is_description(step):
-            raise SettingsError(f"{PREPROCESSING} cannot be stored. Give each step a `_target_`.")
+            raise SettingsError(
+                f"{PREPROCESSING} cannot be stored in the run's config, since one of its steps "
+                "is no config entry. Write each step as a dict with a `_target_`."
+            )
         if name_of(step) in own or step in entries:
             continue
         kind = find_class(step, PREPROCESSING)

@@ -26,7 +26,7 @@ def write_demo_report(
     explanation: tuple[Mapping[str, Any], Pictures],
     history: History,
 ) -> None:
-    """Write the page, given one slice as each vendor images it."""
+    """Write the demo's page, given one slice as each vendor images it."""
     figure, axes = panels(1, len(vendors), width=2.5, height=2.4)
     for plot, (name, image) in zip(axes[0], vendors.items(), strict=True):
         show(plot, image, f"vendor {name}", vmin=0, vmax=np.percentile(image, 99.5))

@@ -25,7 +25,7 @@ POINTS = 64
 
 
 class Case(NamedTuple):
-    """One cached row.
+    """One manifest row's preprocessed image and label, in the cache.
 
     Attributes:
         stem: The path of its files, without their endings.
@@ -49,16 +49,16 @@ class Case(NamedTuple):
     healthy: bool = False
 
     def image(self, frame: int = 0) -> np.ndarray:
-        """Map the image, `(C, x, y, z)`. The mapping ends with the array."""
+        """Return the image `(C, x, y, z)` as a memory-mapped array."""
         return map_voxels(f"{self.stem}.image{frame}", self.shape, np.float16)
 
     def label(self) -> np.ndarray:
-        """Map the class indices, `(x, y, z)`."""
+        """Return the class indices `(x, y, z)` as a memory-mapped array."""
         return map_voxels(f"{self.stem}.label", self.shape[1:], np.int16)
 
 
 def cache_rows(rows: Sequence[Row], plan: Plan, folder: Path) -> list[Case]:
-    """Resample each row that is not in the cache yet."""
+    """Resample and cache the scan of each manifest row that is not cached yet."""
     reader = RowReader()
     return map_in_threads(lambda row: _cache(row, plan, folder, reader), rows, "Resampling scans")
 
@@ -100,7 +100,7 @@ def cache_pairs(pairs: Sequence[tuple[Row, Row]], plan: Plan, folder: Path) -> l
 
 
 def class_points(label: np.ndarray) -> list[list[int]]:
-    """Return as many voxels of each class."""
+    """Return an equal number of random voxels of each class, on which to centre patches."""
     random, points = np.random.default_rng(0), []
     for index in np.unique(label[label > 0]):
         chosen = random.choice(np.flatnonzero(label == index), POINTS)
@@ -137,7 +137,7 @@ def _save(path: str, array: np.ndarray) -> None:
 
 
 def map_voxels(path: str, shape: tuple[int, ...], dtype: type) -> np.ndarray:
-    """Map a file of bare voxels. Parsing a header would cost more than cutting a patch."""
+    """Memory-map a file of raw voxels. Parsing a header would cost more than cutting a patch."""
     try:
         with open(path, "rb") as stream:
             voxels = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)

@@ -1,4 +1,4 @@
-"""Removing stray parts from a mask."""
+"""Post-processing: removing stray connected components from a mask."""
 
 from collections.abc import Callable, Collection, Sequence
 
@@ -21,7 +21,7 @@ def bounding_box(marked: np.ndarray) -> tuple[slice, ...]:
 
 
 def largest_of_each(mask: np.ndarray, across: int) -> np.ndarray:
-    """Clean up the foreground and then each class, with `across` as the slice axis."""
+    """Keep the foreground's largest component, then each class's. `across` is the slice axis."""
     cleaned = np.zeros_like(mask)
     if mask.any():
         around = bounding_box(mask > 0)
@@ -59,7 +59,7 @@ def largest_component(mask: np.ndarray, *, across: int | None = None) -> np.ndar
 
 
 def near_largest(marked: np.ndarray, spacing_mm: Sequence[float]) -> np.ndarray:
-    """Keep the largest group of pieces, among which no gap is wider than `GAP_MM` along an axis."""
+    """Keep the largest cluster of components that lie within `GAP_MM` of each other."""
     reach = [max(round(GAP_MM / step), 1) + 1 for step in spacing_mm]
     groups, count = ndimage.label(ndimage.maximum_filter(marked, reach), np.ones((3, 3, 3)))
     return marked & (groups == np.bincount(groups[marked]).argmax()) if count > 1 else marked
@@ -71,7 +71,7 @@ def without_far_pieces(
     spacing_mm: Sequence[float],
     probability: Callable[[int], np.ndarray],
 ) -> np.ndarray:
-    """Remove the pieces of these classes that lie far from their main part, and are uncertain.
+    """Remove these classes' uncertain components that lie far from their main component.
 
     Args:
         mask: Class indices.

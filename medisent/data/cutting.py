@@ -16,7 +16,7 @@ Item = TypeVar("Item")
 
 
 def choose(pool: Sequence[Item], count: int, random: np.random.Generator) -> list[Item]:
-    """Draw with replacement."""
+    """Return random items, drawn with replacement."""
     return [pool[index] for index in random.integers(max(len(pool), 1), size=count)]
 
 
@@ -63,13 +63,13 @@ class Cutter:
         self.spacings_mm = sorted({round(case.spacing_mm, 2) for case in cases})
 
     def warps(self, count: int, random: np.random.Generator) -> np.ndarray:
-        """Draw a matrix for each patch."""
+        """Return a random affine matrix for each patch."""
         return self.augmentation.warp.matrices(count, self.data, random, self.spacings_mm)
 
     def plain(
         self, cases: Sequence[Case], random: np.random.Generator, device: torch.device
     ) -> tuple[Tensor, Tensor]:
-        """Return warped patches, with none of medisent's own changes of appearance."""
+        """Return warped patches, without medisent's intensity augmentations."""
         warps = self.warps(len(cases), random)
         size, crops = self.reach(warps), []
         for case in cases:

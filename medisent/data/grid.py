@@ -1,4 +1,4 @@
-"""Onto the network's grid and back. Training and inference both come through here."""
+"""Resampling onto the network's grid and back, for both training and inference."""
 
 import itertools
 import math
@@ -72,7 +72,7 @@ class NetworkGrid(NamedTuple):
         return values[winners.long()].numpy()
 
     def with_every_piece(self, label: np.ndarray, indices: np.ndarray) -> np.ndarray:
-        """Give each piece of `indices` that resampling has erased from `label` a voxel there."""
+        """Restore a voxel of each component of `indices` that resampling has lost in `label`."""
         if self.shape == self.orientation.shape:
             return label
         oriented, label = self.orientation.apply(indices), label.copy()

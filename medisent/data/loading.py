@@ -49,12 +49,12 @@ def align_channels(volumes: Sequence[Volume], sources: Sequence[object]) -> list
 
 
 def is_absent(volume: Volume) -> bool:
-    """Return whether a channel only stands in for a missing modality."""
+    """Return whether a channel is only a placeholder for a missing modality."""
     return bool(volume.array.flat[0] == ABSENT and not any(volume.array.strides))
 
 
 def first_channel(volumes: Sequence[Volume]) -> Volume:
-    """Return the first channel that is there."""
+    """Return the first channel that is no placeholder."""
     return next(volume for volume in volumes if not is_absent(volume))
 
 
@@ -90,7 +90,7 @@ def fill_slots(given: Mapping[str, Volume], names: Sequence[str]) -> list[Volume
 
 
 class RowReader(threading.local):
-    """Reads rows. Each thread keeps its last file, since the frames of one are often neighbours.
+    """Reads manifest rows' files. Each thread caches its last file, which the next row may share.
 
     Args:
         choose: Gives the `series` to read, from the one that a row names, if any.

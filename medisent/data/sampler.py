@@ -1,4 +1,4 @@
-"""What the trainer asks of a source of batches."""
+"""The interface between the trainer and a source of batches."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 
 
 class Sampler(ABC):
-    """Draws a method's batches. One depends on the generators' states alone, so runs can resume."""
+    """Draws a method's batches from the random generators' states alone, so runs can resume."""
 
     @abstractmethod
     def draw(self, random: np.random.Generator, device: torch.device) -> Any:
@@ -19,4 +19,4 @@ class Sampler(ABC):
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
-        """Go on from `state_dict`."""
+        """Restore the sampler from `state_dict`."""

@@ -14,7 +14,7 @@ LOCK, MARK = "lock", "locked"
 
 
 class Scratch:
-    """Removed by `remove`, or else with this object or at the end of the process."""
+    """A temporary folder, deleted by `remove`, on garbage collection or when the process ends."""
 
     def __init__(self) -> None:
         _remove_orphans()

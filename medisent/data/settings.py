@@ -127,7 +127,10 @@ class DataSettings(Section):
     @field_validator("labelled", mode="before")
     @classmethod
     def _count_or_fraction(cls, value: Any) -> Any:
-        """`1` is one subject and `1.0` is all of them, also when typed as text."""
+        """Parse `labelled` as a count of subjects or as a fraction.
+
+        `1` is one subject and `1.0` is all of them, also when typed as text.
+        """
         if isinstance(value, str) and value.replace(".", "", 1).isdigit():
             return float(value) if "." in value else int(value)
         if isinstance(value, int | float) and not (0 < value <= 1 or isinstance(value, int)):

@@ -101,7 +101,7 @@ def units_of(volume: Volume, *, suv: bool = False) -> Units:
 
 
 def kind_named(modality: str) -> str:
-    """Return the kind of scan that a modality's name stands for, or nothing.
+    """Return the kind of scan, such as CT or PET, that a modality's name means, or nothing.
 
     Example:
         >>> kind_named("CT venous"), kind_named("t2_tse"), kind_named("pet/ct")

@@ -29,7 +29,7 @@ VOXELS_AT_ONCE = 2**18
 
 
 class Sampling(NamedTuple):
-    """How a method's batches are made up.
+    """How a method's batches are sampled: balanced, in groups, or in pairs.
 
     Attributes:
         balanced: Whether each level of the first attribute is drawn as often.
@@ -46,7 +46,7 @@ class Sampling(NamedTuple):
 
 
 class Framing(NamedTuple):
-    """Where a scan's views are, and what is known of each.
+    """Where a scan's views (fixed-size crops) are placed, and which attributes each has.
 
     Attributes:
         size: In the network's voxels. A 2D view is a part of one slice.

@@ -58,7 +58,10 @@ def autocast(device: torch.device, enabled: bool) -> torch.autocast:
 
 
 def keep_small_maps_in_float32(network: nn.Module) -> None:
-    """In bfloat16, oneDNN's convolutions can be wrong or NaN on a map no wider than the kernel."""
+    """Make convolutions of very small feature maps compute in float32.
+
+    In bfloat16, oneDNN's convolutions can be wrong or NaN on a map no wider than the kernel.
+    """
 
     def forward(layer: Any, features: Tensor, *rest: Any) -> Tensor:
         reach = (d * (k - 1) + 1 for k, d in zip(layer.kernel_size, layer.dilation, strict=True))

@@ -12,7 +12,7 @@ from medisent.engine.devices import seed_step
 
 
 class Feed:
-    """Draws the batch of a step and a rank, and leaves torch's generator as drawing did.
+    """Supplies each step's batch on the device, with a reproducible state of torch's generator.
 
     For a GPU the next batch is cut while a backward pass runs, and is copied and augmented on a
     stream of its own. Its pseudo-labels are then one step old.
@@ -25,7 +25,7 @@ class Feed:
         self.ready: dict[int, tuple[Any, Tensor]] = {}
 
     def expect(self, step: int) -> None:
-        """Begin a later step's batch, if that can overlap with the device's work."""
+        """Start to prepare a later step's batch, if that can overlap with the device's work."""
         if self.overlaps:
             self._draw(step)
 

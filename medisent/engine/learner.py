@@ -152,7 +152,7 @@ class Learner:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from `state_dict`."""
+        """Restore the optimizer and the moving average from `state_dict`."""
         self.method.load_state_dict(state["method"])
         self.averaged.network.load_state_dict(state["averaged"])
         self.optimizer.load_state_dict(state["optimizer"])

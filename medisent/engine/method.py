@@ -1,4 +1,4 @@
-"""What the trainer asks of a method."""
+"""The interface between the trainer and a training method."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
 
 
 class Update(NamedTuple):
-    """One optimizer step: the group that learns, and named, unweighted scalar losses.
+    """One optimizer step: the group of modules to update, and named, unweighted scalar losses.
 
     Attributes:
         progress: Of the group's own stage, for its rate and ramps. By default the run's.
@@ -40,7 +40,7 @@ class ClassAxis(NamedTuple):
 
 
 class Method(nn.Module, ABC):
-    """A way of training `network`, which is all that ships.
+    """A training algorithm for `network`. Only the network is saved for inference.
 
     A method never calls `backward` or steps an optimizer, and knows nothing of devices, precision
     or resuming. It draws random numbers from torch's generator, and keeps any state in buffers.
@@ -69,12 +69,12 @@ class Method(nn.Module, ABC):
         self.augmentation = Augmentation([], data)
 
     def groups(self) -> dict[str, list[nn.Module]]:
-        """Return the modules that learn from each kind of `Update`."""
+        """Return the modules that each kind of `Update` optimises."""
         return {"network": [self.network]}
 
     @abstractmethod
     def sampler(self, plan: Plan, cache: Path, batch_size: int) -> Sampler:
-        """Resample the training rows into the cache folder, and return what draws the batches."""
+        """Resample the training scans into the cache folder, and return the batch sampler."""
 
     def validation_cases(self, plan: Plan, cache: Path) -> Sequence[Any]:
         """Resample the validation rows into the cache folder, and return what `validate` takes."""
@@ -109,10 +109,10 @@ class Method(nn.Module, ABC):
         """Take the config's `loss`, which only a method that makes masks has."""
 
     def load_borrowed(self) -> None:
-        """Before a first step, load any weights that the settings take from another run."""
+        """Before the first step, load any pretrained weights that the settings name."""
 
     def update_sampler(self, sampler: Any, progress: float) -> None:
-        """After each step, the averaged weights may change what later batches hold."""
+        """Update the sampler after a step, such as with the averaged weights' pseudo-labels."""
 
     def revision(
         self, record: Record, validation: Sequence[Any], planned: Collection[str]

@@ -103,7 +103,7 @@ class ModelSettings(Section):
         return self
 
     def borrowed(self, settings: Any) -> dict[str, dict[str, Any]]:
-        """Return the values, by section, that come along with weights from another run."""
+        """Return the settings, by section, that are inherited with pretrained weights."""
         return {}
 
     def inherited(self, pretrained: Self, plan: Plan) -> Self:
@@ -148,4 +148,4 @@ class ModelSettings(Section):
         return with_references(definition, {"model": to_jsonable_python(values)})
 
     def check_augmentation(self, augmentation: Augmentation) -> None:
-        """Refuse entries of `train::augmentation` that the method would pass over."""
+        """Refuse entries of `train::augmentation` that the method would not apply."""

@@ -39,7 +39,7 @@ class Record:
             self.pending[name] = total + value, count + 1
 
     def close_row(self, scores: dict[str, float]) -> None:
-        """Add a row with the mean losses since the last one, and any validation scores."""
+        """Add a history row with the mean losses since the last row, and any validation scores."""
         row = {"step": self.step, "seconds": round(self.seconds, 2), "progress": self.progress}
         row |= {name: total / count for name, (total, count) in self.pending.items()}
         self.history.append(row | {f"val_{name}": value for name, value in scores.items()})

@@ -53,7 +53,7 @@ SAMPLER = "pseudo"
 
 
 class Job(NamedTuple):
-    """What the trainer needs of a run's plan and folder.
+    """The settings, paths and callbacks of a run that the trainer needs.
 
     Attributes:
         first_weights: The method's state before the first step, from the seed or another run.
@@ -99,7 +99,10 @@ class Trainer(SupervisedTrainer):
         self.job, self.settings, self.ranks = job, job.settings, job.ranks
         self.loader, self.validator = train_data_loader, validator
         if not isinstance(optimizer, torch.optim.Optimizer):
-            raise SettingsError("optimizer is none of torch's optimizers. Give it a `_target_`.")
+            raise SettingsError(
+                "The config's optimizer is not a torch optimizer. Give it a `_target_`, such as "
+                "torch.optim.AdamW."
+            )
         load_weights(method, method.state_dict() | dict(job.first_weights), Path("network_def"))
         method.use_loss(loss_function)
         self.learner = Learner(method, optimizer, lr_scheduler, job.settings, job.device, job.ranks)

@@ -33,7 +33,7 @@ class Score(Metric):
         self.name = name
 
     def attach(self, engine: Engine, name: str, usage: Any = None) -> None:
-        """The validator itself puts the score into `state.metrics`."""
+        """Do nothing, since the validator itself puts the score into `state.metrics`."""
 
     reset = update = compute = lambda self, *_: None
 
@@ -56,7 +56,10 @@ def _trial_values(metric: Any, channels: int) -> list[float]:
             "output_transform."
         ) from error
     if not (values[0] < values[1] or values[0] > values[1]):
-        raise SettingsError("validate::key_metric rates a shifted mask as an exact one. Change it.")
+        raise SettingsError(
+            "validate::key_metric gives a shifted mask the same score as an exact mask, so it "
+            "cannot select weights. Choose another metric."
+        )
     return values
 
 

@@ -1,4 +1,4 @@
-"""What the methods share that take whole views, and attributes in place of masks."""
+"""Base classes of the methods that learn from views (fixed-size crops) and attributes."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -33,15 +33,18 @@ class ViewSettings(ModelSettings):
     widths: Widths = Field([16, 32, 64], description="The network's channels at each level")
     slices: Count | None = Field(
         None,
-        description="How many slices of each scan become 2D views, evenly spread. Default: all",
+        description="How many evenly spread slices of each scan are cropped as 2D training "
+        "images (views). Default: all",
     )
     centred: Literal["scan", "label"] = Field(
-        "scan", description="Whether views are centred on the `scan`, or on its `label`"
+        "scan",
+        description="Whether the fixed-size crops (views) are centred on the `scan`, or on its "
+        "`label`",
     )
     attributes: list[Attribute] | None = Field(
         None,
-        description="The categories and ranges of the attributes in use. Default: from the "
-        "training rows",
+        description="The categories or the range of each manifest column that the model uses. "
+        "Default: from the training scans",
     )
 
     def names(self) -> list[str]:
@@ -49,7 +52,7 @@ class ViewSettings(ModelSettings):
         return []
 
     def sampling(self) -> Sampling:
-        """Return how batches are made up."""
+        """Return how batches are sampled."""
         return Sampling()
 
     def size(self, data: DataSettings) -> list[int]:
@@ -74,18 +77,18 @@ class ViewSettings(ModelSettings):
             )
 
     def framing(self, data: DataSettings) -> Framing:
-        """Return where views are."""
+        """Return where a scan's views are placed."""
         known = tuple(self.attributes or ())
         return Framing(tuple(self.size(data)), self.slices, self.centred == "label", known)
 
     def choose(self, rows: Sequence[Row], data: DataSettings) -> tuple[list[Row], DataSettings]:
-        """Refuse what only masks give a meaning to."""
+        """Return the rows, and refuse settings that apply only to segmentation."""
         if given := [name for name in self.UNUSED_DATA if getattr(data, name)]:
             raise SettingsError(f"data.{given[0]} has no meaning for this bundle. Leave it unset.")
         return list(rows), data
 
     def plan(self, rows: Sequence[Row], data: DataSettings, seed: int) -> Plan:
-        """Labels are optional, and any subject may validate."""
+        """Return the plan. Labels are optional, and any subject may validate."""
         rows, data = self.choose([row for row in rows if row.split != "test"], data)
         sampling = self.sampling()
         used = [*self.names(), *filter(None, (sampling.group, sampling.time))]
@@ -111,7 +114,7 @@ class ViewMethod(Method):
     model: ViewSettings
 
     def sampler(self, plan: Plan, cache: Path, batch_size: int) -> ViewSampler:
-        """Views are stored large enough to hold every warped patch."""
+        """Cache the views with a margin for warping, and return their sampler."""
         framing = self.model.framing(plan.data)._replace(size=stored_size(self.augmentation))
         views, sampling = cache_views(plan.training, plan, framing, cache), self.model.sampling()
         return ViewSampler(
@@ -125,7 +128,7 @@ class ViewMethod(Method):
         return cache_views(plan.validation, plan, self.model.framing(plan.data), cache).parts()
 
     def validate(self, cases: Sequence[Any], each: Mapper = map) -> dict[str, float]:
-        """Each case is a batch of `Views`."""
+        """Return the validation scores. Each case is a batch of `Views`."""
         device = next(self.parameters()).device
 
         def measured(part: Views) -> dict[str, np.ndarray]:
@@ -142,5 +145,5 @@ class ViewMethod(Method):
         """Return named values for each validation view."""
 
     def scores(self, measured: dict[str, np.ndarray]) -> dict[str, float]:
-        """Sum up the values of all validation views."""
+        """Aggregate the values of all validation views into scores."""
         return {name: float(values.mean()) for name, values in measured.items()}

@@ -21,7 +21,7 @@ def serialised(content: Mapping[str, Any]) -> bytes:
 
 
 def save_tensors(path: Path, content: Mapping[str, Any]) -> None:
-    """Write a whole file, or nothing."""
+    """Save tensors atomically."""
     write_bytes(path, serialised(content))
 
 

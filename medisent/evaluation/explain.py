@@ -1,4 +1,4 @@
-"""Measuring and drawing how well a trained run's codes come apart."""
+"""Measuring and drawing how well a trained model's codes are disentangled."""
 
 import logging
 import pkgutil
@@ -19,6 +19,11 @@ logger = logging.getLogger(__name__)
 
 OUTPUTS = ("disentanglement.json", "report.html")
 DIRECTIONS = "medisent.apps.representation.walks:find_directions"
+FEW_PATCHES = 20
+FEW_PATCHES_NOTICE = (
+    "The scores come from only %d patches, so dependence and information over bias are mostly "
+    "noise. Add scans to the manifest."
+)
 
 
 class Explanation(NamedTuple):
@@ -100,7 +105,12 @@ def explain_patches(
     test = sample_patches(testing, model, "Reading scans to measure")
     fit = sample_patches(fitting, model, "Reading scans to fit decoders")
     if len(test.images) < 4:
-        raise ManifestError("Fewer than four patches are left to measure on. Give more scans.")
+        raise ManifestError(
+            f"The scans to measure on give only {len(test.images)} patches, and four are needed. "
+            "A 3D model takes one patch from each scan. Add scans to the manifest."
+        )
+    if len(test.images) < FEW_PATCHES:
+        logger.warning(FEW_PATCHES_NOTICE, len(test.images))
     scores, pictures = measure(model, fit, test)
     subjects = {scan.row.person for scan in test.inputs}
     scores = {"patches": len(test.images), "subjects": len(subjects)} | scores
@@ -118,6 +128,10 @@ def _apart(everything: list[Input], testing: list[Input]) -> tuple[list[Input], 
     people = dict.fromkeys(scan.row.person for scan in testing)
     if not any(scan.row.person not in people for scan in everything):
         people = dict.fromkeys(list(people)[1::2])
+        logger.info(
+            "The manifest has no other subjects to fit decoders on, so every second subject is "
+            "used for that. The figures and pictures are of the remaining subjects."
+        )
     if not people:
         raise ManifestError("Explaining needs at least two subjects. Add rows to the manifest.")
     return (

@@ -1,4 +1,4 @@
-"""Measures of any content and style: what each knows of the image, and of the other."""
+"""Measures of content and style codes: their information on the image, and their dependence."""
 
 from collections.abc import Callable
 from typing import Any
@@ -47,7 +47,7 @@ def information(
 
 
 def dependence(images: Tensor, anatomy: Tensor, style: Tensor) -> dict[str, Any]:
-    """Return measures of dependence between each two of the three."""
+    """Return measures of dependence between each pair of image, anatomy and style."""
     # Every other voxel along each axis gives all but the same distances, much sooner.
     images, anatomy = every_other(images), every_other(anatomy)
     pairs = {

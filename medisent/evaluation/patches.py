@@ -1,4 +1,4 @@
-"""Patches of real scans for a network to take apart."""
+"""Sampling patches of real scans, on which disentanglement is measured."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -19,7 +19,7 @@ def fit_reader(
     chances: Tensor,
     title: str,
 ) -> Callable[[Tensor], Tensor]:
-    """Train on the CPU, alike each time, and return what applies the result.
+    """Train a small predictor on the CPU, reproducibly, and return it as a function.
 
     Args:
         build: Makes the network.

@@ -23,7 +23,7 @@ class EvaluationRequest:
 
     Attributes:
         rows: The whole manifest. Baselines and classifiers may learn from its other subjects.
-        judge: A separately trained segmentor, as a loaded model.
+        judge: A separately trained segmentation model, already loaded.
         scored: Names the model or the folder of masks, for the report.
     """
 
@@ -86,7 +86,7 @@ class Evaluation:
 
 
 def evaluate_model(model: Any, request: EvaluationRequest) -> Evaluation:
-    """Run the evaluation that a loaded model names."""
+    """Run the evaluation that belongs to a loaded model's bundle."""
     if request.judge is not None and not model.TAKES_JUDGE:
         raise MedisentError(
             f"A {model.settings.bundle.name} run needs no --judge, which is for a --model that "

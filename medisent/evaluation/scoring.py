@@ -42,7 +42,7 @@ Predictor = Callable[[Input, RowReader], Pair]
 
 
 class Supplement:
-    """An app's further tables and sections of the report, in an evaluation of masks."""
+    """Further metrics and report sections that an app adds to an evaluation of masks."""
 
     #: Whether its sections stand before the scores.
     LEADS: ClassVar[bool] = False

@@ -48,7 +48,7 @@ class UncertaintyScores(Supplement):
     def complete(
         self, result: Evaluation, scans: Sequence[Input], observed: Sequence[Judged | None]
     ) -> Evaluation:
-        """Fill in the table."""
+        """Return the evaluation with its `uncertainty` table."""
         cases = {scan.row.case: each for scan, each in zip(scans, observed, strict=True) if each}
         if not cases:
             return result
@@ -58,7 +58,7 @@ class UncertaintyScores(Supplement):
         return replace(result, uncertainty=table)
 
     def blocks(self, result: Evaluation) -> list[Block]:
-        """Return the diagram."""
+        """Return the report's section with the reliability diagram."""
         if (table := result.uncertainty) is None or not self.bins.any():
             return []
         text = (

@@ -35,7 +35,8 @@ def unseen(
         )
         if len(trained) == total:
             raise ManifestError(
-                f"The model was trained on all {total} of these subjects. Give others. {remedy}"
+                f"The model was trained on all {total} of these subjects. Give a manifest of "
+                f"other subjects. {remedy}"
             )
         inputs = [scan for scan in inputs if scan.row.person not in trained]
         notices.append(

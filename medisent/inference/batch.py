@@ -27,7 +27,7 @@ OUT_OF_MEMORY = "ran out of memory. Crop the scan, or lower model.window."
 
 @dataclass
 class Writer(ABC):
-    """Writes a model's outputs for many scans into a folder. A subclass says what, for one scan."""
+    """Writes a model's outputs for many scans into a folder. A subclass implements one scan's."""
 
     #: Of the progress bar.
     TITLE: ClassVar[str]
@@ -48,15 +48,15 @@ class Writer(ABC):
 
     @property
     def at_once(self) -> int:
-        """How many scans are in work at a time."""
+        """How many scans are processed at the same time."""
         return 1
 
     def outputs(self) -> list[Path]:
-        """Return the files that must be free before the first scan is read."""
+        """Return the output files, which must not exist yet unless `overwrite` is set."""
         return []
 
     def check(self) -> None:
-        """Refuse a batch that would replace an input, or an output without leave."""
+        """Refuse a batch that would replace an input, or an output without `overwrite`."""
         refuse_replacing(outputs := self.outputs(), self.sources)
         refuse_existing(*outputs, overwrite=self.overwrite)
 
@@ -87,7 +87,7 @@ def for_each(
     ranks: Ranks,
     at_once: int = 1,
 ) -> tuple[dict[str, Result], Failures]:
-    """Share the scans out, and give all ranks each case's result or failure, in order."""
+    """Divide the scans among the ranks, and give all ranks each case's result or failure."""
     results: dict[str, Result] = {}
     failures: Failures = {}
     cases = [scan.row.case for scan in inputs]

@@ -44,7 +44,7 @@ def join_channels(
     joined = [_joined(name, files, channels, loose) for (_, name), files in scans.items()]
     beside = {entry.path for entry in others if not scans.keys().isdisjoint(_owners(entry.path))}
     if beside:
-        message = "Passed over %d files that are no channel of the model, such as %s."
+        message = "Skipped %d files that are no channel of the model, such as %s."
         logger.info(message, len(beside), min(beside))
     return joined + [Joined(entry, {}) for entry in others if entry.path not in beside]
 
@@ -80,7 +80,7 @@ def single_channels(found: Sequence[Found], channels: Sequence[str] | None) -> l
             "channel's file."
         )
     if others := len(found) - len(scans):
-        logger.info("Passed over %d files that are no channel of the model.", others)
+        logger.info("Skipped %d files that are no channel of the model.", others)
     return [Joined(entry, {}) for entry in scans]
 
 

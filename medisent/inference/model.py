@@ -55,7 +55,7 @@ def _notices(folder: Path, *, allow_unfinished: bool) -> list[str]:
 
 
 class WrongVerbError(RunError, AttributeError):
-    """A run was asked for what only another bundle's can do."""
+    """A model was asked for a method, such as `translate`, that only another bundle has."""
 
 
 def model_class(bundle: Bundle) -> type["Model"]:
@@ -92,7 +92,7 @@ class Model:
     EXPLANATION: ClassVar[str | None] = None
     #: The class that joins several such models into one, if they can be.
     ENSEMBLE: ClassVar[str | None] = None
-    #: Whether its evaluation has use for a separately trained segmentor.
+    #: Whether its evaluation uses a separately trained segmentation model.
     TAKES_JUDGE: ClassVar[bool] = False
     members: Sequence[Any] = ()
 
@@ -158,7 +158,7 @@ class Model:
         return self
 
     def __getattr__(self, name: str) -> Any:
-        """Python asks only for what a model lacks, such as another bundle's verb."""
+        """Raise `WrongVerbError` for a method that only another bundle's model has."""
         if not name.startswith("_") and not hasattr(type(self), name):
             for bundle in map(find_bundle, bundle_names()):
                 for kind in reversed(model_class(bundle).__mro__):
@@ -229,7 +229,7 @@ class Model:
             return item | {"image": torch.as_tensor(item["image"]).as_subclass(Tensor)}
 
     def finish(self, item: dict[str, Any], output: Any) -> dict[str, Any]:
-        """Run the postprocessing on what the inferer made of an item."""
+        """Run the postprocessing on the inferer's output for an item."""
         with self._running("postprocessing"):
             output = output.cpu() if isinstance(output, Tensor) else output
             return self.postprocessing(item | {"pred": output})

@@ -102,7 +102,7 @@ class LoadImaged(Transform):
     """Replaces `image`, a path or volume or a list of them, by a list of volumes."""
 
     def __call__(self, item: Mapping[str, Any]) -> dict[str, Any]:
-        """Read with `medisent.read_volume`."""
+        """Read the item's scan with `medisent.read_volume`."""
         return {**item, "image": load_channels(item["image"], item.get("series"))}
 
 
@@ -220,5 +220,5 @@ class ToDisplacementd(Transform):
     """Replaces `pred`, a field in the network's voxels, by one in mm on the fixed scan's grid."""
 
     def __call__(self, item: Mapping[str, Any]) -> dict[str, Any]:
-        """The result is `(x, y, z, 3)`, in RAS."""
+        """Convert the field to `(x, y, z, 3)`, in RAS."""
         return {**item, "pred": item["grid"].displacement_mm(item["pred"], item["source"].affine)}

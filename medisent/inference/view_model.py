@@ -34,7 +34,7 @@ class ViewModel(Model):
 
     @property
     def outputs(self) -> list[str]:
-        """What each number that the network gives stands for."""
+        """The name of each of the network's outputs."""
         return list(map(from_config, self.options.outputs(self.settings.data)))
 
     def framing(self, volume: Volume) -> Framing:

@@ -17,7 +17,7 @@ LOCK_SECONDS = 60
 
 
 def refuse_existing(*paths: Path, overwrite: bool) -> None:
-    """Raise unless each path is free, or overwriting was asked for."""
+    """Raise if any of the paths exists, unless `overwrite` is set."""
     for path in paths:
         if path.exists() and not overwrite:
             raise OutputError(
@@ -71,16 +71,16 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def write_bytes(path: Path, content: bytes | memoryview) -> None:
-    """Write a whole file, or nothing."""
+    """Write bytes atomically: the file is complete or absent."""
     with atomic_file(path) as stream:
         stream.write(content)
 
 
 def write_text(path: Path, text: str) -> None:
-    """Write a whole UTF-8 file, or nothing."""
+    """Write UTF-8 text atomically: the file is complete or absent."""
     write_bytes(path, text.encode("utf-8", "replace"))
 
 
 def write_json(path: Path, content: Any) -> None:
-    """Write a whole JSON file, or nothing."""
+    """Write JSON atomically: the file is complete or absent."""
     write_text(path, json.dumps(content, indent=2, allow_nan=False) + "\n")

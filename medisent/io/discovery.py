@@ -84,7 +84,10 @@ def find_scans(folder: Path, *, series: Series, skip: Path | None = None) -> lis
 
 
 def _file_in(folder: Path, file: Path) -> Found:
-    """`cohort/P1/t1.nii` is `P1_t1`, whether or not the cohort has a second person yet."""
+    """Return the scan in a file, named after the file and its folders.
+
+    `cohort/P1/t1.nii` is `P1_t1`, whether or not the cohort has a second person yet.
+    """
     return Found(
         telling_name(formats.stem(file), file, len(file.relative_to(folder).parts) - 1), file
     )
@@ -137,7 +140,7 @@ def _say_passed_over(folder: Path, files: Sequence[Path], what: str) -> None:
     if files:
         names = ", ".join(str(file.relative_to(folder)) for file in files[:NAMED])
         more = ", ..." * (len(files) > NAMED)
-        logger.info("%s: passed over %d %s: %s%s", folder, len(files), what, names, more)
+        logger.info("%s: skipped %d %s: %s%s", folder, len(files), what, names, more)
 
 
 def _in_zip(archive: Path, series: Series) -> list[Found]:
@@ -209,6 +212,9 @@ def _place(home: Path, folder: Path, *, is_alone: bool) -> Path:
 
 
 def _study_name(place: Path, folder: Path) -> str:
-    """`P1/cine` is `P1_cine`. A folder such as `exam`, given by itself, keeps its name."""
+    """Return the case name of a DICOM study.
+
+    `P1/cine` is `P1_cine`. A folder such as `exam`, given by itself, keeps its name.
+    """
     name = formats.stem(place)
     return name if place == folder and EXAM_NAME.fullmatch(name) else telling_name(name, place)

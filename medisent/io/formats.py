@@ -67,7 +67,10 @@ def _nifti_kind(head: bytes) -> Format | None:
 
 
 def _is_bare_dicom(head: bytes) -> bool:
-    """Old exports have no preamble, and start straight away with an element of group 2 or 8."""
+    """Return whether a file is DICOM without a preamble.
+
+    Old exports have no preamble, and start straight away with an element of group 2 or 8.
+    """
     if len(head) < 8:
         return False
     group, element, length = struct.unpack("<HHI", head[:8])

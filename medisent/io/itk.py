@@ -117,7 +117,10 @@ def to_image(array: np.ndarray, affine: np.ndarray) -> sitk.Image:
 
 @contextmanager
 def _under_suffix(path: Path, suffixes: list[str]) -> Iterator[Path]:
-    """ITK insists on a file on disk with the usual suffix, so any other gets a copy."""
+    """Give the file's path, or that of a temporary copy.
+
+    ITK insists on a file on disk with the usual suffix, so any other gets a copy.
+    """
     content = archives.seekable(path)
     if isinstance(content, Path) and path.suffix in suffixes:
         yield path

@@ -97,7 +97,10 @@ def _masks_and_previews(folder: Path) -> tuple[list[Path], list[Path]]:
 
 
 def _is_preview(picture: Path, volumes: list[Path]) -> bool:
-    """Beside masks in other formats, a picture is a mask only if it has their size."""
+    """Return whether a picture in a label folder is only a preview.
+
+    Beside masks in other formats, a picture is a mask only if it has their size.
+    """
     from medisent.io.pictures import picture_shape
 
     if picture.name.lower().startswith("preview"):
@@ -119,7 +122,7 @@ def _strokes(path: Path, like: Volume, wanted: Container[int]) -> Iterator[Strok
     if archives.is_folder(path):
         first, (masks, previews) = 0, _masks_and_previews(path)
         for preview in previews:
-            logger.info("%s: passed over, as a preview of the masks beside it.", preview)
+            logger.info("%s: skipped, since it is only a preview of the masks beside it.", preview)
         for file in masks:
             count = len(_in_mask_file(file))
             if indices := [index for index in range(count) if first + index in wanted]:
@@ -215,7 +218,10 @@ def _with_pages_like(mask: Volume, like: Volume) -> Volume:
 
 
 def _is_placed_by_pixels(label: Volume, like: Volume) -> bool:
-    """A picture has no geometry. Its rows and columns are those of a picture or a DICOM image."""
+    """Return whether a mask is matched to its image by pixel indices.
+
+    A picture has no geometry. Its rows and columns are those of a picture or a DICOM image.
+    """
     # medisent's masks of a TIFF have 1 mm voxels if they were made without its voxel size.
     if like.header is PICTURE and np.array_equal(label.affine, LPS_TO_RAS):
         return True
@@ -232,8 +238,8 @@ def _whole(array: np.ndarray, path: Path) -> np.ndarray:
         rounded = np.rint(array)
         if (off := np.abs(array - rounded) > ROUNDING_NOISE).any():
             raise ImageError(
-                f"{path}: a label holds whole numbers, but this has fractions such as "
-                f"{array[off][0]:.4g}. Resample labels by nearest neighbour, and threshold "
+                f"{path}: has non-integer values such as {array[off][0]:.4g}, but a label needs "
+                "whole numbers. Resample labels by nearest neighbour, and threshold "
                 "probabilities first."
             )
         array = rounded

@@ -18,7 +18,7 @@ LONGEST_NAME = 200
 
 
 def is_generic(name: str) -> bool:
-    """Return whether a name would fit anyone's scan.
+    """Return whether a name, such as `cine` or `image`, does not identify a subject.
 
     Example:
         >>> [is_generic(name) for name in ("cine_SAX", "series3", "P1_cine", "001")]

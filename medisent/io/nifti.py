@@ -53,7 +53,7 @@ class Nifti(NamedTuple):
 
     @property
     def frame_ms(self) -> float | None:
-        """The time between frames. Exactly one unit is what programs write who do not know it."""
+        """The time between frames. Exactly 1 is many programs' placeholder, and is not used."""
         step, unit = float(self.header["pixdim"][4]), int(self.header["xyzt_units"]) & 56
         is_known = self.array.ndim == 4 and unit in MS_PER_UNIT and step > 0 and step != 1
         return step * MS_PER_UNIT[unit] if is_known else None
@@ -82,7 +82,8 @@ def read_nifti(path: Path, voxels: Path | None = None) -> Nifti:
         ) from error
     if not (header["sform_code"] or header["qform_code"]):
         warnings.warn(
-            f"{path}: neither the qform nor the sform is set, so left and right are unknown.",
+            f"{path}: neither the qform nor the sform is set, so left and right are unknown. "
+            "Convert the scan again from its source if the side matters.",
             MedisentWarning,
             stacklevel=2,
         )
@@ -140,7 +141,7 @@ def _read_voxels(
 
 
 def header_affine(header: Nifti1Header, source: object) -> np.ndarray:
-    """Return the voxel-to-RAS affine, in mm, that a header stands for."""
+    """Return the voxel-to-RAS affine of a NIfTI header, in mm."""
     header = header.copy()
     pixdim = np.abs(header["pixdim"][1:4]).astype(float)
     if header["dim"][0] < 3 and not pixdim[2] > 0:

@@ -86,7 +86,10 @@ def read_mask(path: Path) -> Volume:
 
 
 def _one_channel(mask: TiffStack, path: Path) -> np.ndarray:
-    """Writers call the pages of a stack channels by default, so a mask's channels are slices."""
+    """Return a TIFF mask as a single channel.
+
+    Writers call the pages of a stack channels by default, so a mask's channels are slices.
+    """
     columns, rows, slices, frames, channels = mask.array.shape
     if channels > 1 and slices * frames > 1:
         raise ImageError(

@@ -45,7 +45,7 @@ class Traced(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Volume:
-    """A scan or a mask.
+    """A scan or a mask: a voxel array with its geometry.
 
     Attributes:
         array: The voxels, `(x, y, z)` or `(x, y, z, t)`.
@@ -196,7 +196,7 @@ def synthetic_like(scan: Volume, array: np.ndarray) -> Volume:
 
 
 def voxel_digest(volume: Volume) -> str:
-    """Return a hash of the voxel values that does not depend on the file's type or format."""
+    """Return a hash of the voxel values, independent of their data type and file format."""
     digest = hashlib.sha256(repr(volume.array.shape).encode())
     for plane in volume.array.T:
         digest.update(np.ascontiguousarray(plane, dtype=np.float32).data)

@@ -12,7 +12,7 @@ def least_squares(scores: Tensor, *, target: float) -> Tensor:
 
 
 def gradient_penalty(critic: Callable[[Tensor], Tensor], real: Tensor, fake: Tensor) -> Tensor:
-    """WGAN-GP's (Gulrajani et al. 2017): how far the slope of a score `(B,)` is from 1."""
+    """The WGAN-GP penalty (Gulrajani et al. 2017) on a critic's gradient norm differing from 1."""
     share = torch.rand(len(real), *[1] * (real.ndim - 1), device=real.device)
     between = torch.lerp(real.float(), fake.float(), share).detach().requires_grad_()
     (slope,) = torch.autograd.grad(critic(between).sum(), between, create_graph=True)

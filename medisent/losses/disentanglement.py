@@ -15,7 +15,7 @@ class Posterior(NamedTuple):
 
     @classmethod
     def draw(cls, mean: Tensor, log_var: Tensor) -> "Posterior":
-        """Draw so that gradients reach both."""
+        """Sample with the reparameterisation trick."""
         mean, log_var = mean.float(), log_var.float()
         return cls(mean, log_var, mean + torch.randn_like(mean) * (log_var / 2).exp())
 

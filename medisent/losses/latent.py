@@ -14,7 +14,7 @@ def gaussian_error(rebuilt: Tensor, image: Tensor, deviation: float) -> Tensor:
 
 
 def covariance_penalty(code: Posterior, *, with_variances: bool, diagonal: float) -> Tensor:
-    """DIP-VAE's: how far the means' covariance, or with variances the code's, is from the unit."""
+    """DIP-VAE's penalty on the covariance of the means, or of the code, differing from identity."""
     centred = code.mean - code.mean.mean(0)
     covariance = (centred[:, :, None] * centred[:, None]).mean(0)
     variances = covariance.diagonal() + with_variances * code.log_var.exp().mean(0)
@@ -44,7 +44,7 @@ def kl_parts(code: Posterior, population: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _log_sum(logs: Tensor) -> Tensor:
-    """The floor keeps out denormal gradients, which are slow on a CPU."""
+    """Return a log-sum-exp with a floor, which avoids slow denormal gradients on a CPU."""
     return torch.maximum(logs, logs.detach().amax(1, keepdim=True) - 30).logsumexp(1)
 
 
@@ -66,7 +66,7 @@ def pool_groups(mean: Tensor, log_var: Tensor, size: int) -> tuple[Tensor, Tenso
 
 
 def acyclicity(adjacency: Tensor) -> Tensor:
-    """Is 0 exactly if the weighted graph `(K, K)` has no cycle (Yu et al. 2019)."""
+    """The acyclicity penalty of a weighted graph `(K, K)`: 0 only without cycles (Yu 2019)."""
     count = len(adjacency)
     walks = torch.eye(count, device=adjacency.device) + adjacency.square() / count
     return torch.linalg.matrix_power(walks, count).diagonal().sum() - count
@@ -90,7 +90,7 @@ def projection_loss(earlier: Tensor, later: Tensor, direction: Tensor) -> Tensor
 
 
 def jacobian_overlap(slopes: Tensor) -> Tensor:
-    """OroJaR's, from a layer's slopes `(k, B, ...)` along k random vectors of signs.
+    """OroJaR's penalty, from a layer's directional derivatives `(k, B, ...)` along random signs.
 
     Its expectation is twice the sum of squared products between the Jacobian's columns. Each is
     a mean over the layer's outputs and not their sum, so that the layer's size does not count.

@@ -48,7 +48,7 @@ class DiceCELoss(nn.Module):
     """`dice_cross_entropy` of logits, which is the bundles' default `loss`."""
 
     def forward(self, logits: Tensor, label: Tensor, annotated: Tensor | None = None) -> Tensor:
-        """Take logits `(B, 1 + classes, *spatial)`, and class indices."""
+        """Return the loss of logits `(B, 1 + classes, *spatial)` against class indices."""
         return dice_cross_entropy(logits.float().softmax(1), label, annotated)
 
 

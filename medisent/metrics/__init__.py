@@ -77,7 +77,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """The other names load on first use, since scikit-learn and MONAI are slow to import."""
+    """Import a metric on first use, since scikit-learn and MONAI are slow to import."""
     if name in __all__:
         causal = name in ("counterfactual_generativeness", "unconfoundedness")
         home = "cumulative" if name.endswith("Metric") else "causal" if causal else "factors"

@@ -36,8 +36,9 @@ def content_agreement(a: Any, b: Any) -> ContentAgreement:
         raise MedisentError(
             f"Both codes must have one shape, (n, K, *spatial), not {a.shape} and {b.shape}."
         )
-    axes = 0, *range(2, a.ndim)
-    a, b = (maps.astype(float) - maps.mean(axes, float, keepdims=True) for maps in (a, b))
+    a, b = (maps.reshape(*maps.shape[:2], -1).astype(float) for maps in (a, b))
+    a, b = a - a[:1, :, :1], b - b[:1, :, :1]  # a constant channel becomes exactly 0
+    a, b = (maps - maps.mean((0, 2), keepdims=True) for maps in (a, b))
     if not (scale := np.linalg.norm(a) * np.linalg.norm(b)):
         return ContentAgreement(0.0, 0.0)
     paired = np.vdot(a, b)

@@ -28,7 +28,7 @@ def attributed(codes: Any, factors: Any, *, count: int = 1) -> np.ndarray:
 
 
 def unconfoundedness(codes: Any, factors: Any, *, count: int = 1) -> float:
-    """One less the mean Jaccard index of two factors' `count` dimensions.
+    """One minus the mean Jaccard index of two factors' `count` dimensions.
 
     Example:
         >>> factors = np.indices((4, 4)).reshape(2, -1).T
@@ -46,7 +46,7 @@ def counterfactual_generativeness(
     *,
     count: int = 1,
 ) -> float:
-    """How much more a factor's dimensions change it in the image than all the others do.
+    """Counterfactual generativeness: a factor's change by its own dimensions, beside the others'.
 
     Args:
         codes: `(n, D)`. A dimension is changed to the further end of its range.

@@ -80,7 +80,9 @@ def _standardised(codes: np.ndarray) -> np.ndarray:
 
 def _fitted(estimator: Any, inputs: np.ndarray, targets: np.ndarray) -> Any:
     if targets.dtype.kind != "f" and len(np.unique(targets)) < 2:
-        raise MedisentError("A factor varies in too few subjects to fit a model. Give more.")
+        raise MedisentError(
+            "A factor varies in too few subjects to fit a model. Give more subjects."
+        )
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         warnings.filterwarnings("ignore", "The number of unique classes")
         return estimator.fit(inputs, targets)
@@ -256,7 +258,7 @@ def _votes(
 
 
 def z_diff(codes: Any, factors: Any, *, subjects: Any = None, seed: int = 0) -> float:
-    """How well the mean change of code tells which factor pairs share (Higgins et al. 2017)."""
+    """The beta-VAE score: accuracy in naming the factor that pairs share (Higgins et al. 2017)."""
     parts = _votes(
         lambda z, y, k, random: np.abs(_pair_steps(z, y[:, k], random)).mean(1),
         *checked(codes, factors, least=2),
@@ -282,7 +284,7 @@ def _majority(vote: Any, codes: Any, factors: Any, prune: float, subjects: Any, 
 def z_min(
     codes: Any, factors: Any, *, prune: float = PRUNE, subjects: Any = None, seed: int = 0
 ) -> float:
-    """How well the stillest dimension tells which factor a group shares (Kim and Mnih 2018)."""
+    """The FactorVAE score: the least variable dimension votes for the fixed factor (Kim 2018)."""
 
     def vote(z: np.ndarray, y: np.ndarray, k: int, random: np.random.Generator) -> np.ndarray:
         order, starts, lengths = _runs(y[:, k])
@@ -298,7 +300,7 @@ def z_min(
 def z_max(
     codes: Any, factors: Any, *, prune: float = PRUNE, subjects: Any = None, seed: int = 0
 ) -> float:
-    """How well the liveliest dimension tells which factor alone varies (Kim et al. 2019).
+    """Accuracy in naming the one varied factor by the most variable dimension (Kim et al. 2019).
 
     It needs samples that differ in one factor only, and is NaN without them.
     """

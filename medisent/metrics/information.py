@@ -1,4 +1,4 @@
-"""Information over bias (Liu et al. 2021): how much of an image a code can give back."""
+"""Information over bias (Liu et al. 2021): how well an image can be reconstructed from a code."""
 
 from __future__ import annotations
 
@@ -56,7 +56,10 @@ def information_over_bias(
     if dims not in SIDE:
         raise MedisentError(f"images must be (n, C, x, y[, z]), not {images.shape}.")
     if held.shape != (count,) or held.all() or not held.any():
-        raise MedisentError(f"`test` needs {count} booleans, some true and some false.")
+        raise MedisentError(
+            f"`test` needs one boolean for each of the {count} samples: true for the test set, "
+            "and false for training. Each set needs a sample."
+        )
 
     marked = torch.as_tensor(held)
     size = [min(side, SIDE[dims]) for side in images.shape[2:]]

@@ -22,12 +22,12 @@ class LesionCounts(NamedTuple):
 
 
 def pieces(marked: np.ndarray) -> tuple[np.ndarray, int]:
-    """Number the pieces of a boolean mask, in which voxels join by a face, an edge or a corner."""
+    """Label the 26-connected components of a boolean mask."""
     return ndimage.label(marked, np.ones((3,) * marked.ndim))
 
 
 def count_lesions(prediction: np.ndarray, reference: np.ndarray) -> LesionCounts:
-    """Count the 26-connected pieces of two boolean masks. One shared voxel makes a match.
+    """Count and match the 26-connected components of two masks. One shared voxel makes a match.
 
     Example:
         >>> count_lesions(np.array([1, 1, 0, 0, 0, 1], bool), np.array([0, 1, 0, 1, 0, 0], bool))

@@ -56,7 +56,7 @@ def estimate_mean(values: np.ndarray, strata: np.ndarray | None = None) -> Estim
 
 
 def holm(p_values: np.ndarray) -> np.ndarray:
-    """Correct for many tests by Holm's steps. A NaN is no test.
+    """Return Holm-adjusted p-values. A NaN does not count as a test.
 
     Example:
         >>> holm(np.array([0.04, np.nan, 0.01, 0.03])).tolist()

@@ -61,7 +61,7 @@ class Residual(nn.Module):
         self.body = nn.Sequential(*first, *list(second)[:-1])
 
     def forward(self, features: Tensor) -> Tensor:
-        """Keep the shape."""
+        """Return features of the input's shape."""
         return functional.relu(features + self.body(features))
 
 

@@ -47,7 +47,7 @@ class Flow(nn.Module):
         return -spline.log_prob(value - shift)
 
     def rerun(self, value: Tensor, parents: Tensor, others: Tensor) -> Tensor:
-        """Return the value that the same noise gives with other parents."""
+        """Return the counterfactual value: the same exogenous noise, with other parents."""
         (shift, spline), (new_shift, new_spline) = self._parts(parents), self._parts(others)
         return new_spline.transform.inv(spline.transform(value - shift)) + new_shift  # type: ignore[attr-defined]
 

@@ -63,7 +63,7 @@ class SpadeBlock(nn.Module):
         self.conv = conv(dims, width, width)
 
     def forward(self, features: Tensor, anatomy: Tensor) -> Tensor:
-        """Keep the shape of `features`."""
+        """Return modulated features, of the shape of `features`."""
         scale, shift = self.modulation(anatomy).chunk(2, 1)
         modulated = functional.instance_norm(features) * (1 + scale) + shift
         return features + self.conv(functional.leaky_relu(modulated, 0.2))

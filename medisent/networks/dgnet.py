@@ -13,7 +13,7 @@ from medisent.networks.graphs import Traceable
 
 
 class Codes(NamedTuple):
-    """What DGNet makes of a batch. `mean` and `log_var` are `(B, 2, Z)`: shared, then domain."""
+    """DGNet's codes and outputs. `mean` and `log_var` are `(B, 2, Z)`: shared, then domain."""
 
     logits: Tensor
     bottleneck: Tensor
@@ -69,7 +69,7 @@ class DGNet(Traceable):
         return self.encoder.enlarge(self.task(content), image.shape[2:])
 
     def codes(self, image: Tensor) -> Codes:
-        """Run every part. The content and the decoder stay at the first level's resolution."""
+        """Return all codes and outputs, with maps at the first level's resolution."""
         levels, size = self.encoder.encode(image), image.shape[2:]
         content = self.encoder.decode(levels)
         variance, average = torch.var_mean(self.style_trunk(image).flatten(2), 2, correction=0)
@@ -83,7 +83,7 @@ class DGNet(Traceable):
         return Codes(logits, levels[-1], content, mean, log_var, sample, domain, rebuilt)
 
     def decompose(self, image: Tensor) -> Parts:
-        """Take an image apart. The style is both codes; the content is at the encoder's stride."""
+        """Return the content at the encoder's stride, both style codes, and the reconstruction."""
         codes = self.codes(image)
         return Parts(codes.content, codes.sample.flatten(1), codes.reconstruction)
 

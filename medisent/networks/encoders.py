@@ -11,7 +11,7 @@ from medisent.networks.unet import Encoded, UNet
 
 
 class Parts(NamedTuple):
-    """An image taken apart.
+    """The content, style and reconstruction of an image.
 
     Attributes:
         content: Maps `(B, K, *spatial)` of where things are.

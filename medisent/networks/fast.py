@@ -1,4 +1,4 @@
-"""The quick way through a cine: the plain inferer's masks, for a fraction of the work."""
+"""Fast inference on a cine, which gives the plain inferer's masks with much less computation."""
 
 import itertools
 from collections.abc import Iterable, Iterator

@@ -36,7 +36,7 @@ def levels_of(measures: Tensor) -> Tensor:
 
 
 class HarmonisingNet(nn.Module):
-    """Reads anatomy with a scan's own contrast in mind, and renders it in any other.
+    """Encodes anatomy, conditioned on the scan's contrast, and renders it in a target contrast.
 
     It has no normalisation layer, so a part of a scan is treated as the whole is.
 

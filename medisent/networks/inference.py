@@ -91,7 +91,7 @@ class PlainInferer(Inferer):
     """Applies a network to views `(n, C, *size)` as they are, a batch at a time."""
 
     def __call__(self, inputs: Tensor, network: Any) -> Tensor:
-        """The result is on the device of the inputs."""
+        """Return the network's outputs, on the device of the inputs."""
         return _Batches(network, next(network.parameters()).device, inputs.shape[2:])(inputs)
 
 
@@ -118,7 +118,10 @@ class WindowInferer(Inferer):
         network: Callable[[Tensor], Tensor],
         device: torch.device | None = None,
     ) -> Tensor:
-        """Windows run on `device`, by default the network's, and are stitched where `inputs` is."""
+        """Return the class probabilities.
+
+        Windows run on `device`, by default the network's, and are stitched where `inputs` is.
+        """
         inputs, device = inputs.as_subclass(Tensor), device or _device_of(network)
         if self._blends_logits(inputs):
             scans = (joined(self._of_logits(scan, network, device)) for scan in inputs)
@@ -221,14 +224,14 @@ class PaddingInferer(WindowInferer):
         network: Callable[[Tensor], Tensor],
         device: torch.device | None = None,
     ) -> Tensor:
-        """Every window that the network sees has the full size."""
+        """Return the class probabilities, with every window padded to the full size."""
         size = inputs.shape[2:]
         missing = [max(width - n, 0) for width, n in zip([*self.window, 0], size, strict=False)]
         padded = nn.functional.pad(inputs, [width for n in missing[::-1] for width in (0, n)])
         return crop(super().__call__(padded, network, device), size)
 
     def slabs(self, image: Tensor, network: Any) -> Iterator[Tensor]:
-        """A scan that is smaller than the window along some axis is done whole."""
+        """Yield the probabilities in slabs; a scan that is smaller than the window is one slab."""
         is_padded = len(self.window) == 3 and any(map(operator.gt, self.window, image.shape[1:]))
         return self.frames([image], network) if is_padded else super().slabs(image, network)
 

@@ -46,7 +46,7 @@ class Level(nn.Module):
         self.second, self.head = conv(dims, width, width), conv(dims, width, features + 1, 1)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """Return both."""
+        """Return the features for the next level, and the features to match."""
         features = unsigned(standardise(self.first(features)))
         features = features + functional.relu(self.second(features))
         matched, confidence = self.head(features).float().contiguous().tensor_split([-1], 1)
@@ -161,7 +161,7 @@ class Matcher(nn.Module):
         return pyramid
 
     def displacement(self, velocity: Tensor) -> Tensor:
-        """Return the field that a result of `forward` stands for."""
+        """Return the displacement field, by integrating a velocity field from `forward`."""
         return integrate(velocity) if self.diffeomorphic else velocity
 
     def forward(

@@ -60,7 +60,7 @@ class MIDNet(Traceable):
         return logits - logits[:, :1]
 
     def classify(self, code: Tensor) -> Tensor:
-        """The place with the most evidence for a class decides."""
+        """Return the class logits, taking each class's maximum over all positions."""
         return self.evidence(code).flatten(2).amax(2)
 
     def reconstruct(self, code: Tensor, nuisance: Tensor, size: Sequence[int]) -> Tensor:
@@ -68,5 +68,5 @@ class MIDNet(Traceable):
         return self.fine(stretch(self.coarse(torch.cat([code, nuisance], 1)), size)).float()
 
     def forward(self, image: Tensor) -> Tensor:
-        """The nuisance encoder and the decoder do not run."""
+        """Return the class logits. The nuisance encoder and the decoder do not run."""
         return self.classify(self.class_encoder(channels_last(image)))

@@ -130,7 +130,7 @@ class Modulated(nn.Module):
         self.by_content = conv(dims, content, 2 * width) if kind == "spade" else None
 
     def forward(self, features: Tensor, content: Tensor, style: Tensor, norm: Norm) -> Tensor:
-        """Keep the shape of `features`."""
+        """Return modulated features, of the shape of `features`."""
         features = film(norm(features), self.by_style(style))
         if self.by_content is not None:
             scale, shift = self.by_content(stretch(content, features.shape[2:])).chunk(2, 1)
@@ -278,7 +278,7 @@ class Translator(nn.Module):
     def forward(
         self, image: Tensor, style: Tensor, source: Side, target: Side, *, norm: Norm = standardise
     ) -> Tensor:
-        """Translate."""
+        """Return the image translated into the other modality."""
         content = self.content(image, source, norm=norm)
         return self.render(content, style, target, image.shape[2:], norm=norm)
 
@@ -359,7 +359,7 @@ class MUNIT(Traceable):
         return lambda image: self.with_bottleneck(image, side)[0]
 
     def decompose(self, image: Tensor, side: Side = TARGET) -> Parts:
-        """Take apart an image of the source (0) or the target (1). The content is at half size."""
+        """Return the half-size content, style and reconstruction. Side 0 is the source modality."""
         content, style = self.translator.content(image, side), self.translator.style(image, side)
         return Parts(content, style, self.render(content, style, image.shape[2:], side))
 

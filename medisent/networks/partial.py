@@ -45,7 +45,7 @@ class PartialNetwork:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """The hooks make a cycle, which would hold the features until the collector came by."""
+        """Remove the hooks, whose reference cycle would keep the features in memory."""
         self.inputs, self.around = [], None
 
     def whole(self, images: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ class FieldInferer(Inferer):
         self.steps, self.smoothness = steps, smoothness
 
     def __call__(self, inputs: Tensor, network: RegistrationNetwork) -> Tensor:
-        """Run on the device of `inputs`."""
+        """Return the displacement fields, computed on the device of `inputs`."""
         if len(network.steps) == 3:
             return self._field(inputs, network)
         slices = inputs.movedim(-1, 1).flatten(0, 1)

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from medisent.errors import SettingsError
 from medisent.networks.blocks import Binarisation, binarise, conv, in_fast_layout
 from medisent.networks.decoders import FilmDecoder, SpadeDecoder
 from medisent.networks.encoders import Parts, as_encoder
@@ -60,7 +61,8 @@ class SDNet(Traceable):
         decoder: How the style modulates the anatomy: `film` or `spade`.
         decoder_width: The decoder's channels.
         decoder_blocks: The decoder's residual blocks.
-        binarisation: `argmax`, `round` or `gumbel`. Gradients pass straight through.
+        binarisation: `argmax`, `round` or `gumbel`. Gradients pass straight through. `round` can
+            leave a voxel in no channel.
         tied: Whether the first anatomy channels are the classes, which are learnt far sooner than
             the paper's free channels.
         read_tied: Whether `forward` gives the class channels' own logits, and not the
@@ -98,6 +100,11 @@ class SDNet(Traceable):
         tissues = not needs_segmentor if tissues is None else tissues
         usual = classes + (TISSUE_CHANNELS if tissues else FREE_CHANNELS)
         self.anatomy_channels = channels = anatomy_channels or usual
+        if channels <= classes:
+            raise SettingsError(
+                f"anatomy_channels is {channels}, too few for {classes} classes and the "
+                f"background. Give at least {classes + 1}."
+            )
         self.binarisation = binarisation
         maps = out_channels if tissues else channels
         self.anatomy_encoder = as_encoder(encoder, dims, in_channels, maps)
@@ -106,7 +113,7 @@ class SDNet(Traceable):
         if tissues:
             deep_width = self.anatomy_encoder.context_width
             self.tissue_head = TissueHead(
-                dims, in_channels, classes, deep_width, max(channels - classes, 1)
+                dims, in_channels, classes, deep_width, channels - classes
             )
             self.style_encoder: StyleEncoder = LevelStyleEncoder(*sizes, classes=classes)
         else:
@@ -169,7 +176,7 @@ class SDNet(Traceable):
 
     @property
     def logit_stride(self) -> list[int] | None:
-        """How many times as coarse as the image `coarse_logits` are, if the mask is read there."""
+        """The stride of `coarse_logits`, or None if a segmentor gives the mask."""
         return self.anatomy_encoder.stride if self.read_tied else None
 
     def coarse_logits(self, image: Tensor) -> Tensor:

@@ -163,7 +163,7 @@ class UNet(Traceable):
 
     @property
     def logit_stride(self) -> list[int]:
-        """How many times as coarse as the image `coarse_logits` are, along each axis."""
+        """The stride of `coarse_logits` along each axis."""
         return self.stride
 
     def coarse_logits(self, image: Tensor) -> Tensor:

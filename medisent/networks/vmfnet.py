@@ -71,7 +71,7 @@ class VMFNet(Traceable):
         return self.encoder.enlarge(self.segmentor(likelihoods), image.shape[2:])
 
     def decompose(self, image: Tensor) -> Parts:
-        """Take an image apart into likelihoods, at the encoder's stride, and an empty style."""
+        """Return the likelihoods at the encoder's stride, an empty style and the reconstruction."""
         likelihoods = self.likelihoods(self.directions(image)[0])
         rebuilt = self.render(likelihoods, size=image.shape[2:])
         return Parts(likelihoods, image.new_zeros(len(image), 0), rebuilt)

@@ -113,7 +113,7 @@ def write_page(
     notices: Sequence[str] = (),
     links: Mapping[str, str] | None = None,
 ) -> None:
-    """Write a page: links by their titles, notices, a few large figures, and then the blocks."""
+    """Write an HTML page with links, notices, headline figures, and then the blocks."""
     values = {"title": title, "blocks": blocks, "headline": headline, "notices": notices}
     write_text(
         path, fill("page.html", links=links, has_viewer=any(b.viewer for b in blocks), **values)

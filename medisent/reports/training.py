@@ -18,7 +18,10 @@ RISING = 0.005
 
 
 def _plots(rows: int, columns: int, width: float, height: float) -> tuple[Figure, np.ndarray]:
-    """Margins are fixed, in inches: a layout engine would take longer than all the drawing."""
+    """Return a figure with a grid of plots.
+
+    Margins are fixed, in inches: a layout engine would take longer than all the drawing.
+    """
     figure = Figure(figsize=(columns * width, rows * height))
     left, right, below, above = 0.7, 0.15, 0.45, 0.35
     inner = width - left - right, height - below - above
@@ -38,7 +41,7 @@ def _plots(rows: int, columns: int, width: float, height: float) -> tuple[Figure
 
 
 def training_blocks(history: History, kept_step: int | None = None) -> list[Block]:
-    """Draw the validation scores, and each loss term."""
+    """Return the report's plots of the validation scores and of each loss."""
     names = list(dict.fromkeys(name for row in history for name in row))
     scores = [name for name in names if name.startswith("val_")]
     terms = [name for name in names if name not in (*scores, "step", "seconds", "progress")]

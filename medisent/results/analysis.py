@@ -27,7 +27,7 @@ class Relation(NamedTuple):
 
 @dataclass
 class Findings:
-    """What an analysis makes of a case, beside the rows of `volumes.csv`.
+    """The flags and measures of a case, other than its rows of `volumes.csv`.
 
     Attributes:
         rows: The measured cells of further tables, by their file names.

@@ -103,7 +103,10 @@ def _outdated(
 
 
 def _write_tables(results: ResultsFolder, order: Sequence[str]) -> None:
-    """The user's cells are saved in the records before any table is replaced."""
+    """Write the folder's tables from the records.
+
+    The user's cells are saved in the records before any table is replaced.
+    """
     records = results.records
     sheets = {layout: read_sheet(results.path / layout.file) for layout in layouts_of(results)}
     for layout, sheet in sheets.items():

@@ -136,7 +136,7 @@ def remove_export(files: CaseFiles, name: str) -> None:
 
 
 def _write(mask: Volume, path: Path, export: Export, about: Mapping[str, Any]) -> None:
-    """Each writer's library is slow to import."""
+    """Write an export, importing its format's library only now, since each is slow to import."""
     if export.ending == SEG:
         from medisent.io.dicom.seg_write import write_seg
 

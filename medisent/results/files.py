@@ -38,7 +38,7 @@ class CaseFiles(NamedTuple):
 
     @contextmanager
     def writing(self, name: str, *, frame: int | None = None, shows: str = "") -> Iterator[Path]:
-        """Yield the path to write, and then list the file. Refuse to replace a person's file."""
+        """Yield the path to write, and then record the file. Refuse to replace a user's file."""
         if self.is_persons(name):
             raise OutputError(
                 f"{self.folder / name} exists already, and medisent did not write it as it is now. "

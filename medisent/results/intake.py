@@ -34,7 +34,7 @@ DESCRIBING = "subject", "domain", "modality", "phase", "split"
 
 
 def persons_files(files: CaseFiles) -> list[str]:
-    """Return the files of a case's mask that a person has saved."""
+    """Return the files of a case's mask that a user has edited and saved."""
     return list(filter(files.is_persons, editable_files(files)))
 
 

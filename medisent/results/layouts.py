@@ -8,7 +8,7 @@ CALIBRATED = "calibrated"
 
 
 class Layout(NamedTuple):
-    """One table.
+    """The file name and columns of one table of a results folder.
 
     Attributes:
         columns: medisent's own, in their order in a new file. `subject` is the user's to change.

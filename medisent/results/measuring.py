@@ -31,7 +31,7 @@ Asked = tuple[ResultsFolder, Record] | Path
 
 @dataclass
 class Measuring:
-    """The options of the command.
+    """The options of `medisent measure`.
 
     Attributes:
         output: The results folder. By default each mask's own folder.
@@ -101,7 +101,7 @@ class Measuring:
         if any(record.prediction for record in home.records.values()) or home.failures():
             for other in others:
                 logger.warning(
-                    "%s is not the mask of any case, and was passed over. Save a correction as "
+                    "%s is not the mask of any case, and was skipped. Save a correction as "
                     "<case>.nii.gz; to measure another mask, name its file.",
                     other,
                 )

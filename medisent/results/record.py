@@ -110,7 +110,7 @@ class Measurement(BaseModel):
 
 
 class Record(BaseModel):
-    """One case.
+    """All that a results folder stores about one case.
 
     Attributes:
         name: Names its files. It never changes, and never passes to another scan.

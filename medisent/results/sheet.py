@@ -73,7 +73,7 @@ def number_in(cell: str) -> float | None:
 
 
 def is_respelt(cell: str, written: str) -> bool:
-    """Return whether a spreadsheet, and no person, may have turned the written text into a cell.
+    """Return whether a cell may be the written text, as a spreadsheet reformats it.
 
     Example:
         >>> is_respelt("7", "007"), is_respelt("03. Apr", "3-4"), is_respelt("8", "007")

@@ -122,7 +122,10 @@ def _owners(sheet: Sheet, records: Mapping[str, Record]) -> Iterator[Record | No
 
 
 def _row_key(row: Mapping[str, object], layout: Layout) -> str:
-    """Pandas saves the frame 3 as `3.0`, if other rows have no frame."""
+    """Return the key that identifies a table row within its case.
+
+    Pandas saves the frame 3 as `3.0`, if other rows have no frame.
+    """
     cells = ("" if (cell := row.get(key)) is None else str(cell) for key in layout.keys)
     return REPEAT.join(cell.removesuffix(".0").removesuffix(",0") for cell in cells)
 

@@ -40,7 +40,10 @@ def read_run_file(path: Path) -> dict[str, Any]:
     try:
         content = dict(json.loads(path.read_bytes()))
     except (OSError, TypeError, ValueError) as error:
-        raise RunError(f"{path}: missing or damaged. Copy the run's folder again.") from error
+        raise RunError(
+            f"{path}: missing or damaged. Copy the run's folder again from its source, or train "
+            "the run again."
+        ) from error
     if content.get("format_version", FORMAT_VERSION) > FORMAT_VERSION:
         raise RunError(f"{path}: written by a later version of medisent. Upgrade medisent.")
     return content
@@ -59,7 +62,9 @@ def read_fitted(path: Path, kind: Callable[..., Fitted], weights_digest: str) ->
     try:
         return kind(**content) if content.pop("weights_sha256") == weights_digest else None
     except (KeyError, TypeError, ValueError) as error:
-        raise RunError(f"{path}: damaged. Copy the run's folder again.") from error
+        raise RunError(
+            f"{path}: damaged. Copy the run's folder again from its source, or train the run again."
+        ) from error
 
 
 def read_provenance(folder: Path) -> dict[str, Any]:
@@ -74,7 +79,8 @@ def read_profile(folder: Path) -> Profile | None:
         return None if content is None else Profile.model_validate(content)
     except ValueError as error:
         raise RunError(
-            f"{folder / 'provenance.json'}: damaged. Copy the run's folder again."
+            f"{folder / 'provenance.json'}: damaged. Copy the run's folder again from its "
+            "source, or train the run again."
         ) from error
 
 
@@ -176,7 +182,7 @@ def describe(settings: Settings, plan: Plan, record: Record, **facts: Any) -> di
 
 
 def publish(folder: Path, settings: Settings, record: Record, provenance: dict[str, Any]) -> None:
-    """Bring the weights, history, provenance and model card up to the checkpoint."""
+    """Update the run's weights, history, provenance and model card from the checkpoint."""
     if record.kept:
         save_tensors(folder / WEIGHTS, record.kept)
     columns = list(dict.fromkeys(name for row in record.history for name in row))

@@ -40,7 +40,7 @@ def is_current(content: Mapping[str, Any]) -> bool:
 
 
 def settings_of(name: str, sections: Mapping[str, Any]) -> Settings:
-    """Return the settings that the sections of a config or a state of format 1 stand for."""
+    """Return today's settings for the sections of a config or a state of format 1."""
     bundle = find_bundle(name)
     fields = method_class(bundle).Settings.model_fields
     absent = {key: value for key, value in ABSENT["model"].items() if key in fields}

@@ -22,7 +22,7 @@ CPU = torch.device("cpu")
 
 
 class Request(NamedTuple):
-    """Checked settings, before the manifest has filled them in.
+    """A run's validated settings, before the plan has chosen the values that depend on the data.
 
     Attributes:
         pretrained: The run to fine-tune.
@@ -95,7 +95,7 @@ class Request(NamedTuple):
 
 
 class Preparation(NamedTuple):
-    """A run's settings with nothing left open, its rows, and its method."""
+    """A run's complete settings, its manifest rows, and its training method."""
 
     settings: Settings
     plan: Plan

@@ -29,7 +29,7 @@ class Cohort(NamedTuple):
 
     @classmethod
     def of(cls, plan: Plan) -> "Cohort":
-        """The salt is the hash of all the data."""
+        """Hash a training's subjects and scans, salted with the hash of all its data."""
 
         def hashes(rows: Sequence[Row]) -> list[str]:
             scans = {digest for row in rows for digest in plan.facts[row.case].image_digest.split()}
@@ -55,7 +55,7 @@ def read_cohorts(run: Path) -> list[Cohort]:
 
 
 def _from_ids(state: Mapping[str, Any], domains: Sequence[str]) -> Cohort:
-    """A run of release 0.1.0 lists plain ids in its state, with no domain."""
+    """Return the cohort of a run of release 0.1.0, whose state lists plain ids with no domain."""
     training, validation = (
         [
             salted("", subject, domain)

@@ -55,7 +55,7 @@ def bundle_or_pretrained(name: str, overrides: Mapping[str, Any]) -> tuple[str, 
 
 
 class PretrainedRun(NamedTuple):
-    """The run that another starts from."""
+    """The pretrained run that a fine-tuning starts from."""
 
     folder: Path
     settings: Settings
@@ -110,8 +110,9 @@ class PretrainedRun(NamedTuple):
                 if units is not None and (cause := trained.contradiction(units, new)):
                     raise RunError(
                         f"{row.place}: the scan {cause} To fine-tune {self.folder} on such scans "
-                        "all the same, have them scaled anew: --set data.normalisation=null "
-                        "--set data.window=null --set data.channel_windows=null."
+                        "all the same, have their normalisation planned again: --set "
+                        "data.normalisation=null --set data.window=null --set "
+                        "data.channel_windows=null."
                     )
 
     def fitted(self, settings: Settings) -> Settings:

@@ -21,7 +21,7 @@ UNNAMED = "unnamed"
 
 
 class Fold(NamedTuple):
-    """`sources` are all that a run is ever given. `name` can name a folder."""
+    """One fold's training rows (`sources`) and test rows. `name` is safe as a folder's name."""
 
     name: str
     sources: list[Row]

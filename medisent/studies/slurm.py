@@ -50,7 +50,7 @@ class Worker:
             log.close()
 
     def checkpoint(self, folder: str) -> Any:
-        """Ask for the same call again. The run has been saving itself all along."""
+        """Resubmit the same job, which resumes from the run's last checkpoint."""
         from submitit.helpers import DelayedSubmission
 
         return DelayedSubmission(self, folder)

@@ -64,7 +64,7 @@ def study(
     slurm: bool = False,
     trust: bool = False,
 ) -> Study:
-    """Train and test methods by folds by amounts of labels by seeds. A repeat carries on.
+    """Train and test each method on each fold, amount of labels and seed. A repeat resumes.
 
     Args:
         design: A ready study's name, or a YAML file.
@@ -242,7 +242,7 @@ def _without_twins(fold: Fold, facts: Mapping[str, Facts], notices: list[str]) -
         else:
             tests.append(row)
     if not tests:
-        raise ManifestError(f"{notices[-1]} That leaves it nothing to test.")
+        raise ManifestError(f"{notices[-1]} The fold then has no scan left to test on.")
     return fold._replace(tests=tests)
 
 
@@ -264,7 +264,7 @@ def _locked(folder: Path) -> Iterator[None]:
 def _clear_changed(
     runs: Sequence[Run], jobs: Mapping[str, Any], folder: Path, *, overwrite: bool
 ) -> None:
-    """Results of other settings or scans must never be mixed in."""
+    """Refuse, or with `overwrite` delete, earlier results of other settings or scans."""
     for run in runs:
         place, job = folder / "runs" / run.place(), run.job(folder)
         if not (place.exists() or job.exists()):

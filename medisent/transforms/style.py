@@ -40,7 +40,7 @@ class StyleTransform(RandomizableTransform, MapTransform):
 
     @abstractmethod
     def restyled(self, image: Tensor) -> Tensor:
-        """Change a batch of one image, `(1, C, *spatial)`."""
+        """Return a batch of one image, `(1, C, *spatial)`, in another style."""
 
     def __call__(self, data: Mapping[Hashable, Any]) -> Any:
         """Return a copy of the item. An image keeps its type, and becomes floating point."""
@@ -75,7 +75,7 @@ class RandStyled(StyleTransform):
     """Training's default change of an MR image from 0 to 1: noise, gamma, gain and at times GIN."""
 
     def restyled(self, image: Tensor) -> Tensor:
-        """Other ranges are scaled there and back."""
+        """Return the restyled image. Values outside 0 to 1 are scaled to that range and back."""
         low, span = image.min().clamp(max=0), (image.max() - image.min().clamp(max=0)).clamp(min=1)
         image = RandGamma(gamma=1.8)(RandNoise(deviation=0.03)((image - low) / span))
         return RandGIN(prob=0.1)(RandGain(gain=2)(image)) * span + low
@@ -93,7 +93,7 @@ class RandIntensityCurved(StyleTransform):
     """Maps intensities through a random curve, which may flatten or invert a contrast."""
 
     def restyled(self, image: Tensor) -> Tensor:
-        """The range of values stays."""
+        """Return the image under a random curve, within its original range of values."""
         return random_curve(image)
 
 
@@ -127,7 +127,7 @@ class RandFourierStyled(_FromReferences):
     """
 
     def restyled(self, image: Tensor) -> Tensor:
-        """The phase stays."""
+        """Return the image with new low-frequency amplitudes and its own phase."""
         window = float(torch.empty(()).uniform_(*FOURIER_WINDOW))
         return swap_amplitudes(image, self.reference(image), uniform(image, 0, 1), window)
 
@@ -136,5 +136,8 @@ class RandDCTStyled(_FromReferences):
     """Gives bands of an 8 by 8 block DCT the histogram of one of the `references` (Huang 2021)."""
 
     def restyled(self, image: Tensor) -> Tensor:
-        """The bands are the two lowest and the upper half, which hold least of the anatomy."""
+        """Return the image with a reference's histogram in some DCT bands.
+
+        The bands are the two lowest and the upper half, which hold least of the anatomy.
+        """
         return match_bands(image, self.reference(image), STYLE_BANDS)

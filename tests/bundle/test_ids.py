@@ -97,7 +97,7 @@ def test_a_loss_and_transforms_change_what_is_learnt_by_either_name(blobs, tmp_p
     [
         ({"lr": 0.1}, "lr would have no.*optimizer::lr"),
         ({"lr": 1, "initialize": []}, "lr would have no effect"),
-        ({"optimizer": 1, "lr_scheduler": "$None"}, "optimizer is none of torch's"),
+        ({"optimizer": 1, "lr_scheduler": "$None"}, "optimizer is not a torch optimizer"),
         ({"optimizer::lrr": 1}, "no argument 'lrr'. Did you mean 'lr'"),
         ({"train::inferer": {"_target_": "SlidingWindowInferer", "roi_size": 8}}, "train::inferer"),
         ({"train::trainer::amp": True}, "amp cannot be changed.*training::precision"),
@@ -210,7 +210,7 @@ def test_inference_refuses(infer, run):
         ({"inferer": {"_target_": "SliceInferer", "roi_size": [8, 8]}}, "spatial_dim: 2"),
         ({"inferer": {"_target_": "SlidingWindowInferer", "roi_size": [8] * 3}}, "inferer fails"),
         ({"postprocessing::transforms": [*steps(run, "postprocessing"), shift]}, "keep to the val"),
-        ({"preprocessing": {"_target_": "Identity"}}, "preprocessing fails"),
+        ({"preprocessing": {"_target_": "Identity"}}, "preprocessing must keep"),
         ({"network_def": {"_target_": "SegResNet"}}, "do not fit"),
         ({"evaluator::amp": True}, "evaluator::amp would have no effect"),
         ({"loss": {"_target_": "DiceLoss"}}, "loss would have no effect"),

@@ -104,7 +104,7 @@ def test_a_missing_mask_is_listed_and_users_text_stays_text(scored, tmp_path):
     with pytest.warns(MedisentWarning, match="1 cases could not be scored"):
         result = scored(cases, {"domain": domain}, output_dir=tmp_path / "out")
     page = (tmp_path / "out/report.html").read_text()
-    assert (list(result.failures), "b is in no score" in page, "<script>$" in page) == (
+    assert (list(result.failures), "b was not scored" in page, "<script>$" in page) == (
         ["b"],
         True,
         False,

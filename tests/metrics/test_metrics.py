@@ -115,3 +115,4 @@ def test_content_agreement_is_numpys_correlation_and_its_mean_over_other_pairing
     by_shift = [np.corrcoef(a.ravel(), np.roll(b, n, 0).ravel())[0, 1] for n in range(4)]
     assert metrics.content_agreement(a, b) == pytest.approx((by_shift[0], np.mean(by_shift[1:])))
     assert metrics.content_agreement(np.ones((4, 2, 9), bool), np.ones((4, 2, 9), bool)) == (0, 0)
+    assert metrics.content_agreement(*np.full((2, 5, 3, 8, 8), 0.1)) == (0, 0)

@@ -78,7 +78,7 @@ def test_another_tools_masks_join_by_class_name_and_a_missing_one_is_named(finis
     *_, out, result = finished
     assert result.scores.query("method == 'other'")["dice"].tolist() == [1.0] * 4
     assert list(result.failures) == [f"other/{RUN}, s5"]
-    assert "s5 is in no score" in (out / "report.html").read_text()
+    assert "s5 was not scored" in (out / "report.html").read_text()
 
 
 def test_the_report_marks_adaptation_and_has_its_tables(finished):

@@ -18,7 +18,7 @@ HEADINGS = {
 def cardiac_blocks(
     measures: pd.DataFrame | None, agreement: pd.DataFrame | None, flags: pd.DataFrame | None
 ) -> list[Block]:
-    """Return a block for each table that there is."""
+    """Return a report section for each of the cardiac tables that is given."""
     blocks = [] if measures is None else [_agreement(measures, agreement)]
     return blocks if flags is None else [*blocks, _flags(flags)]
 

@@ -51,7 +51,10 @@ class StyleRange(NamedTuple):
 
     @classmethod
     def of(cls, styles: np.ndarray) -> "StyleRange":
-        """Fit `(n, Z)`. A floor keeps the dimensions that the code does not use from counting."""
+        """Fit the range to training styles `(n, Z)`.
+
+        A floor on the variance keeps unused style dimensions from counting.
+        """
         variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(styles.T)))
         whitening = axes / np.sqrt(variances.clip(0) + 0.01 * variances.mean() + 1e-12)
         distances = np.linalg.norm((styles - styles.mean(0)) @ whitening, axis=1)

@@ -30,7 +30,7 @@ UNKNOWN = ("", "na", "n/a", "nan", "null", "-", "?")
 
 
 def body_of(image: Volume, attributes: Mapping[str, str], case: str) -> dict[str, float]:
-    """Return height, weight and heart rate, where they are known. Attributes beat the headers."""
+    """Return height, weight and heart rate where known; manifest columns override DICOM tags."""
     found = {name: _possible(name, value) for name, value in _from_headers(image).items()}
     for name, column in given_columns(attributes).items():
         try:

@@ -33,7 +33,7 @@ STYLE, RESTYLED = "style_distance", "restyled_dice"
 CHECKS = EXPECTED, STYLE, RESTYLED
 #: The share of a structure that may lie apart from its largest piece.
 STRAY_SHARE = 0.1
-#: The share of all that the network marked that the clean-up may remove.
+#: The share of the predicted foreground that post-processing may remove without a flag.
 REMOVED_SHARE = 0.3
 #: The share of the cavity's edge that may lack myocardium, in a slice that is not at either end.
 OPEN_SHARE = 0.1
@@ -47,7 +47,7 @@ JUMP_SHARE = 0.15
 
 
 def listed(numbers: Iterable[int], noun: str) -> str:
-    """Return numbers as part of a sentence.
+    """Return numbers as text for a message, such as `1, 2 and 5`.
 
     Example:
         >>> listed([2], "slice"), listed(range(9), "frame")
@@ -115,7 +115,10 @@ def _missing(curves: Curves) -> Iterator[str]:
 
 
 def _broken(parts: dict[str, np.ndarray], where: str) -> Iterator[str]:
-    """A skipped slice also splits a structure, and is the more exact thing to say."""
+    """Return the flags for a structure that skips a slice or is in several parts.
+
+    A skipped slice also splits a structure, and is the more exact thing to say.
+    """
     skipped: dict[str, list[int]] = {}
     for name, part in parts.items():
         box = bounding_box(part)
@@ -138,7 +141,10 @@ def _broken(parts: dict[str, np.ndarray], where: str) -> Iterator[str]:
 
 
 def _open_ring(parts: dict[str, np.ndarray], where: str) -> Iterator[str]:
-    """The slices at the ends are left out: at the base, the outflow tract opens the ring."""
+    """Return the flag for a myocardium that does not enclose the cavity.
+
+    The slices at the ends are left out: at the base, the outflow tract opens the ring.
+    """
     if LV not in parts or MYO not in parts:
         return
     opened = []

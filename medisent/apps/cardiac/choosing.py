@@ -49,7 +49,10 @@ def choose_cine(scans: list[Scan]) -> list[Scan]:
 
 
 def _is_cine(scan: Scan) -> bool:
-    """Late enhancement, mapping and perfusion follow a pulse, or go on for many beats."""
+    """Return whether a scan is a cine.
+
+    Late enhancement, mapping and perfusion follow a pulse, or go on for many beats.
+    """
     first = scan.frames[0]
     is_other = first.sequence.is_prepared or first.contrast or scan.spans_many_beats
     return scan.phases > 1 and not (is_other or first.is_flat)
@@ -94,7 +97,10 @@ def _is_retake(scan: Scan, chosen: Scan) -> bool:
 
 
 def _refuse_blocks_apart(chosen: Scan, stacks: list[Scan]) -> None:
-    """A block that could not be joined would leave part of the heart out."""
+    """Refuse a cine whose blocks of slices could not be joined.
+
+    A block that could not be joined would leave part of the heart out.
+    """
     for other in stacks:
         if other is not chosen and abs(other.normal @ chosen.normal) > PARALLEL:
             centres = [_centre(scan) @ chosen.normal for scan in (other, chosen)]

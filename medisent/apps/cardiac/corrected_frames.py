@@ -29,7 +29,7 @@ Counts = Mapping[str, Sequence[int]]
 
 
 class MeasuredFrames(NamedTuple):
-    """ED and ES of each ventricle, and flags for corrections that may not count as was meant."""
+    """ED and ES of each ventricle, and flags for corrections that may not affect the measures."""
 
     lv: Phases | None
     rv: Phases | None
@@ -110,7 +110,10 @@ def unmeasured(edited: Collection[int], lv: Phases | None, rv: Phases | None) ->
 
 
 def _misplaced(around: np.ndarray, lv: Phases | None, edited: list[int]) -> list[str]:
-    """The model may have taken a frame for ED or ES only because of the corrected error."""
+    """Return the flag for a corrected frame that may not be the true ED or ES.
+
+    The model may have taken a frame for ED or ES only because of the corrected error.
+    """
     if not lv or len(around) - len(edited) < 8:
         return []
     return [

@@ -86,7 +86,10 @@ def _step_mm(steps: np.ndarray) -> float:
 
 
 def cut_score(signs: Sequence[Signs], end: str) -> float:
-    """Weigh the signs of some frames. An end that the left ventricle leaves in any is whole."""
+    """Return how likely the stack is cut short, from the end slices of some frames.
+
+    An end of the stack counts as whole if the left ventricle is absent there in any frame.
+    """
     at_end = np.array([of_frame[end] for of_frame in signs])
     return float(at_end.mean(0) @ CUT[end][0]) if at_end[:, 1].all() else -np.inf
 

@@ -15,7 +15,7 @@ def _windows(curve: np.ndarray, reach: int) -> np.ndarray:
 
 
 def steady_extremes(curve: np.ndarray) -> tuple[int, int]:
-    """Return the frames in which a smoothed curve is largest and smallest, but none that is off.
+    """Return the frames of a smoothed volume curve's maximum and minimum, skipping outliers.
 
     A basal slice that drops in or out for a frame or two would otherwise be taken for either.
     """

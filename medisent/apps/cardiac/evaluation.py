@@ -26,7 +26,7 @@ DEVIATIONS = 1.96
 
 
 class Heart(NamedTuple):
-    """What is kept of a case in which the class `lv` is scored."""
+    """The volumes and flags of one evaluated case in which the class `lv` is scored."""
 
     row: Row
     frame: SingleFrame

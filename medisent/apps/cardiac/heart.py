@@ -108,7 +108,7 @@ class Measured(NamedTuple):
 
     @property
     def doubtful_slices(self) -> list[int]:
-        """The slices to look at, in the frames that are measured."""
+        """The slices with uncertain contours, in the frames that are measured."""
         frames = {*(self.phases or range(self.frames)), *(self.rv_phases or ())}
         return sorted({z for n in frames if self.doubts for z in self.doubts[n].slices})
 
@@ -170,7 +170,7 @@ def measure_heart(
 
 
 def intervals_of(heart: Measured, pair: tuple[Measured, Measured] | None = None) -> Intervals:
-    """Return the interval of each measure, as far as the model's doubts are known."""
+    """Return each measure's 90% interval, where the model's uncertainty is known."""
     found: Intervals = {}
     if heart.doubts and heart.frames == 1:
         volumes_ml = {name: curve[0] for name, curve in heart.curves.items()}

@@ -1,4 +1,4 @@
-"""Intervals that should hold the labelled value of a measure for nine hearts in ten."""
+"""90% prediction intervals for the value that a reference label would give a cardiac measure."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -37,7 +37,7 @@ def frame_intervals(volumes_ml: Mapping[str, float], doubt: Doubt) -> Intervals:
 
 
 def as_columns(intervals: Intervals) -> dict[str, float]:
-    """Name each end as in `ENDS`."""
+    """Return the intervals' bounds as table columns, named as in `ENDS`."""
     return {
         f"{name}_{end}": value
         for name, ends in intervals.items()

@@ -73,7 +73,7 @@ def find_rv_phases(curves: Curves) -> Phases | None:
 
 
 def measures_at(curves: Curves, phases: Phases | None, rv_phases: Phases | None = None) -> Measures:
-    """Return the measures, given the frames of ED and ES. An empty structure has none."""
+    """Return the measures at the frames of ED and ES, leaving out those of an empty structure."""
 
     def volumes(name: str) -> list[float]:
         if phases is None or name not in curves:

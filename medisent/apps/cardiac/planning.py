@@ -23,18 +23,23 @@ UNDECIDED = (
 
 
 def choose_cardiac(rows: Sequence[Row], facts: Sequence[Facts], *, given: bool | None) -> Choices:
-    """Plan `model.cardiac`, unless it is `given`, and keep one piece of a heart on a cine."""
+    """Plan `model.cardiac`, unless it is `given`, and largest-component post-processing."""
     choices = {"model.cardiac": (heart := _heart(rows, facts))}
     is_whole = np.mean([scan.one_piece for scan in facts]) >= NEARLY_ALL
     if (heart.value if given is None else given) and is_whole:
         choices["model.largest_component"] = Choice(True, "each label shows one heart")
         if structures_by_class(facts).keys() <= VENTRICLES:
-            choices["model.each_class"] = Choice(True, "a heart has one piece of each class")
+            choices["model.each_class"] = Choice(
+                True, "each class of a heart is one connected component"
+            )
     return choices
 
 
 def _heart(rows: Sequence[Row], facts: Sequence[Facts]) -> Choice:
-    """The measures need the name `lv`, but that is also a brain's lateral ventricle."""
+    """Return whether the labels are of a heart, with the reason.
+
+    The measures need the name `lv`, but that is also a brain's lateral ventricle.
+    """
     structures = structures_by_class(facts)
     if not (ventricles := structures.get("lv")):
         return Choice(False, "no class is called lv")

@@ -87,7 +87,7 @@ def named_phases(heart: Measured) -> dict[str, int]:
 
 
 def _cell(numbers: dict[str, float], name: str) -> list[float | None]:
-    """Return a measure and the ends of its interval."""
+    """Return the table cell of a measure, with the bounds of its interval."""
     return [numbers.get(key) for key in (name, f"{name}_low", f"{name}_high")]
 
 

@@ -53,7 +53,7 @@ class CardiacAnalysis(Analysis):
     IS_HEART = True
 
     def describe(self, record: Record, scan: Volume, row: Row) -> None:
-        """Keep the time step, the body's size, the DICOM series, and any frames set by hand."""
+        """Store the time step, body size, DICOM series and any user-set frames in the record."""
         details, cells = Details(**record.details), _cells(record)
         is_dicom = isinstance(stack := scan.header, Stack)
         if not is_dicom and body.is_repetition_time(scan.frame_ms, row.image):
@@ -71,7 +71,7 @@ class CardiacAnalysis(Analysis):
         record.details = details.model_dump(mode="json")
 
     def may_relate(self, record: Record) -> bool:
-        """A single frame at ED or ES shows the measures of its pair."""
+        """Return whether the case is one ED or ES frame, which is measured with its partner."""
         return record.attribute("phase") in PHASES and len(record.shape) == 3
 
     def relations(self, records: Sequence[Record]) -> dict[str, Relation]:
@@ -142,7 +142,7 @@ def apply_options(
     es: str | None = None,
     papillary: str | None,
 ) -> None:
-    """Keep `--ed`, `--es` and `--papillary` in the records of hearts. None changes nothing."""
+    """Store `--ed`, `--es` and `--papillary` in cardiac records; None keeps the stored value."""
     hearts = [record for record in records if record.app == ANALYSIS.APP]
     if (ed or es or papillary) and not hearts:
         raise SettingsError(

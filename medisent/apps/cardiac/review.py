@@ -1,4 +1,4 @@
-"""Checking a mask of the heart, with no reference."""
+"""Quality control of a cardiac mask, without a reference label."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -40,7 +40,7 @@ class Ring(NamedTuple):
 
     @property
     def closure(self) -> float:
-        """The share of the cavity that has a wall."""
+        """The share of the cavity's outline that myocardium surrounds."""
         return float(np.mean(self.thickness_mm >= THINNEST_MM))
 
     @property
@@ -71,7 +71,7 @@ def stack_of(mask: Volume) -> tuple[np.ndarray, np.ndarray]:
 
 
 def ring_of(plane: np.ndarray, classes: dict[str, int], spacing_mm: np.ndarray) -> Ring | None:
-    """Return a slice's ring, unless it has no cavity."""
+    """Return a slice's myocardial ring, or None if the slice has no cavity."""
     if not (cavity := plane == classes[LV]).any():
         return None
     ventricle = cavity | (plane == classes.get(MYO, -1))
@@ -82,7 +82,10 @@ def ring_of(plane: np.ndarray, classes: dict[str, int], spacing_mm: np.ndarray) 
     points = centre[:, None, None] + steps[..., None] * radii
 
     def length_within(marked: np.ndarray) -> np.ndarray:
-        """Summing the interpolated mask along a ray finds its edge to a fraction of a pixel."""
+        """Return the length of each ray that lies within a mask.
+
+        Summing the interpolated mask along a ray finds its edge to a fraction of a pixel.
+        """
         along = ndimage.map_coordinates(marked.view(np.uint8), points, np.float32, order=1)
         return ndimage.gaussian_filter1d(along.sum(1) * RAY_STEP_MM, 1.5, mode="wrap")
 

@@ -39,7 +39,7 @@ class CardiacWriter(MaskWriter):
         return min(len(self.inputs), self.threads, MOST_AT_ONCE)
 
     def run(self, ranks: Ranks = ALONE) -> Failures:
-        """Share the cores out between the scans that are in work."""
+        """Segment the scans, dividing the CPU threads among those being processed at once."""
         torch.set_num_threads(self.threads // max(self.at_once, 1))
         try:
             return super().run(ranks)
@@ -47,12 +47,12 @@ class CardiacWriter(MaskWriter):
             torch.set_num_threads(self.threads)
 
     def adjust(self, record: Record) -> None:
-        """Keep what papillary muscles count as."""
+        """Store in the record whether papillary muscles count as blood or as myocardium."""
         if record.app == ANALYSIS.APP:
             apply_options([record], papillary=self.papillary)
 
     def write(self, scan: Input) -> Written:
-        """Warn if ED and ES were to be exported, but are unknown."""
+        """Segment one scan, and warn if ED and ES were to be exported but are unknown."""
         record = self.results.records[(written := super().write(scan)).name]
         wants_phases = self.endings and self.phases != ALL_PHASES and record.grid.frames > 1
         if wants_phases and not (record.measured.phases or record.measured.problem):

@@ -27,7 +27,7 @@ TEXT = (
 
 
 def evaluate(model: ClassificationModel, request: EvaluationRequest) -> Evaluation:
-    """Write what `assess` finds."""
+    """Run `assess`, and write its tables and report."""
     return publish(model, request, assess)
 
 

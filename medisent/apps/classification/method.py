@@ -20,7 +20,7 @@ from medisent.networks.midnet import MIDNet
 
 
 class MIDNetMethod(ViewMethod):
-    """Classifies from one code, while a second takes up what else is needed to rebuild a view."""
+    """Classifies from one code; a second code holds the rest that a reconstruction needs."""
 
     Settings = MIDNetSettings
     MODEL = "medisent.apps.classification.model:ClassificationModel"
@@ -34,11 +34,11 @@ class MIDNetMethod(ViewMethod):
         self.mine = Mine(code, code) if model.independence == "mine" and not model.plain else None
 
     def groups(self) -> dict[str, list[nn.Module]]:
-        """MINE's critic learns in a step of its own."""
+        """Return the modules of each optimizer update; MINE's critic has its own update."""
         return super().groups() | ({"critic": [self.mine]} if self.mine else {})
 
     def step(self, batch: ViewBatch, progress: float) -> Iterator[Update]:
-        """A view with no label takes the classifier's own prediction into MixUp."""
+        """Yield the losses of a batch. An unlabelled view enters MixUp with its predicted class."""
         network, image, count = self.network, channels_last(batch.image), len(batch.image)
         truth = (batch.attributes[:, :1] == torch.arange(self.levels, device=image.device)).float()
         mixed = 0 if self.model.plain else min(self.model.mixed, count)
@@ -73,10 +73,10 @@ class MIDNetMethod(ViewMethod):
             yield Update("critic", {"critic": self.mine.loss(*(code.detach() for code in pair))})
 
     def measure(self, image: Tensor, attributes: Tensor) -> dict[str, Tensor]:
-        """Each view's probabilities, and its class."""
+        """Return each validation view's class probabilities and true class."""
         return {"chances": self.network(image).softmax(1), "truth": attributes[:, 0]}
 
     def scores(self, measured: dict[str, np.ndarray]) -> dict[str, float]:
-        """The area under the ROC curve picks the checkpoint."""
+        """Return the validation scores, of which the ROC AUC selects the checkpoint."""
         found = class_scores(measured["chances"], measured["truth"])
         return {} if np.isnan(found["auc"]) else found

@@ -14,7 +14,7 @@ from medisent.io.volume import Volume
 
 
 class Classification(NamedTuple):
-    """A scan's class.
+    """The predicted class of a scan and of its slices.
 
     Attributes:
         name: Of the likeliest class.
@@ -31,7 +31,7 @@ class Classification(NamedTuple):
 
 
 class ClassificationModel(ViewModel):
-    """A `midnet` run."""
+    """A trained `midnet` classifier."""
 
     DOES = "classify"
     WRITER = "medisent.apps.classification.writer:ClassificationWriter"
@@ -39,11 +39,11 @@ class ClassificationModel(ViewModel):
 
     @property
     def detects(self) -> bool:
-        """Whether it finds a labelled class, and does not tell an attribute."""
+        """Whether the model detects a labelled structure, as opposed to predicting an attribute."""
         return any(attribute.kind == "presence" for attribute in self.options.attributes or ())
 
     def framing(self, volume: Volume) -> Framing:
-        """What is to be found may be anywhere, so the views grow to hold every slice whole."""
+        """Return where to crop a scan. A detector's crops hold whole slices."""
         framing = super().framing(volume)
         if not self.detects or framing.on_label:
             return framing
@@ -57,7 +57,7 @@ class ClassificationModel(ViewModel):
         return self.classified(self.views(scan, label, series))
 
     def classified(self, frames: Sequence[ScanViews]) -> Classification:
-        """Classify a scan, given the views of each of its frames."""
+        """Classify a scan from the crops of each of its frames."""
         chances = torch.cat([self.apply(frame.images) for frame in frames]).softmax(1).numpy()
         whole = chances[chances[:, 1].argmax()] if self.detects else chances.mean(0)
         named = dict(zip(self.outputs, whole.tolist(), strict=True))

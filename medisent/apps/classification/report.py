@@ -1,4 +1,4 @@
-"""The reports of a classifier: what it says of some scans, and how often it is right."""
+"""The reports of a classifier: its predictions for some scans, and its accuracy."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,7 +13,7 @@ from medisent.reports.page import Block, as_rows, write_page
 
 
 class Evidence(NamedTuple):
-    """One class in one scan: its likeliest slice, a coarse map of it, and each slice's chance."""
+    """A class's most probable slice in a scan, its activation map, and each slice's probability."""
 
     case: str
     name: str

@@ -49,11 +49,11 @@ class MIDNetSettings(ViewSettings):
     )
 
     def names(self) -> list[str]:
-        """Batches hold the target."""
+        """Return the manifest column that the classifier predicts."""
         return [self.target] if self.target else []
 
     def sampling(self) -> Sampling:
-        """Each class is drawn as often, and so are the views that have none."""
+        """Return class-balanced sampling, in which unlabelled views count as one more class."""
         return Sampling(balanced=True, unknown=not self.plain)
 
     def outputs(self, data: DataSettings) -> list[str]:
@@ -73,7 +73,10 @@ class MIDNetSettings(ViewSettings):
         )
 
     def plan(self, rows: Sequence[Row], data: DataSettings, seed: int) -> Plan:
-        """The default target is part of what a run may be resumed on."""
+        """Return the plan, with the target to predict.
+
+        The default target is part of what a run may be resumed on.
+        """
         return ViewSettings.plan(self._with_target(rows), rows, data, seed)
 
     def resolved(self, plan: Plan) -> Self:

@@ -29,7 +29,7 @@ class ClassificationWriter(Writer):
         return [self.folder / name for name in ("scans.csv", "slices.csv", "report.html")]
 
     def write(self, scan: Input) -> tuple[dict[str, Any], pd.DataFrame, Evidence | None]:
-        """Return the scan's row, its slices' rows, and its picture if the report shows it."""
+        """Classify a scan, and return its table rows and any preview image for the report."""
         model, columns = self.model, [f"p_{name}" for name in self.model.outputs]
         found = model.classified(frames := model.views_of(scan, self.reader))
         slices = view_table(scan, [frame.slices() for frame in frames])
@@ -49,14 +49,18 @@ class ClassificationWriter(Writer):
         write_table(scans_path, scans := pd.DataFrame(rows))
         write_table(slices_path, pd.concat(slices))
         write_classification_report(report, scans, list(filter(None, pictures)), failures)
-        logger.info("Classified %d scans. Tables and report.html: %s", len(results), self.folder)
+        logger.info(
+            "Classified %d scans. Wrote the tables and report.html to %s.",
+            len(results),
+            self.folder,
+        )
 
 
 @torch.inference_mode()
 def evidence(
     model: ClassificationModel, scan: Input, images: torch.Tensor, table: pd.DataFrame
 ) -> Evidence:
-    """Return the slice that speaks most for a scan's class, and where in it that is."""
+    """Return the slice with the strongest evidence for a scan's class, and its activation map."""
     network: Any = model.network
     chances = table[[f"p_{name}" for name in model.outputs]].to_numpy()
     level = 1 if model.detects else int(chances.mean(0).argmax())

@@ -59,7 +59,8 @@ def _read(model: CounterfactualModel, inputs: Sequence[Input]) -> tuple[Scans, F
         views = model.views_of(scan, reader, known=True)[0]
         if np.isnan(values := views.values[0]).any():
             raise ManifestError(
-                f"The scan's {names[np.isnan(values).argmax()]} is missing. Fill it in."
+                f"The scan's {names[np.isnan(values).argmax()]} is missing. Fill in that column "
+                "of the manifest."
             )
         return views.images, values, scan
 
@@ -75,7 +76,7 @@ def _read(model: CounterfactualModel, inputs: Sequence[Input]) -> tuple[Scans, F
 
 
 def _reader(model: CounterfactualModel, fit: Scans) -> Callable[[Tensor, Tensor], Tensor]:
-    """Return what reads each scan's attributes from its views."""
+    """Train and return a regressor that predicts each scan's attributes from its views."""
     about = list(model.attributes.values())
     wanted = as_inputs(fit.values[fit.owners], about)
     widths = [target.shape[1] for target in wanted]
@@ -101,7 +102,7 @@ def _reader(model: CounterfactualModel, fit: Scans) -> Callable[[Tensor, Tensor]
 
 
 def _judged(judge: Model, names: Sequence[str], volume: Volume) -> dict[int, float]:
-    """Return the volume of each class that is an attribute, by that one's index."""
+    """Return the judge's volume of each class that is an attribute, by the attribute's index."""
     mask = judge.segment(replace(volume.at(0), synthetic=False))
     return {
         names.index(f"{name}_ml"): np.count_nonzero(mask.array == value) * voxel_ml(mask)
@@ -111,7 +112,10 @@ def _judged(judge: Model, names: Sequence[str], volume: Volume) -> dict[int, flo
 
 
 def _composition(model: CounterfactualModel, test: Scans) -> dict[str, float]:
-    """With the image's residue kept it is 0 by construction, so the decoder is also tried alone."""
+    """Return the error of a null intervention, with the image's residual left out.
+
+    With the residual kept, that error is 0 by construction.
+    """
     network: Any = model.network
     images, values = test.images[:512], test.values[test.owners[:512]]
     causes = network.causes(as_inputs(values.to(model.device), list(model.attributes.values())))
@@ -127,7 +131,7 @@ def _composition(model: CounterfactualModel, test: Scans) -> dict[str, float]:
 def _there_and_back(
     model: CounterfactualModel, test: Scans, name: str, after: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Return the views once an attribute is set, and once it is set back."""
+    """Return the views after an intervention on an attribute, and after its reversal."""
     if not model.options.deformed:
         there = test.values[test.owners], after[test.owners]
         made = (test.images + model.change(test.images, *there)).clamp(min=0)
@@ -144,7 +148,7 @@ def _there_and_back(
 
 
 def evaluate(model: CounterfactualModel, request: EvaluationRequest) -> Evaluation:
-    """Write what `assess` finds."""
+    """Run `assess`, and write its tables and report."""
     return publish(model, request, assess)
 
 
@@ -154,7 +158,7 @@ def assess(
     others: Sequence[Input],
     judge: Model | None,
 ) -> Findings:
-    """The reader learns from the real scans of `others`."""
+    """Score the counterfactuals, by a regressor that is trained on the scans of `others`."""
     segmenter, names = judge and judge.needs_to("segment"), list(model.attributes)
     if segmenter and not any(f"{name}_ml" in names for name in segmenter.classes):
         raise ManifestError(

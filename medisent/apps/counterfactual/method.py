@@ -30,7 +30,7 @@ def as_inputs(values: Tensor, attributes: Sequence[Attribute]) -> list[Tensor]:
 
 
 class CounterfactualMethod(ViewMethod):
-    """Fits each mechanism by its likelihood, and makes the image answer to its parents."""
+    """Fits each causal mechanism by maximum likelihood, and conditions the image on its parents."""
 
     Settings = CounterfactualSettings
     MODEL = "medisent.apps.counterfactual.model:CounterfactualModel"
@@ -42,7 +42,7 @@ class CounterfactualMethod(ViewMethod):
         self.about = model.attributes or [Attribute(name=n, kind="number") for n in model.names()]
 
     def groups(self) -> dict[str, list[nn.Module]]:
-        """The reader learns from real images alone."""
+        """Return each update's modules; the attribute regressor learns from real images only."""
         network = self.network
         return {
             "network": [network.encoder, network.generator],
@@ -50,7 +50,10 @@ class CounterfactualMethod(ViewMethod):
         }
 
     def step(self, batch: ViewBatch, progress: float) -> Iterator[Update]:
-        """In a quarter of the views, the parents are swapped, and must be read from the result."""
+        """Yield the losses of a batch.
+
+        In a quarter of the views, the parents are swapped, and must be read from the result.
+        """
         network, image, count = self.network, batch.image, -(-len(batch.image) // 4)
         values = as_inputs(batch.attributes, self.about)
         # All are another view's: the reader cannot judge a mixture that no image has.
@@ -106,7 +109,7 @@ class CounterfactualMethod(ViewMethod):
         return torch.stack(errors).sum()
 
     def measure(self, image: Tensor, attributes: Tensor) -> dict[str, Tensor]:
-        """The PSNR of each rebuilt view, and the log-likelihood of its attributes."""
+        """Return the PSNR of each reconstructed view, and the log-likelihood of its attributes."""
         network, values = self.network, as_inputs(attributes, self.about)
         causes = network.causes(values)
         rebuilt = network.decode(network.encode(image, causes)[0], causes)

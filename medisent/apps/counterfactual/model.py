@@ -57,13 +57,13 @@ class CounterfactualModel(ViewModel):
 
     @property
     def attributes(self) -> dict[str, Attribute]:
-        """Those of the graph, causes before effects."""
+        """The attributes of the causal graph, causes before effects."""
         return {
             from_config(attribute.name): attribute for attribute in self.options.attributes or ()
         }
 
     def framing(self, volume: Volume) -> Framing:
-        """Every slice changes."""
+        """Return where to crop a scan: on every slice."""
         return super().framing(volume)._replace(slices=None)
 
     def parsed(self, given: Mapping[str, Any]) -> dict[int, float]:
@@ -92,7 +92,7 @@ class CounterfactualModel(ViewModel):
 
         Args:
             scan: A path or a volume. The result is on its grid and in its units.
-            attributes: What is true of it. Those that are not in the graph are passed over.
+            attributes: The scan's true attributes. Any that the graph lacks are not used.
             do: The attributes to set. Their descendants follow.
             label: For a run with `model.centred: label`, or one that deforms structures. Unless it
                 names its classes, they have the values that they had in training.

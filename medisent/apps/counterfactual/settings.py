@@ -94,7 +94,7 @@ class CounterfactualSettings(ViewSettings):
         return entry("networks.causal.CausalModel", "latents", **graph, **self.shape(data))
 
     def choose(self, rows: Sequence[Row], data: DataSettings) -> tuple[list[Row], DataSettings]:
-        """A counterfactual is one image, with no value below 0."""
+        """Return the rows, and refuse several channels or a normalisation with negative values."""
         if data.channels and data.channels[1:]:
             raise SettingsError("A counterfactual is of one modality. Name one in data.channels.")
         if data.normalisation == "zscore":
@@ -102,7 +102,7 @@ class CounterfactualSettings(ViewSettings):
         return super().choose(rows, data)
 
     def resolved(self, plan: Plan) -> Self:
-        """Every row must give every attribute."""
+        """Fill in the defaults that depend on the data. Every row must give every attribute."""
         try:
             settled = super().resolved(plan)
         except ManifestError as error:

@@ -24,7 +24,7 @@ def counterfactual_of(
     do: Mapping[str, Any],
     given: Mapping[str, Any],
 ) -> Counterfactual:
-    """Return one scan's, with attributes from its row, its label, or else `given`."""
+    """Return one scan's counterfactual, with attributes from its row, its label, or `given`."""
     row = with_volumes([scan.row], list(model.attributes))[0]
     known = {key.strip().lower(): value for key, value in given.items()}
     known |= {name: text for name in model.attributes if (text := cell(row, name))}

@@ -64,7 +64,10 @@ def outline(image: np.ndarray) -> np.ndarray:
 
 
 def _slices(model: Model, volume: Volume) -> Tensor:
-    """Each version is normalised anew, or the units alone would give the site away."""
+    """Return slices of a scan for the site classifier.
+
+    Each version is normalised anew, or the units alone would give the site away.
+    """
     data = model.settings.data
     image = NetworkGrid.of(volume, data.spacing_mm or ()).image([volume], data).numpy()
     places = np.unique((np.linspace(0.2, 0.8, SLICES) * image.shape[3]).astype(int))
@@ -95,7 +98,7 @@ def _dice(judge: Model, scan: Input, volume: Volume, reader: RowReader) -> float
 
 
 def evaluate(model: HarmonisationModel, request: EvaluationRequest) -> Evaluation:
-    """Write what `assess` finds."""
+    """Run `assess`, and write its tables and report."""
     return publish(model, request, assess)
 
 

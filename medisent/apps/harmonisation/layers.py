@@ -33,7 +33,7 @@ class Layered(NamedTuple):
 
     @classmethod
     def of(cls, image: np.ndarray, spacing_mm: Sequence[float]) -> "Layered":
-        """The body is what is brighter than air, with all that it holds in each slice."""
+        """Divide a scan into air and the body's layers. The body includes its enclosed cavities."""
         image = image.astype(np.float32)
         bright = ndimage.gaussian_filter(image.clip(0, 1), (1, 1, 0)) > THRESHOLD
         depths = [
@@ -61,7 +61,7 @@ class Layered(NamedTuple):
 
 
 class SiteStyle(NamedTuple):
-    """The means of what `Layered` tells, over a site's scans."""
+    """The mean brightness, body size and layer quantiles of a site's scans."""
 
     quantiles: list[list[float]]
     brightness: float
@@ -69,13 +69,13 @@ class SiteStyle(NamedTuple):
 
     @classmethod
     def of(cls, scans: Iterable[Layered]) -> "SiteStyle":
-        """Read one scan at a time."""
+        """Average a site's scans, reading one at a time."""
         told = zip(*((s.quantiles(), s.brightness, s.filled) for s in scans), strict=True)
         return cls(*(np.mean(values, 0).tolist() for values in told))
 
 
 def are_comparable(*parts: Layered | SiteStyle) -> bool:
-    """Return whether the layers of these scans and sites can be taken for the same."""
+    """Return whether the bodies are alike enough in size for their layers to correspond."""
     return bool(np.ptp([part.filled for part in parts]) <= MOST_UNLIKE)
 
 

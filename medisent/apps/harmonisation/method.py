@@ -33,7 +33,7 @@ MOST_SCANS = 40
 
 
 class HarmonisationMethod(Method):
-    """Learns from simulated pairs what contrast is, and from a critic what each site's is."""
+    """Learns contrast from simulated pairs of scans, and each site's contrast from a critic."""
 
     Settings = HarmonisationSettings
     MODEL = "medisent.apps.harmonisation.model:HarmonisationModel"
@@ -52,7 +52,7 @@ class HarmonisationMethod(Method):
         self.register_buffer("alike", torch.tensor(alike), persistent=False)
 
     def sampler(self, plan: Plan, cache: Path, batch_size: int) -> SiteSampler:
-        """Return what draws its patches."""
+        """Return the sampler of training patches."""
         return SiteSampler(
             cache_rows(plan.training, plan, cache), self.augmentation, self.sites, batch_size
         )
@@ -71,11 +71,11 @@ class HarmonisationMethod(Method):
         return SiteStyle.of(Layered.of(case.image()[0], spacing_mm[:2]) for case in some)._asdict()
 
     def groups(self) -> dict[str, list[nn.Module]]:
-        """The critic learns in a step of its own."""
+        """Return the modules of each optimizer update; the critic has its own update."""
         return super().groups() | {"critic": [self.critic]}
 
     def step(self, batch: SitePatches, progress: float) -> Iterator[Update]:
-        """Rebuild one simulated scanner's patch from another's, and translate between sites."""
+        """Reconstruct a patch under one simulated scanner from another's, and translate sites."""
         (image, tiles, site), network = batch, self.network
         count = min(self.model.translated, len(image))
         first, second = (
@@ -107,7 +107,10 @@ class HarmonisationMethod(Method):
         )
 
     def _judged(self, image: Tensor, site: Tensor) -> Tensor:
-        """The critic also gets the fine detail, enlarged, where sites differ most."""
+        """Return the critic's scores of images.
+
+        The critic also gets the fine detail, enlarged, where sites differ most.
+        """
         scores = self.critic(torch.cat([4 * image - 1.5, 20 * (image - smooth(image, 1.0))], 1))
         return (scores.flatten(2) * one_hot(site, len(self.seen))[..., None]).sum(1)
 

@@ -35,7 +35,7 @@ MATCHED = 7
 
 
 class Look(NamedTuple):
-    """A contrast.
+    """A scan's or a site's contrast, as the network measures it.
 
     Attributes:
         measures: `(1, n)`, as the network takes them.
@@ -91,9 +91,9 @@ class HarmonisationModel(Model):
                 known_modality or "unnamed" for name, known_modality in self.sites if name == domain
             )
             raise SettingsError(
-                f"Of {domain}, this run knows {modalities} scans, and this is "
-                f"{modality or 'unnamed'}. Name it with --modality or the `modality` column, or "
-                "choose another --site."
+                f"For the site {domain}, this run knows {modalities} scans, and this scan is "
+                f"{modality or 'unnamed'}. Name the scan's modality with --modality or the "
+                "`modality` column, or choose another --site."
             )
         index, parts = self.sites.index((domain, modality)), self._parts
         return Look(
@@ -139,7 +139,7 @@ class HarmonisationModel(Model):
         return self.rendered(load_scan(scan, series), look, origin and self.site(origin))
 
     def rendered(self, volume: Volume, look: Look, origin: str | None = None) -> Volume:
-        """Go by the styles of both sites if they are known, and else by the scan's own contrast.
+        """Harmonise by both sites' styles if they are known, and else by the scan's own contrast.
 
         All frames are changed as the first one is, so that they stay comparable.
         """

@@ -53,7 +53,8 @@ class HarmonisationSettings(ModelSettings):
     contrast_dims: Width = Field(12, description="Length of the contrast vector")
     added_noise: NonNegative = Field(
         0.04,
-        description="The largest standard deviation of the noise that a simulated scanner adds",
+        description="The largest standard deviation of the noise that a simulated scanner adds, "
+        "as a share of the intensity range",
     )
     translated: Count = Field(
         4, description="How many patches of a batch are rendered for another site"
@@ -82,7 +83,7 @@ class HarmonisationSettings(ModelSettings):
         )
 
     def check_augmentation(self, augmentation: Augmentation) -> None:
-        """A site's appearance is what the network learns, so it must stay as it is."""
+        """Refuse intensity augmentation, since the network must learn each site's appearance."""
         if augmentation.on_crops or augmentation.on_patches:
             raise SettingsError(
                 "Harmonisation takes no augmentation but RandWarp. Remove the rest."

@@ -46,7 +46,7 @@ LEAST_VOXELS = 20
 
 
 class SynthesisScores(NamedTuple):
-    """`table` has a row for each kind of image. `leakage` is the share of the lesion rebuilt."""
+    """The scores of each kind of image, and `leakage`: the share of the lesion reconstructed."""
 
     table: pd.DataFrame
     leakage: dict[str, float]
@@ -136,8 +136,8 @@ def check_judge(model: PseudoHealthyModel, judge: Model | None) -> Segmenter | N
         )
     if not set(judge.classes) & set(model.classes) or len(judge.channels or [0]) > 1:
         raise RunError(
-            f"The judge must find {' or '.join(model.classes)} in one image. Train it on the same "
-            "manifest."
+            f"The --judge model must segment {' or '.join(model.classes)} from a single channel. "
+            "Train that model on the same manifest."
         )
     return judge.needs(Segmenter)
 

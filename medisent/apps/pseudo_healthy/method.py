@@ -1,4 +1,4 @@
-"""Pseudo-healthy synthesis: a lesion mask and a healthy image that together rebuild a scan."""
+"""Pseudo-healthy synthesis: a lesion mask and a healthy image that reconstruct a scan."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -49,11 +49,13 @@ class PseudoHealthyMethod(SegmentationMethod):
     ) -> None:
         super().__init__(model, data, network)
         if self.in_channels > 1:
-            raise SettingsError("pseudo_healthy draws one image. Give one name in data.channels.")
+            raise SettingsError(
+                "pseudo_healthy works on a single modality. Give one name in data.channels."
+            )
         if data.normalisation == "zscore":
             raise SettingsError(
-                "pseudo_healthy draws values from 0 to 1. Set data.normalisation to percentile, "
-                "or to window for CT."
+                "pseudo_healthy needs intensities from 0 to 1. Set data.normalisation to "
+                "percentile, or to window for CT."
             )
         dims, classes = model.spatial_dims, len(self.classes)
 
@@ -67,22 +69,22 @@ class PseudoHealthyMethod(SegmentationMethod):
 
     @property
     def reads_unlabelled(self) -> bool:
-        """Healthy scans need no label."""
+        """Return True, since healthy scans need no label."""
         return True
 
     def sampler(self, plan: Plan, cache: Path, batch_size: int) -> PseudoHealthySampler:
-        """Return what draws its patches."""
+        """Return the sampler of training patches."""
         cases = self.training_cases(plan, cache)
         return PseudoHealthySampler(
             cases, self.augmentation, self.model, batch_size=batch_size, streams=self.streams
         )
 
     def groups(self) -> dict[str, list[nn.Module]]:
-        """The critics learn in a step of their own."""
+        """Return the modules of each optimizer update; the critics have their own update."""
         return super().groups() | {"critics": [self.critics]}
 
     def step(self, batch: PseudoHealthyBatch, progress: float) -> Iterator[Update]:
-        """Each step of the critics gets a new batch, so the networks sit some steps out."""
+        """Yield the losses of a batch. On some steps only the critics are updated."""
         learning = bool(torch.rand(()) * self.model.critic_steps < 1)
         with torch.set_grad_enabled(learning):
             terms, comparisons = self._cycles(batch, progress)
@@ -95,7 +97,7 @@ class PseudoHealthyMethod(SegmentationMethod):
     def _cycles(
         self, batch: PseudoHealthyBatch, progress: float
     ) -> tuple[dict[str, Tensor], dict[str, Comparison]]:
-        """Return the terms of both cycles, and what the critics compare for each further term.
+        """Return the losses of both cycles, and the images that the critics compare.
 
         The diseased cycle takes a lesion out and paints it back. The healthy cycle paints an empty
         mask into a healthy patch, which must come back as it was.
@@ -157,7 +159,7 @@ class PseudoHealthyMethod(SegmentationMethod):
     def _segment(
         self, batch: PseudoHealthyBatch, unpainted: Tensor, progress: float
     ) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-        """Return the mask's terms, and its probabilities in the diseased and `unpainted` ones."""
+        """Return the segmentation losses, and the diseased and `unpainted` patches' soft masks."""
         cycles, count = batch.cycles, len(unpainted)
         if not self.model.paired:
             cycles = cycles._replace(masks=cycles.masks * _plain_tissue(cycles.healthy[:, :1]))
@@ -227,7 +229,10 @@ def _plain_tissue(image: Tensor) -> Tensor:
 
 
 def _filling(filled: Tensor, truth: Tensor, gate: Tensor) -> dict[str, Tensor]:
-    """Broad shades must be right. Detail cannot be, so it must only be as strong as it was."""
+    """Return the inpainting and texture losses of a filled hole.
+
+    Broad shades must be right. Detail cannot be, so it must only be as strong as it was.
+    """
     drawn, real = (smooth(band_energies(image), 4) for image in (filled, truth))
     return {
         "inpainting": weighted_mean(smooth(filled - truth, 1).abs(), gate),

@@ -70,7 +70,7 @@ def texture_slices(image: np.ndarray, hole: np.ndarray, wanted: np.ndarray) -> l
 
 
 class PseudoHealthyModel(Segmenter):
-    """A segmenter of lesions that also has a generator and a reconstructor."""
+    """A lesion segmentation model that also has a generator and a reconstructor."""
 
     DOES = "remove or paint lesions"
     EVALUATION = "medisent.apps.pseudo_healthy.evaluation:evaluate"

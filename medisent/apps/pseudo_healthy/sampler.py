@@ -93,7 +93,7 @@ class CycleSampler:
             )
 
     def draw(self, random: np.random.Generator, device: torch.device) -> CyclePatches:
-        """Return one batch's."""
+        """Return the patches of one batch."""
         cutter, count = self.cutter, self.model.diseased
         warps = cutter.warps(3 * count, random)
         size, crops, certain = cutter.reach(warps), [], []

@@ -48,7 +48,9 @@ class PseudoHealthySettings(SegmentationSettings):
         [16, 32, 64, 96], description="The generator's channels at each level"
     )
     reconstructor_widths: Widths = Field(
-        [16, 32], description="The reconstructor's channels at each level"
+        [16, 32],
+        description="The channels at each level of the network that reconstructs the "
+        "diseased scan from the healthy image and the mask",
     )
     critic_widths: Widths = Field([16, 32, 64], description="The channels of each critic's layers")
     adversary: Literal["lsgan", "wgan_gp"] = Field(

@@ -1,4 +1,4 @@
-"""What two scans say for an alignment, by measures that no stage is fitted to."""
+"""Measures of an alignment's quality that no registration stage optimises."""
 
 import math
 
@@ -27,7 +27,7 @@ DETAIL = 1.2
 
 
 class _Grid:
-    """Both scans on a grid of neither's own.
+    """Both scans, resampled onto a third grid.
 
     Interpolation blurs a scan, which changes any similarity. On the fixed scan's grid, that would
     favour or penalise the headers of two scans that share it.

@@ -48,11 +48,11 @@ class RegistrationMethod(Method):
         return RegistrationSampler(cases, pairs, self.augmentation, self.model)
 
     def load_borrowed(self) -> None:
-        """Load the translator of the run that `model.translator` names."""
+        """Load the pretrained translator that `model.translator` names."""
         load_translator(self.model.translator or "", self.network, self.data)
 
     def groups(self) -> dict[str, list[nn.Module]]:
-        """The first two are the first stage's."""
+        """Return the modules of each optimizer update; the first two train the translator."""
         return {
             "translator": [self.network.translator],
             "critics": [self.critics],
@@ -60,11 +60,11 @@ class RegistrationMethod(Method):
         }
 
     def validate(self, cases: Sequence[Case], each: Mapper = map) -> dict[str, float]:
-        """No true field is known, so the last weights are kept."""
+        """Return no score: with no true field to validate against, the last weights are kept."""
         return {}
 
     def step(self, batch: RegistrationBatch, progress: float) -> Iterator[Update]:
-        """Each stage has a schedule of its own."""
+        """Yield the losses of the translator's stage or the matcher's, each on its own schedule."""
         share = 0.0 if self.model.translator else self.model.translator_share
         if progress >= share:
             terms = self._match(batch.unpaired, batch.pairs)
@@ -143,6 +143,6 @@ def _with_lesions(image: Tensor) -> Tensor:
 
 
 def _textured(image: Tensor) -> Tensor:
-    """Air shows no warp, so it counts for little."""
+    """Return a weight for each voxel that is low in air, where a warp is invisible."""
     low = image.flatten(2).amin(2).view(-1, *[1] * (image.ndim - 1))
     return 0.05 + (image - low > 0.05)

@@ -106,7 +106,7 @@ class Registration:
 
     @property
     def turn_degrees(self) -> list[float]:
-        """The turn in `matrix`, as a rotation vector in RAS: its length is the angle."""
+        """The rotation in `matrix`, as a rotation vector in RAS whose length is the angle."""
         return Rotation.from_matrix(polar(self.matrix[:3, :3])[0]).as_rotvec(degrees=True).tolist()
 
     @property
@@ -160,7 +160,10 @@ class Registration:
     def save_transform(self, path: PathLike, *, overwrite: bool = False) -> Path:
         """Write `matrix` as an ITK transform file, which SimpleITK, ANTs and 3D Slicer read."""
         if (path := Path(path)).suffix not in (".tfm", ".txt"):
-            raise OutputError(f"{path}: ITK's text transforms end in .tfm or .txt. Use either.")
+            raise OutputError(
+                f"{path}: a transform cannot be saved with this extension. End the name in .tfm "
+                "or .txt."
+            )
         refuse_existing(path, overwrite=overwrite)
         in_lps = LPS_TO_RAS @ self.matrix @ LPS_TO_RAS
         parameters = " ".join(map(repr, np.r_[in_lps[:3, :3].ravel(), in_lps[:3, 3]].tolist()))

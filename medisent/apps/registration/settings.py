@@ -52,7 +52,11 @@ class RegistrationSettings(TranslatorSettings):
     warp_voxels: Positive = Field(
         4.0, description="Largest deviation of the random warps' control points"
     )
-    inverted: Share = Field(0.3, description="The chance of inverted contrast in a synthetic pair")
+    inverted: Share = Field(
+        0.3,
+        description="The chance that the contrast of one image of a synthetic training pair is "
+        "inverted",
+    )
     content_loss: Literal["correlation", "difference"] = Field(
         "correlation",
         description="The loss on the content of real pairs: local squared `correlation`, or "
@@ -75,11 +79,11 @@ class RegistrationSettings(TranslatorSettings):
     )
 
     def borrowed(self, settings: Any) -> dict[str, dict[str, Any]]:
-        """Return the settings that another run's translator brings along."""
+        """Return the settings that are inherited from a pretrained translator."""
         return inherited_layer(self.translator, settings) if self.translator else {}
 
     def inputs(self, data: DataSettings) -> list[str]:
-        """The network takes a pair."""
+        """Name the network's two input channels: the moving and the fixed image."""
         return ["moving", "fixed"]
 
     def outputs(self, data: DataSettings) -> list[str]:
@@ -107,12 +111,12 @@ class RegistrationSettings(TranslatorSettings):
         )
 
     def inferer_def(self) -> Entry:
-        """The field may be refined for each pair."""
+        """Return the entry of the inferer, which may refine the field for each pair."""
         refining = {"steps": "@model::refine_steps", "smoothness": "@model::refine_smoothness"}
         return entry("networks.refinement.FieldInferer", **refining)
 
     def check_augmentation(self, augmentation: Augmentation) -> None:
-        """The patches of pairs are cut with no step between crop and warp."""
+        """Refuse augmentation of crops, which the sampler of pairs would not apply."""
         if augmentation.on_crops:
             raise SettingsError(
                 "Registration takes TorchIO's transforms after RandWarp. Give them as "

@@ -128,7 +128,7 @@ class _LinearStages:
 
 
 def _able(device: torch.device) -> torch.device:
-    """Apple's GPU lacks float64, and sampling in 3D."""
+    """Return a device that has float64 and 3D sampling; Apple's GPU has neither."""
     return torch.device("cpu") if device.type == "mps" else device
 
 

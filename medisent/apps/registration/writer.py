@@ -88,7 +88,7 @@ class RegistrationWriter(Writer):
             logger.warning("%s: %s", scan.row.case, flag)
 
     def conclude(self, results: dict[str, None], failures: Failures) -> None:
-        """Each pair has a report of its own."""
+        """Write nothing for the batch, since each pair has its own report."""
         logger.info("Registered %d pairs into %s.", len(results), self.folder)
 
 

@@ -25,8 +25,8 @@ def encode(batch: BatchOptions, model: Run, modality: AnyModality = None) -> Non
 
 
 def swap_beat(
-    scan: Annotated[Path, Argument(help="The cine whose heart is kept.")],
-    beat: Annotated[Path, Argument(help="The cine whose beat is taken.")],
+    scan: Annotated[Path, Argument(help="The cine whose anatomy is kept.")],
+    beat: Annotated[Path, Argument(help="The cine whose cardiac motion is taken.")],
     output: Annotated[
         Path, Option("--output", "-o", metavar="FILE", help="The .nii.gz file to write.")
     ],

@@ -110,7 +110,7 @@ def all_scores(codes: np.ndarray, known: np.ndarray, subjects: np.ndarray) -> di
 
 
 def _floors(fit: Tensor, test: Tensor, count: int) -> dict[str, tuple[np.ndarray, Tensor]]:
-    """Return the codes of PCA and ICA, on a unit scale, and what they rebuild."""
+    """Return the codes of PCA and ICA, on a unit scale, and their reconstructions."""
     known, flat = (images.flatten(1).numpy() for images in (fit, test))
     pca = PCA(min(count, len(known) - 1, known.shape[1]), whiten=True, random_state=0).fit(known)
     rebuilt = torch.from_numpy(pca.inverse_transform(codes := pca.transform(flat))).view(test.shape)
@@ -159,14 +159,14 @@ def _walks(
 
 
 def evaluate(model: RepresentationModel, request: EvaluationRequest) -> Evaluation:
-    """Write what `assess` finds."""
+    """Run `assess`, and write its tables and report."""
     return publish(model, request, pkgutil.resolve_name(model.ASSESSMENT))
 
 
 def assess(
     model: RepresentationModel, inputs: Sequence[Input], others: Sequence[Input], *_: Any
 ) -> Findings:
-    """With no `others` to learn from, there is no floor."""
+    """Score the code. The PCA and ICA baselines are fitted to `others`, if there are any."""
     (seen, failures), names = read_views(model, inputs), model.outputs
     codes = seen.codes.numpy().astype(float)
     rebuilt = _decoded(model, codes) if model.has_decoder else None

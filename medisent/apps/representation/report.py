@@ -12,7 +12,7 @@ from medisent.reports.page import Block
 
 
 class Walks(NamedTuple):
-    """Slices `(n, x, y)`: real views, the same as rebuilt, and a walk along each dimension."""
+    """Slices `(n, x, y)`: real views, their reconstructions, and each dimension's traversal."""
 
     images: np.ndarray
     rebuilt: np.ndarray | None

@@ -105,7 +105,7 @@ class ClipSampler(ViewSampler):
 
 
 class SequentialMethod(ViewMethod):
-    """Rebuilds a clip from one static code and a dynamic code for each frame."""
+    """Reconstructs a clip from one static code and a dynamic code for each frame."""
 
     Settings = SequentialSettings
     MODEL = "medisent.apps.representation.cines:SequentialModel"
@@ -120,15 +120,15 @@ class SequentialMethod(ViewMethod):
         self.prior = nn.Linear(MEMORY, 2 * model.dynamic)
 
     def groups(self) -> dict[str, list[nn.Module]]:
-        """The prior of the dynamic codes learns along."""
+        """Return the modules to optimise: the network and the dynamic codes' prior."""
         return {"network": [self.network, self.memory, self.prior]}
 
     def sampler(self, plan: Plan, cache: Path, batch_size: int) -> ClipSampler:
-        """Return what draws its clips."""
+        """Return the sampler of training clips."""
         return ClipSampler(super().sampler(plan, cache, batch_size), self.model.clip)
 
     def validation_cases(self, plan: Plan, cache: Path) -> Sequence[Any]:
-        """Each case is the frames of one slice."""
+        """Return the validation cases, each of which is the frames of one slice."""
         if not plan.validation:
             return []
         views = cache_views(plan.validation, plan, self.model.framing(plan.data), cache)
@@ -138,7 +138,10 @@ class SequentialMethod(ViewMethod):
         ]
 
     def step(self, batch: ViewBatch, progress: float) -> Iterator[Update]:
-        """The KLs are for each frame, so the static code's is shared out over the clip."""
+        """Yield the losses of a batch of clips.
+
+        The KLs are for each frame, so the static code's is shared out over the clip.
+        """
         assert batch.visits is not None
         (count, length), (of_frames, moving) = (
             batch.visits.shape[:2],
@@ -165,5 +168,5 @@ class SequentialMethod(ViewMethod):
         yield Update("network", terms)
 
     def measure(self, image: Tensor, attributes: Tensor) -> dict[str, Tensor]:
-        """The PSNR of each frame, as rebuilt from its most likely codes."""
+        """Return the PSNR of each frame, as reconstructed from its most likely codes."""
         return {"psnr": psnr(self.network.decode(self.network(image)), image)}

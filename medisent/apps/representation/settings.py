@@ -88,7 +88,7 @@ class VAESettings(CodeSettings):
         return self
 
     def names(self) -> list[str]:
-        """Only the supervised objectives read attributes."""
+        """Return the attributes that a supervised objective reads."""
         return self.concepts or [] if self.objective in SUPERVISED else []
 
     def network_def(self, data: DataSettings) -> Entry:
@@ -102,7 +102,7 @@ class VAESettings(CodeSettings):
         )
 
     def sampling(self) -> Sampling:
-        """ML-VAE takes groups."""
+        """Return how to sample batches: in groups for ML-VAE."""
         if self.objective == "ml":
             return Sampling(group=self.group, group_size=self.group_size, time=self.time)
         return Sampling(time=self.time)
@@ -113,7 +113,10 @@ class VAESettings(CodeSettings):
         return names + ["category"] * (self.objective == "joint")
 
     def plan(self, rows: Sequence[Row], data: DataSettings, seed: int) -> Plan:
-        """The default concepts are part of what a run may be resumed on."""
+        """Return the plan, with the supervised concepts.
+
+        The default concepts are part of what a run may be resumed on.
+        """
         return ViewSettings.plan(self._with_concepts(rows), rows, data, seed)
 
     def resolved(self, plan: Plan) -> Self:
@@ -220,7 +223,7 @@ class SequentialSettings(CodeSettings):
         return entry(target, "static", "dynamic", **self.shape(data))
 
     def plan(self, rows: Sequence[Row], data: DataSettings, seed: int) -> Plan:
-        """Each row must be a whole cine."""
+        """Return the plan, and refuse a row that is no whole cine."""
         plan = super().plan(rows, data, seed)
         for row in (*plan.training, *plan.validation):
             if (frames := plan.facts[row.case].frames) < FEWEST_FRAMES:

@@ -79,7 +79,7 @@ class VAEMethod(ViewMethod):
         return super().groups() | self.regulariser.groups() | partitions
 
     def step(self, batch: ViewBatch, progress: float) -> Iterator[Update]:
-        """Rebuild the views under the objective's terms."""
+        """Yield the reconstruction loss and the objective's further losses."""
         if self.splitter:
             yield from ip_irm.updates(self.network, self.splitter, batch.image)
             return
@@ -188,7 +188,7 @@ class VAEMethod(ViewMethod):
         return network.decode(code.sample), code.sample, terms
 
     def measure(self, image: Tensor, attributes: Tensor) -> dict[str, Tensor]:
-        """The PSNR of each rebuilt view; with no decoder, whether its two views are matched."""
+        """Return each view's reconstruction PSNR; with no decoder, whether its two copies match."""
         if self.splitter:
             logits = self.network.compared(image)[1]
             return {"matched": (logits.diagonal() >= logits.amax(1)).float()}

@@ -90,7 +90,9 @@ def find_directions(
         decoder_of(model, rows, split),
     )
     if len(decoder.codes) < 2 * COUNT:
-        raise ManifestError(f"Directions need {2 * COUNT} slices or more. Give more scans.")
+        raise ManifestError(
+            f"Finding latent directions needs {2 * COUNT} slices or more. Give more scans."
+        )
     typical = (decoder.codes - decoder.codes.mean(0)).square().sum(1).argmin().cpu()
     scan, shown = middle_slices(decoder.images[typical][None])[:, 0], typical.expand(len(WALK))
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Streams(NamedTuple):
-    """What a method needs in a batch beside the labelled patches.
+    """The further patches, such as unlabelled ones, that a method needs in a batch.
 
     Attributes:
         unlabelled: How many patches of unlabelled rows, if there are such rows.

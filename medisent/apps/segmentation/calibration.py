@@ -16,7 +16,7 @@ from medisent.metrics.segmentation import dice
 from medisent.progress import track
 
 #: Ways to make a scan harder that keep its label true, each of a random strength.
-SPOILERS: tuple[Callable[[Tensor], Tensor], ...] = (
+CORRUPTIONS: tuple[Callable[[Tensor], Tensor], ...] = (
     lambda x: blur(x, uniform(x, 1, 4)),
     lambda x: gin(x, uniform(x, 0.5, 1)),
     lambda x: x + torch.randn_like(x) * x.std() * uniform(x, 0.3, 1.5),
@@ -24,7 +24,7 @@ SPOILERS: tuple[Callable[[Tensor], Tensor], ...] = (
 )
 #: Voxels segmented for each voxel trained on, which adds about a twentieth to a run; and at most.
 EFFORT, MOST_VOXELS, MOST_SCANS = 0.2, 500_000_000, 40
-#: With fewer unspoilt scans the defaults stay. Volumes need nine structures for nine in ten.
+#: With fewer uncorrupted scans the defaults stay. A 90% interval of volumes needs nine structures.
 FEWEST_SCANS, FEWEST_STRUCTURES, COVERAGE = 3, 9, 0.9
 
 #: From an image `(1, C, x, y, z)` to its probabilities `(K, x, y, z)` and its cleaned mask.
@@ -32,11 +32,11 @@ Segment = Callable[[Tensor], tuple[np.ndarray, np.ndarray]]
 
 
 class Outcome(NamedTuple):
-    """One structure that was found.
+    """One predicted structure of a calibration scan, with its uncertainty and its true error.
 
     Attributes:
-        scan: The number of its scan, or None if that was spoilt.
-        error: One less its Dice.
+        scan: The number of its scan, or None if the scan was corrupted.
+        error: One minus its Dice.
         volume_ratio: Its volume over its label's; NaN if the label has none.
     """
 
@@ -56,20 +56,20 @@ def calibrate(
     cases = [case for case in cases if any(case.annotated)]
     cases = cases[:: -(-len(cases) // MOST_SCANS) or 1]
     trials = list(_affordable(cases, min(EFFORT * trained_voxels, MOST_VOXELS)))
-    if sum(spoiler is None for _, spoiler in trials) < FEWEST_SCANS:
+    if sum(corrupt is None for _, corrupt in trials) < FEWEST_SCANS:
         return None
     outcomes = []
     with torch.random.fork_rng([]), torch.inference_mode():
         torch.default_generator.manual_seed(0)
-        for number, spoiler in track(trials, "Calibrating the expected Dice"):
+        for number, corrupt in track(trials, "Calibrating the expected Dice"):
             image = torch.from_numpy(cases[number].image().astype(np.float32))[None]
-            probabilities, mask = segment(spoiler(image) if spoiler else image)
+            probabilities, mask = segment(corrupt(image) if corrupt else image)
             label = cases[number].label()
             for name, signs in signs_of(probabilities, mask, classes).items():
                 found, truth = (mask == classes[name]) & (label != IGNORED), label == classes[name]
                 if cases[number].annotated[classes[name] - 1] and found.any():
                     ratio = found.sum() / truth.sum() if truth.any() else math.nan
-                    scan = None if spoiler else number
+                    scan = None if corrupt else number
                     outcomes.append(Outcome(scan, signs, 1 - dice(found, truth), ratio))
     return fit(outcomes).model_copy(update={"always": _always(cases, classes)})
 
@@ -78,10 +78,10 @@ def _affordable(
     cases: Sequence[Case], voxels: float
 ) -> Iterator[tuple[int, Callable[[Tensor], Tensor] | None]]:
     """Choose scans within the time allowed: each clean and corrupted once, before any twice."""
-    for turn in range(len(SPOILERS)):
+    for turn in range(len(CORRUPTIONS)):
         for number, case in enumerate(cases):
-            spoiler = SPOILERS[(number + turn) % len(SPOILERS)]
-            for change in (spoiler,) if turn else (None, spoiler):
+            corrupt = CORRUPTIONS[(number + turn) % len(CORRUPTIONS)]
+            for change in (corrupt,) if turn else (None, corrupt):
                 if (voxels := voxels - math.prod(case.shape[1:])) < 0:
                     return
                 yield number, change
@@ -97,7 +97,10 @@ def _always(cases: Sequence[Case], classes: Mapping[str, int]) -> list[str]:
 
 
 def fit(outcomes: Sequence[Outcome]) -> Calibration:
-    """Fit by least squares. Large errors scatter more, and so weigh less."""
+    """Fit the expected error to the uncertainty by weighted least squares.
+
+    Large errors scatter more, and so get less weight.
+    """
     default = Calibration()
     # Two made-up structures follow the defaults, and settle what few real ones leave open.
     anchors = [Signs(0.1, 0.0, []), Signs(0.0, 0.05, [])]

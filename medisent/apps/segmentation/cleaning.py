@@ -60,7 +60,7 @@ def mean_gains(scans: Sequence[Gains]) -> Gains:
 def revised_cleanup(
     model: SegmentationSettings, gains: Gains, planned: Collection[str], scans: str
 ) -> dict[str, Any]:
-    """Return the changes that turn off the harmful steps, among the `planned` settings.
+    """Return the settings that turn off any `planned` post-processing that lowered the Dice.
 
     None is turned on: no number of scans with one lesion shows that the next has no second.
     """

@@ -75,7 +75,7 @@ class _AllCodes(nn.Module):
 
 
 class DGNetMethod(SegmentationMethod):
-    """Learns steps on some domains that also help on another."""
+    """Meta-learning: a gradient step on some domains must also lower another domain's loss."""
 
     Settings = DGNetSettings
     OUTPUT = "task"

@@ -33,7 +33,7 @@ class Signs(NamedTuple):
     """The features of one structure's probabilities from which its Dice is estimated.
 
     Attributes:
-        edges: One less its soft Dice with its own softened probabilities. Small, thin and ragged
+        edges: One minus its soft Dice with its own softened probabilities. Small, thin and ragged
             structures have more edge.
         patches: The doubt that is wider than an edge, such as over a whole end slice, by volume.
         slices: Where that is large, along the last axis.
@@ -78,7 +78,7 @@ class Calibration(BaseModel):
         )
 
     def flags(self, expected_dice: float) -> list[str]:
-        """Return the flag, if this is low for the model."""
+        """Return the flag `Low expected Dice`, if the estimate is low for this model."""
         usual = self.usual_dice
         if not expected_dice < (LOW_DICE if usual is None else 1 - TIMES_USUAL * (1 - usual)):
             return []
@@ -102,7 +102,7 @@ def mean_dice(doubts: Sequence[Doubt]) -> float:
 def signs_of(
     probabilities: np.ndarray, mask: np.ndarray, classes: Mapping[str, int]
 ) -> dict[str, Signs]:
-    """Return the signs of each class that the mask has.
+    """Return the two measures of uncertainty for each class in the mask.
 
     Args:
         probabilities: `(K, x, y, z)`.
@@ -142,7 +142,7 @@ class _Sums:
         self.softened_inside += float(softened.mul_(inside).sum())
 
     def signs(self) -> Signs:
-        """Return the signs of all that was counted."""
+        """Return each class's measures of uncertainty, over all voxels counted so far."""
         size = self.size or 1
         least = DOUBTFUL_AREA * size / (self.slices or 1)
         slices = [index for index, area in self.areas.items() if area > least]

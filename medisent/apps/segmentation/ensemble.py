@@ -91,7 +91,7 @@ class Ensemble(Segmenter):
     def outputs(
         self, volumes: Sequence[Volume], frames: Iterable[int]
     ) -> Iterator[tuple[dict[str, Any], Tensor]]:
-        """Yield the mean, on a grid that is as fine along each axis as any member's."""
+        """Yield the members' mean probabilities, on the finest of their grids along each axis."""
         first, *others = self.members
         streams = [first.outputs(volumes, frames)]
         streams += [member.outputs(volumes, range(volumes[0].frames)) for member in others]

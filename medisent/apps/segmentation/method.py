@@ -92,7 +92,7 @@ class SegmentationMethod(Method):
     def revision(
         self, record: Record, validation: Sequence[Case], planned: Collection[str]
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Try each step of post-processing on the validation scans, and turn off what harms."""
+        """Turn off each post-processing step that lowers the Dice of the validation scans."""
         self.network.eval().load_state_dict(record.kept)
         cases, scans = [case for case in validation if any(case.annotated)], []
         for case in cases[:: -(-len(cases) // MOST_SCANS) or 1]:
@@ -108,14 +108,14 @@ class SegmentationMethod(Method):
     def finish(
         self, folder: Path, record: Record, sampler: PatchSampler, validation: Sequence[Case]
     ) -> None:
-        """Store what the review of masks needs to know of the training and validation scans."""
+        """Store the calibration and the other statistics that the masks' quality checks need."""
         self.network.eval().load_state_dict(record.kept)
         self.model.review().prepare(folder, self.network, self.data, sampler.labelled)
         patches = record.step * sampler.batch_size / len(self.model.windows().views)
         self.write_calibration(folder, validation, patches * math.prod(self.patch_size))
 
     def write_calibration(self, folder: Path, cases: Sequence[Case], trained_voxels: float) -> None:
-        """Fit the expected Dice, if that is possible."""
+        """Calibrate the expected Dice, if there are enough validation scans and time."""
         device, network = next(self.parameters()).device, self.segmentor(labelled=True)
 
         def segment(image: Tensor) -> tuple[np.ndarray, np.ndarray]:
@@ -255,7 +255,7 @@ class SegmentationMethod(Method):
         return [*(self.data.spacing_mm or ()), GAP_MM][:3]
 
     def validate(self, cases: Sequence[Case], each: Mapper = map) -> dict[str, float]:
-        """Score whole volumes on the network's grid, cleaned up as at inference, without flips."""
+        """Return the post-processed Dice of whole scans on the network's grid, with no flips."""
         scores = np.reshape(list(each(self._score, cases)), (len(cases), len(self.classes)))
         means = {
             f"dice_{name}": float(np.nanmean(class_scores))

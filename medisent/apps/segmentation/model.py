@@ -96,7 +96,7 @@ class Segmenter(Model):
         return [values["largest_component"], *on, *values["organs"]]
 
     def writer_class(self) -> type[Any]:
-        """The review says what goes beside the masks."""
+        """Return the class that writes this model's masks and their companion files."""
         return pkgutil.resolve_name(self.review.WRITER)
 
     @property
@@ -195,7 +195,7 @@ class Segmenter(Model):
         return self.review.flagged(model, volumes, mask, removed)
 
     def check_scan(self, channels: Sequence[Volume]) -> list[str]:
-        """Hold a scan against the profile: refuse a contradiction, and flag any other distance."""
+        """Compare a scan with the training data: refuse another kind or unit, and flag outliers."""
         data, spacing_mm = self.settings.data, Orientation.of(channels[0]).spacing_mm
         units = [None if is_absent(each) else units_of(each, suv=data.suv) for each in channels]
         for index, found in enumerate(units):
@@ -305,7 +305,7 @@ class Segmenter(Model):
         return network
 
     def _inferred(self, outputs: Iterator[Tensor]) -> Iterator[Tensor]:
-        """Draw on an inferer's outputs in the model's precision."""
+        """Iterate over an inferer's outputs, computing them in the model's precision."""
         is_mixed = uses_bfloat16(self.options.precision, self.device)
         while True:
             with self._running("inferer"), autocast(self.device, is_mixed):

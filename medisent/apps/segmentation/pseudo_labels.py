@@ -13,7 +13,7 @@ from medisent.data.cache import Case, class_points
 POOL = 256
 #: Voxels segmented for each voxel trained on. This makes it about a seventh of a step.
 EFFORT = 0.6
-#: Marks background that the network took for a class, until the clean-up removed it.
+#: Marks background that the network took for a class, until post-processing removed it.
 MISTAKEN = -2
 #: So many of those voxels get as many patches as a class does.
 FEWEST_MISTAKEN = 100
@@ -63,6 +63,6 @@ class PseudoLabels:
         return {"guesses": pool, "turn": self.turn, "credit": self.credit}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from `state_dict`."""
+        """Restore the pseudo-labels from `state_dict`."""
         self.pool = [PseudoLabel(*values) for values in state["guesses"]]
         self.turn, self.credit = state["turn"], state["credit"]

@@ -14,7 +14,7 @@ from medisent.io.series import Series
 from medisent.io.volume import Volume
 from medisent.runs import folder as runs
 
-#: Among a mask's checks: the most that the clean-up took out of any frame.
+#: Among a mask's checks: the largest volume that post-processing removed from a frame.
 REMOVED = "removed_ml"
 #: Among a mask's checks, with the value 1, if its expected Dice has no calibration.
 UNCALIBRATED = "uncalibrated"

@@ -55,7 +55,7 @@ class PatchSampler(Sampler):
         return self.pseudo_labels.state_dict(finished=finished)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from `state_dict`."""
+        """Restore the pseudo-labels from `state_dict`."""
         self.pseudo_labels.load_state_dict(state)
 
     def renew_pseudo_labels(self, pseudo_label: Callable[[np.ndarray], np.ndarray]) -> None:
@@ -109,7 +109,7 @@ class PatchSampler(Sampler):
     def _lend_styles(
         self, image: Tensor, label: Tensor, donors: int, random: np.random.Generator
     ) -> None:
-        """Draw some patches again, in place, in the styles of the first `donors`."""
+        """Restyle some patches in place, in the styles of the batch's first `donors` patches."""
         chosen = np.flatnonzero(random.random(len(image) - donors) < self.streams.real_styles)
         if len(chosen):
             takers, givers = (donors + chosen).tolist(), choose(range(donors), len(chosen), random)

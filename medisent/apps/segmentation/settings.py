@@ -122,8 +122,8 @@ class SegmentationSettings(ModelSettings):
     )
     organs: Annotated[list[Text], Listed] = Field(
         [],
-        description="Classes of which a scan has one piece. A further piece far from the main "
-        "one is removed, unless the network is confident of it",
+        description="Classes that are one connected component in a scan. A further component "
+        "far from the main one is removed, unless the network is confident of it",
     )
     cardiac: bool = Field(
         False,
@@ -182,7 +182,7 @@ class SegmentationSettings(ModelSettings):
         return pkgutil.resolve_name(cardiac if self.cardiac else general)
 
     def series(self, given: Series) -> Series:
-        """The review may know which scan of an exam is needed."""
+        """Return the default choice among a DICOM exam's scans, such as the short-axis cine."""
         return self.review().series(given)
 
     def outputs(self, data: DataSettings) -> list[str]:
@@ -235,7 +235,7 @@ class SegmentationSettings(ModelSettings):
         return self.model_copy(update=changes if is_only_heart else {"cardiac": True})
 
     def check_classes(self, classes: Sequence[str]) -> None:
-        """Refuse settings that speak of classes which the run lacks."""
+        """Refuse settings that name a class which the run lacks."""
         for name in self.organs:
             if name not in classes:
                 raise SettingsError(f"model.organs names {name!r}. {suggest(name, classes)}")
@@ -371,7 +371,7 @@ class EncoderSettings(SegmentationSettings):
         return entry(target, **self.sizes(data)) | entry(target, *settings, **more, encoder=encoder)
 
     def inferer_def(self) -> Entry:
-        """Every window of a user's network has the full size."""
+        """Return the inferer's entry. For a user's network, every window is padded to full size."""
         return super().inferer_def() | ({"padded": True} if self.network else {})
 
 
@@ -390,7 +390,7 @@ class ReconstructingSettings(EncoderSettings):
     adapt_rate: Positive = Field(1e-4, description="Adam's learning rate in test-time adaptation")
 
     def inferer_def(self) -> Entry:
-        """The network may be adapted to each scan first."""
+        """Return the inferer's entry, with test-time adaptation if `adapt_steps` is set."""
         adapting = entry("networks.sliding_windows", "adapt_steps", "adapt_rate")
         return super().inferer_def() | adapting
 

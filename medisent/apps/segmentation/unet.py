@@ -21,7 +21,7 @@ class UNetMethod(SegmentationMethod):
         return self.encoder_axes(self.network, first=1)
 
     def step(self, batch: Batch, progress: float) -> Iterator[Update]:
-        """Fit the labels."""
+        """Yield the segmentation losses of a batch."""
         images = batch.all_images()
         if isinstance(self.network, UNet):
             encoded = self.network.with_features(images)

@@ -124,7 +124,7 @@ class MaskWriter(Writer):
         return Written(record.name, mask is not None, failure)
 
     def _is_repeat(self, scan: Input, record: Record) -> bool:
-        """Return whether an earlier input of this batch is the same scan, and if so say that."""
+        """Return whether an earlier input of this batch is the same scan, and if so log that."""
         self.names[scan.row.case] = record.name
         first = next(case for case, name in list(self.names.items()) if name == record.name)
         if first != scan.row.case:
@@ -141,8 +141,8 @@ class MaskWriter(Writer):
         if changed := persons_files(self.results.files(record)):
             if self.overwrite or record.prediction.origin not in ("", origin):
                 logger.warning(
-                    "%s is kept, since a person has changed %s. To segment the scan anew, move "
-                    "the changed file out of the folder.",
+                    "%s is kept, since %s has been edited. To segment the scan again, move the "
+                    "edited file out of the folder.",
                     record.name, " and ".join(changed),
                 )  # fmt: skip
             return False
@@ -202,7 +202,7 @@ class MaskWriter(Writer):
         return refused
 
     def _refresh(self, record: Record, channels: Sequence[Volume]) -> None:
-        """Measure the case while its scan is at hand, unless nothing has changed or is missing."""
+        """Measure the case while its scan is in memory, unless its files are all up to date."""
         files, report = self.results.files(record), self.report
         report = report and not self.ANALYSIS.may_relate(record)
         wanted = [*exports.wanted_exports(record), *[record.page_file] * report]

@@ -16,7 +16,7 @@ from medisent.networks.munit import Translator
 
 
 class Translated(NamedTuple):
-    """The generator's terms, and each patch's content and its translation."""
+    """The generator's losses, and each patch's content and translation."""
 
     terms: dict[str, Tensor]
     content: Tensor
@@ -60,7 +60,7 @@ class Critics(nn.Module):
         return Translated(terms, content, translated)
 
     def update(self, unpaired: UnpairedBatch, translation: Translated) -> Update:
-        """Tell real patches from translations, and the modality from the content."""
+        """Return the critics' losses: real against translated, and the content's modality."""
         images = torch.cat([unpaired.image, translation.images.detach()])
         real, fake = self.images(images, torch.cat([unpaired.side, 1 - unpaired.side])).chunk(2)
         side_logits = self.content(translation.content.detach()).float().flatten(1)

@@ -42,11 +42,11 @@ class MUNITMethod(SegmentationMethod):
 
     @property
     def reads_unlabelled(self) -> bool:
-        """The translator learns from the target's scans."""
+        """Return True, since the translator learns from the unlabelled target scans."""
         return True
 
     def sampler(self, plan: Plan, cache: Path, batch_size: int) -> MUNITSampler:
-        """Return what draws its patches."""
+        """Return the sampler of training patches."""
         return MUNITSampler(
             self.training_cases(plan, cache),
             self.augmentation,
@@ -56,11 +56,11 @@ class MUNITMethod(SegmentationMethod):
         )
 
     def groups(self) -> dict[str, list[nn.Module]]:
-        """The critics learn in a step of their own."""
+        """Return the modules of each optimizer update; the critics have their own update."""
         return super().groups() | {"critics": [self.critics]}
 
     def segmentor(self, *, labelled: bool) -> Callable[[Tensor], Tensor]:
-        """Labelled scans are of the source, and the others of the target."""
+        """Return the function that segments source scans if `labelled`, and else target scans."""
         return self.network.of_side(SOURCE if labelled else TARGET)
 
     def step(self, batch: MUNITBatch, progress: float) -> Iterator[Update]:

@@ -90,7 +90,10 @@ class MUNITSettings(TranslatorSettings, SegmentationSettings):
         )
 
     def resolved(self, plan: Plan) -> Self:
-        """The content's instance norms must see as much as they did in training."""
+        """Fill in the defaults that depend on the data.
+
+        The content's instance norms must see as much as they did in training.
+        """
         if self.strategy == "content" and self.window is None:
             return self.model_copy(update={"window": plan.data.patch_size}).resolved(plan)
         return super().resolved(plan)

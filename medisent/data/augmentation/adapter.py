@@ -59,7 +59,7 @@ class PatchTransform:
         return int(random.integers(2**63)) if random.random() < self.chance else None
 
     def __call__(self, image: Tensor, label: Tensor, seed: int) -> tuple[Tensor, Tensor]:
-        """Apply the transform on the CPU, and refuse a result that no longer fits."""
+        """Apply the transform on the CPU, and refuse a result of another shape."""
         try:
             with torch.random.fork_rng([]), warnings.catch_warnings(action="ignore"):
                 torch.default_generator.manual_seed(seed)

@@ -70,7 +70,7 @@ def apply_curve(image: Tensor, knots: Tensor) -> Tensor:
 
 
 def random_curve(image: Tensor, pieces: int = 4) -> Tensor:
-    """Give each piece of the range its own slope. Some are flat or fall, so tissues look alike."""
+    """Map intensities through a random piecewise linear curve, which may be flat or fall."""
     slopes = torch.empty(*image.shape[:2], pieces, device=image.device).uniform_(-0.3, 1)
     heights = functional.pad(slopes.cumsum(2), (1, 0))
     low, high = heights.aminmax(dim=2, keepdim=True)

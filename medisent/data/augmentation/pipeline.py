@@ -99,7 +99,7 @@ class Augmentation:
         return image, label
 
     def restyle(self, image: Tensor) -> Tensor:
-        """Apply only medisent's changes of appearance."""
+        """Apply medisent's intensity augmentations, and no spatial or third-party transform."""
         for step in self.on_patches:
             image = step(image) if isinstance(step, StyleChange) else image
         return image

@@ -26,7 +26,7 @@ GAINS = (0.1, 2.0)
 
 
 class Style(NamedTuple):
-    """The look of some patches.
+    """The intensity quantiles of each region of some patches, and the strength of their texture.
 
     Attributes:
         quantiles: `(B, C, regions + 1, LEVELS)`. The last are the whole patch's; NaN is unknown.

@@ -23,7 +23,7 @@ Factor = Annotated[float, Field(ge=1)]
 
 
 class StyleChange(Section):
-    """Base class of the augmentations that move no edge, and so need no label."""
+    """Base class of the intensity augmentations, which leave the label unchanged."""
 
     @abstractmethod
     def __call__(self, image: Tensor) -> Tensor:
@@ -31,7 +31,10 @@ class StyleChange(Section):
 
 
 def _sometimes(image: Tensor, chance: float, change: Callable[[Tensor], Tensor]) -> Tensor:
-    """The patches are chosen on the CPU, which then need not wait for a GPU."""
+    """Apply a change to a random subset of the patches.
+
+    The patches are chosen on the CPU, which then need not wait for a GPU.
+    """
     if not chance or not len(chosen := (torch.rand(len(image)) < chance).nonzero()[:, 0]):
         return image
     chosen = send(chosen, image.device)
@@ -48,7 +51,7 @@ class RandNoise(StyleChange):
     deviation: NonNegative = Field(description="Largest standard deviation of added noise")
 
     def __call__(self, image: Tensor) -> Tensor:
-        """A patch with no negative value is a magnitude image, and gets none."""
+        """Add the noise. A patch with no negative value, as in a magnitude image, gains none."""
         noise = torch.randn_like(image) * self.deviation
         noisy = image + noise * (1.5 * uniform(image, -1, 1) - 0.5).clamp(min=0)
         return torch.where(image.amin(tuple(range(2, image.ndim)), True) < 0, noisy, noisy.abs())
@@ -60,7 +63,7 @@ class RandGamma(StyleChange):
     gamma: Factor = Field(description="The largest gamma; its inverse is the smallest")
 
     def __call__(self, image: Tensor) -> Tensor:
-        """The exponent is log-uniform."""
+        """Apply a gamma that is drawn log-uniformly."""
         return appearance.apply_gamma(image, (uniform(image, -1, 1) * math.log(self.gamma)).exp())
 
 
@@ -72,17 +75,20 @@ class RandGain(StyleChange):
     )
 
     def __call__(self, image: Tensor) -> Tensor:
-        """The factor is log-uniform."""
+        """Multiply by a gain that is drawn log-uniformly."""
         return image * (uniform(image, -1, 1) * math.log(self.gain)).exp()
 
 
 class RandGIN(StyleChange):
     """The contrast of a new, random network (Ouyang et al. 2022)."""
 
-    prob: Share = Field(description="Chance per patch of a random contrast (GIN)")
+    prob: Share = Field(
+        description="Chance per patch of a contrast change by a random network (global "
+        "intensity non-linear augmentation, GIN)"
+    )
 
     def __call__(self, image: Tensor) -> Tensor:
-        """The result is a random blend of the old contrast and the new."""
+        """Return a random blend of the patch and the random network's output."""
         return _sometimes(image, self.prob, lambda some: appearance.gin(some, uniform(some, 0, 1)))
 
 
@@ -102,7 +108,7 @@ class RandFourier(StyleChange):
     prob: Share = Field(description="Chance per patch of another patch's low-frequency amplitudes")
 
     def __call__(self, image: Tensor) -> Tensor:
-        """The other patch is from the same batch."""
+        """Take the low frequencies from another patch of the same batch."""
 
         def swapped(some: Tensor) -> Tensor:
             window = float(torch.empty(()).uniform_(*FOURIER_WINDOW))
@@ -124,7 +130,7 @@ class RandDCT(StyleChange):
     ] = Field(list(STYLE_BANDS), description="Bands of the 8 by 8 DCT, in zig-zag order")
 
     def __call__(self, image: Tensor) -> Tensor:
-        """The other patch is from the same batch."""
+        """Take the bands' histogram from another patch of the same batch."""
         return _sometimes(
             image, self.prob, lambda x: appearance.match_bands(x, _others(image, x), self.bands)
         )
@@ -136,7 +142,7 @@ class RandBigAug(StyleChange):
     prob: Share = Field(description="Chance per patch of each of BigAug's changes")
 
     def __call__(self, image: Tensor) -> Tensor:
-        """`RandWarp` has BigAug's three changes of geometry."""
+        """Apply BigAug's intensity changes. `RandWarp` has its three spatial ones."""
         for change in appearance.BIGAUG:
             image = _sometimes(image, self.prob, change)
         return image
@@ -150,7 +156,7 @@ class RandStain(Section):
     )
 
     def __call__(self, image: Tensor, label: Tensor, classes: int) -> Tensor:
-        """`label` has class indices `(B, *spatial)`, from 1 to `classes`."""
+        """Add the stains. `label` has class indices `(B, *spatial)`, from 1 to `classes`."""
         size, indices = image.shape[2:], torch.arange(1, classes + 1, device=label.device)
         members = (label.flatten(1)[:, None] == indices[:, None]).to(image.dtype)
         counts = members.sum(2, keepdim=True)

@@ -83,12 +83,12 @@ class Attribute(Section):
         return ((values.log() if self.is_positive else values) - self.centre) / self.spread
 
     def restored(self, values: Any) -> Any:
-        """Undo `standardised`, for a number."""
+        """Return a standardised number in its original units."""
         values = values * self.spread + self.centre
         return values.exp() if self.is_positive else values
 
     def shown(self, value: float) -> str | float | None:
-        """Undo `parse`."""
+        """Return a parsed value as the manifest would spell it."""
         if math.isnan(value):
             return None
         return from_config(self.levels[round(value)]) if self.levels else float(f"{value:.6g}")
@@ -120,7 +120,7 @@ def with_volumes(rows: Sequence[Row], names: Sequence[str]) -> list[Row]:
 
 
 def describe(name: str, rows: Sequence[Row]) -> Attribute:
-    """Work out from the training rows what kind of attribute a name stands for."""
+    """Infer from the training rows whether an attribute is a number or a category."""
     cells = [(row, text) for row in rows if (text := cell(row, name))]
     classes = {class_name for row in rows if row.label for class_name in row.classes}
     if not cells and name in classes:

@@ -16,7 +16,7 @@ from medisent.progress import map_in_threads
 
 
 class ManifestCheck(NamedTuple):
-    """Problems, which must be mended; notes, which are worth a look; and each domain in words."""
+    """A manifest's errors (`problems`), its warnings (`notes`), and a summary of each domain."""
 
     problems: list[str]
     notes: list[str]

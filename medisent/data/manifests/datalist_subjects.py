@@ -1,4 +1,4 @@
-"""Who is in each image of a datalist, whose entries name files and seldom a subject."""
+"""Inferring each image's subject in a datalist, whose entries seldom name one."""
 
 import re
 from collections import defaultdict

@@ -86,7 +86,7 @@ class Row:
 
     @property
     def is_healthy(self) -> bool:
-        """Whether the attribute `healthy` says so."""
+        """Whether the `healthy` column marks the scan as free of lesions."""
         return self.attributes.get("healthy", "").lower() in YES
 
 
@@ -103,7 +103,7 @@ def read_manifest(
 
 
 def refuse(problems: Sequence[str]) -> None:
-    """Raise one error for the first few problems, if there are any."""
+    """Raise one error that lists the first few problems, if there are any."""
     if problems:
         more = [f"... and {len(problems) - 3} more. `medisent check MANIFEST` lists them all."]
         raise ManifestError("\n".join([*problems[:3], *more[: len(problems) > 3]]))
@@ -163,7 +163,7 @@ def _with_segments(rows: list[Row]) -> dict[Row, Row]:
 
 
 def is_manifest(path: Path) -> bool:
-    """Tell a manifest from a scan or a folder, where a command takes either."""
+    """Return whether a command's input is a manifest, as opposed to a scan or a folder."""
     return path.suffix.lower() in (".csv", ".tsv", ".txt", ".xlsx", ".json") and not path.is_dir()
 
 

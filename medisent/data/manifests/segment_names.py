@@ -194,7 +194,10 @@ class _Label:
         return Naming(self.values, is_numbered, note * bool(self.moved and is_numbered), fault)
 
     def _contradicts(self) -> bool:
-        """A DICOM-SEG's numbers close up where a structure is absent, which contradicts nothing."""
+        """Return whether a segment's number contradicts the class that its name gives.
+
+        A DICOM-SEG's numbers close up where a structure is absent, which contradicts nothing.
+        """
         taken = {segment.number for segment in self.segments}
         clashes = any(s.number in self.class_of or self.values[s.key] in taken for s in self.moved)
         order = [

@@ -179,7 +179,7 @@ def _wanted(names: Iterable[str], data: DataSettings) -> set[str]:
 def _in_common_units(
     training: list[Row], validation: list[Row], facts: dict[str, Facts], data: DataSettings
 ) -> tuple[list[Row], list[Row]]:
-    """Leave out the scans in other units than the rest, if the rest get a fixed window."""
+    """Leave out the scans whose units differ from the majority's, if a fixed window is used."""
     if not (odd := odd_units(training + validation, facts)):
         return training, validation
     if not any(row.label and row not in odd for row in training):
@@ -190,7 +190,9 @@ def _in_common_units(
         return training, validation
     for message in odd.values():
         warnings.warn(
-            f"{message} Until then it is left out of training.", MedisentWarning, stacklevel=3
+            f"{message} Until the scan is corrected, it is left out of training.",
+            MedisentWarning,
+            stacklevel=3,
         )
     return [row for row in training if row not in odd], [r for r in validation if r not in odd]
 
@@ -214,7 +216,10 @@ def _digest(
     data: DataSettings,
     attributes: Sequence[str] = (),
 ) -> str:
-    """Stored runs resume only if this stays the same."""
+    """Return a hash of the training data.
+
+    Stored runs resume only if this stays the same.
+    """
 
     def identity(row: Row) -> list[object]:
         scan = facts[row.case]

@@ -47,7 +47,7 @@ class Intensities(BaseModel):
 
     @classmethod
     def of(cls, scans: Sequence[Units], data: DataSettings) -> Self:
-        """Sum up a channel's scans. `data` has that channel's normalisation."""
+        """Summarise one channel of the training scans. `data` has that channel's normalisation."""
         windowed = [scan for scan in scans if window_of(scan, data)]
         quantiles = np.array([_scaled_quantiles(scan, data) for scan in scans])
         # nnU-Net's data sets call any channel `CT` that is to keep its units.
@@ -111,7 +111,7 @@ class Intensities(BaseModel):
         return not self._is_off(scan, OTHER_UNITS)
 
     def _is_off(self, scan: Units, factor: float) -> bool:
-        """Compare levels by their ratio, which says nothing in HU, where water is 0."""
+        """Return whether two intensity levels differ by a large ratio. It does not suit HU."""
         if self.level is None or self.level[0] <= 0 or HU in (scan.unit, *self.units):
             return False
         return not self.level[0] / factor <= scan.level <= self.level[1] * factor
@@ -139,7 +139,7 @@ class Occurrence(BaseModel):
 
 
 class Profile(BaseModel):
-    """A run's training data.
+    """Summary statistics of a run's training data, with which new scans are compared.
 
     Attributes:
         spacing_mm: The range of the voxels' size in plane, and across slices.
@@ -151,7 +151,7 @@ class Profile(BaseModel):
 
     @classmethod
     def of(cls, rows: Sequence[Row], facts: Mapping[str, Facts], data: DataSettings) -> Self:
-        """Sum up the training rows."""
+        """Summarise the training scans and labels."""
         scans, channels, classes = [facts[row.case] for row in rows], [], {}
         for index in range(len(scans[0].units)):
             found = [units for scan in scans if (units := scan.units[index]) is not None]
@@ -262,7 +262,7 @@ def _plane_and_slice(spacing_mm: Sequence[float]) -> tuple[float, float]:
 
 
 def _range(values: Sequence[float]) -> Range:
-    """Three digits are enough to compare with, and too few to recognise a scan by."""
+    """Return a range rounded to three digits, which is too few to identify a scan."""
     return float(f"{min(values):.3g}"), float(f"{max(values):.3g}")
 
 

@@ -16,7 +16,7 @@ POOLED = "To train on each row as a scan of its own, --set data.stacked=false."
 
 
 def choose_stacking(rows: Sequence[Row], data: DataSettings) -> Choices:
-    """Stack the aligned modalities that share a subject and a label, and ask where in doubt."""
+    """Stack aligned modalities that share a subject and a label; refuse an ambiguous manifest."""
     if data.channels or data.source or data.target:
         return {}
     if not (data.stacked or data.is_open("stacked")):
@@ -81,7 +81,7 @@ def _sharing_a_label(visit: Sequence[Row]) -> tuple[Row, Row] | None:
 
 
 def _is_same(label: Path | None, other: Path | None) -> bool:
-    """A label may have been copied for each modality."""
+    """Return whether two labels are one file, or equal copies."""
     if label is None or other is None:
         return False
     are_files = label.is_file() and other.is_file()

@@ -22,7 +22,7 @@ ONE_PIECE = 0.98
 
 
 class Facts(NamedTuple):
-    """What a row's files hold. Shape and spacing have the slice axis last.
+    """The shape, spacing, intensities and structures of a row's scan, with the slice axis last.
 
     Attributes:
         span: The image's values, but for the lowest and the highest half percent.
@@ -48,7 +48,7 @@ class Facts(NamedTuple):
 
 
 def survey_row(row: Row, reader: RowReader, *, suv: bool = False) -> Facts:
-    """Read and check the files of one row. With `suv`, a PET from DICOM is described in SUV."""
+    """Read and check a manifest row's files. With `suv`, a DICOM PET's statistics are in SUV."""
     channels = reader.channels(row)
     image, orientation = first_channel(channels), Orientation.of(channels[0])
     if image.array.min() == image.array.max():

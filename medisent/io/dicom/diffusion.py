@@ -42,7 +42,10 @@ def direction(fields: Fields) -> tuple[float, ...]:
 
 
 def _private_tags(fields: Fields) -> PrivateTags | None:
-    """Sequences that are not echo-planar use the same tags for other values."""
+    """Return a maker's private diffusion tags, if the sequence is echo-planar.
+
+    Sequences that are not echo-planar use the same tags for other values.
+    """
     maker = fields.text("Manufacturer").upper()
     found = [tags for name, tags in PRIVATE_TAGS.items() if maker.startswith(name)]
     return found[0] if found and "EP" in fields.text("ScanningSequence") else None

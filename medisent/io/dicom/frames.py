@@ -156,7 +156,7 @@ def read_frames(path: Path) -> list[Frame]:
 
 
 def unusable(path: Path, error: ImageError) -> Frame:
-    """Keep a file's fault with the file, so that it spoils its own scan and no other."""
+    """Return a frame that records a file's fault, so that only the file's own scan fails."""
     return Frame(path, f"cannot be used{str(error).removeprefix(str(path)).rstrip('.')}")
 
 
@@ -293,7 +293,10 @@ def _beat_ms(fields: Fields) -> float:
 
 
 def _nuclear_frames(common: Frame, dataset: Dataset, count: int) -> list[Frame]:
-    """A SPECT's frames are slices. A planar scintigram is flat, with a scan for each detector."""
+    """Return the frames of a nuclear medicine file.
+
+    A SPECT's frames are slices. A planar scintigram is flat, with a scan for each detector.
+    """
     try:
         placed = nuclear_frames(dataset, count)
     except UnplacedError as error:
@@ -313,7 +316,10 @@ def _nuclear_frames(common: Frame, dataset: Dataset, count: int) -> list[Frame]:
 
 
 def _flat_frames(common: Frame, dataset: Dataset, count: int) -> list[Frame]:
-    """Each file is a scan, whose frames are in time order. With no spacing, a pixel is 1 mm."""
+    """Return the frames of a file with no position, such as a radiograph.
+
+    Each file is a scan, whose frames are in time order. With no spacing, a pixel is 1 mm.
+    """
     top, spacing = Fields(dataset), [1.0, 1.0]
     for region in map(Fields, dataset.get("SequenceOfUltrasoundRegions") or ()):
         if all(region.number(f"PhysicalUnits{axis}Direction") == CENTIMETRES for axis in "XY"):

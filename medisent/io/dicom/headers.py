@@ -1,4 +1,4 @@
-"""Reading the headers of many files, and mending the series that an anonymiser took apart."""
+"""Reading the headers of many files, and rejoining series that an anonymiser has split."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
@@ -18,7 +18,7 @@ OFF_LINE_MM = 0.5
 
 
 def read_headers(files: Sequence[Path]) -> list[Frame]:
-    """Return the frames of the DICOM images among `files`; litter and reports have none."""
+    """Return the frames of the DICOM images among `files`, skipping reports and other files."""
     frames: list[Frame] = []
     for path in track(files, "Reading DICOM headers"):
         try:

@@ -31,7 +31,7 @@ def opened(path: Path) -> Iterator[Dataset]:
 
 
 def phases_of(like: Volume) -> Phases:
-    """Return nothing unless the scan is a DICOM cine whose images have UIDs of their own."""
+    """Return the phase of each image's UID, if the scan is a DICOM cine with unique UIDs."""
     if like.frames == 1 or not isinstance(like.header, Stack):
         return {}
     images = [(f, phase) for frames in like.header.frames for phase, f in enumerate(frames)]

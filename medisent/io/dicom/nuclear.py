@@ -66,7 +66,10 @@ def nuclear_frames(dataset: Dataset, count: int) -> list[NuclearFrame]:
 
 
 def _planes(dataset: Dataset, slice_numbers: tuple[float, ...]) -> list[Plane]:
-    """The spacing is along the first slice's normal, and negative if the slices run against it."""
+    """Return the position and orientation of each SPECT slice.
+
+    The spacing is along the first slice's normal, and negative if the slices run against it.
+    """
     fields = Fields(*(dataset.get("DetectorInformationSequence") or [])[:1], dataset)
     first, step_mm = fields.plane(), fields.number("SpacingBetweenSlices", 0.0)
     if first is None or (not step_mm and max(slice_numbers) > 1):

@@ -58,7 +58,10 @@ def _series_at(frames: list[Frame]) -> Slices:
 
 
 def _repeats(frames: list[Frame], usual: int) -> Slices:
-    """Within one series, a repeated slice has twice the images, and its times start again."""
+    """Return the acquisitions at one slice position.
+
+    Within one series, a repeated slice has twice the images, and its times start again.
+    """
     takes = [frames[start : start + usual] for start in range(0, len(frames), usual)]
     if usual == 1 or len(frames) % usual or len(takes) == 1:
         return [frames]
@@ -198,7 +201,7 @@ def _same_direction(a: Frame, b: Frame) -> bool:
 
 
 def _refuse_lost_images(slices: Slices, times: list[np.ndarray], usual: int, source: Path) -> None:
-    """Only gating gives the slices of one scan different numbers of images."""
+    """Refuse slices with unequal numbers of images, unless cardiac gating explains that."""
     most, first = max(map(len, slices)), slices[0][0]
     may_be_gated = first.trigger_ms is not None or first.phase_count > 1 or most >= FEWEST_UNTIMED
     may_be_gated &= not (first.is_diffusion or first.modality == "PT")
@@ -220,7 +223,10 @@ def _refuse_lost_images(slices: Slices, times: list[np.ndarray], usual: int, sou
 
 
 def _equalised(slices: Slices, times: list[np.ndarray]) -> Slices:
-    """Prospective gating has one interval for all slices. Retrospective gating spans one beat."""
+    """Return the same number of phases for every slice.
+
+    Prospective gating has one interval for all slices. Retrospective gating spans one beat.
+    """
     fewest = min(map(len, slices))
     intervals = np.array([np.ptp(time) / (len(time) - 1) for time in times])
     if slices[0][0].trigger_ms is not None and np.ptp(intervals) <= 0.02 * intervals.mean():

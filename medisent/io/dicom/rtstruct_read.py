@@ -75,7 +75,10 @@ def _slice_of(voxels: np.ndarray, shape: tuple[int, ...], what: str) -> tuple[in
 
 
 def _filled(polygons: list[np.ndarray], size: np.ndarray) -> np.ndarray:
-    """A contour within another is a hole. Pixels on a contour belong to the structure."""
+    """Return the pixels within a slice's contours.
+
+    A contour within another is a hole. Pixels on a contour belong to the structure.
+    """
     within, on_edge = np.zeros((2, *size), bool)
     for polygon in polygons:
         low = np.floor(polygon.min(0)).clip(0, size).astype(int)

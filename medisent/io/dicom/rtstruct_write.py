@@ -130,7 +130,7 @@ def _contours(mask: Volume, value: int, frames: list[Frame]) -> list[Dataset]:
 
 
 def outlines(marked: np.ndarray) -> list[np.ndarray]:
-    """Return a polygon `(n, 2)` for each piece of a slice.
+    """Return a polygon `(n, 2)` for each connected component of a slice.
 
     Holes are joined to it by channels of no width. That is the standard's keyhole form, and the
     only one that all programs read alike.

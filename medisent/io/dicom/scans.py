@@ -153,7 +153,7 @@ def alike(a: Frame, b: Frame) -> bool:
 
 
 def _split_series(series: list[Frame]) -> list[Scan]:
-    """One series may hold several echoes, orientations or passes. A faulty image spoils all."""
+    """Split a series by echo, orientation and pass. One faulty image makes all its scans fail."""
     if any(frame.b_value or any(frame.direction) for frame in series):
         series = [frame._replace(is_diffusion=True) for frame in series]
     unplaced = [frame for frame in series if frame.plane is None]
@@ -245,7 +245,10 @@ def _two_stacks(family: list[Scan]) -> list[Scan]:
 
 
 def _with_lost(scan: Scan, lost: dict[Hashable, list[Frame]]) -> Scan:
-    """A file too damaged to name its series may be part of any scan that it lies next to."""
+    """Add unreadable files to the scans in their folders.
+
+    A file too damaged to name its series may be part of any scan that it lies next to.
+    """
     if not lost:
         return scan
     folders = {frame.path.parent for frame in scan.frames}

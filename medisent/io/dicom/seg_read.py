@@ -65,8 +65,8 @@ def _marked(seg: Dataset, group: Dataset, pixels: np.ndarray, path: Path) -> dic
         return {value: pixels == value for value in values}
     if seg.SegmentationType == "FRACTIONAL" and set(values) - {seg.MaximumFractionalValue}:
         raise ImageError(
-            f"{path}: a label holds whole numbers, but this has fractions. "
-            "Threshold it, and export it as a binary segmentation."
+            f"{path}: has non-integer values, but a label needs whole numbers. Threshold the "
+            "segmentation, and export it as a binary one."
         )
     about = (
         group if "SegmentIdentificationSequence" in group else seg.SharedFunctionalGroupsSequence[0]

@@ -90,7 +90,7 @@ def write_seg(
 def series_segs(
     mask: Volume, *, description: str, algorithm: Algorithm, is_heart: bool
 ) -> dict[str, Callable[[Path], None]]:
-    """Return what writes a SEG for each of a scan's several series, by the name for its file.
+    """Return a function that writes a SEG for each of a scan's series, by the file's name.
 
     OHIF shows only the first series that a file refers to. A scan of one series needs none.
     """

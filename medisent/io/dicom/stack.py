@@ -88,7 +88,10 @@ def stack(scan: Scan, source: Path) -> Stack:
 
 
 def _without_copies(frames: list[Frame]) -> list[Frame]:
-    """Equal UIDs alone make no copy, since some anonymisers give every file the same one."""
+    """Return the frames without duplicate files.
+
+    Equal UIDs alone make no copy, since some anonymisers give every file the same one.
+    """
     kept: list[Frame] = []
     seen: dict[tuple[object, ...], Frame] = {}
     for frame in frames:

@@ -57,7 +57,9 @@ def test_the_cavity_has_the_set_volume_and_keeps_its_texture(hearts):
     renumbered = Volume(5 * cavity.astype(np.uint8), label.affine, classes={"lv": 5})
     again = model.counterfactual(scan, {"lv_ml": 3}, {"lv_ml": 4.5}, label=renumbered)
     np.testing.assert_array_equal(again.image.array, made.image.array)
-    assert "not deformed" in model.counterfactual(scan, {"lv_ml": 3}, {"lv_ml": 2}).flags[-1]
+    assert (
+        "in place of deforming" in model.counterfactual(scan, {"lv_ml": 3}, {"lv_ml": 2}).flags[-1]
+    )
 
 
 def test_a_judge_measures_the_set_volume(hearts, run):

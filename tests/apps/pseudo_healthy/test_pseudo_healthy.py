@@ -156,7 +156,7 @@ def test_the_commands(paired, run, manifest, cli, tmp_path):
         ("one of the inputs", ("paint-lesion", healthy, mask, *command, healthy, "--overwrite")),
         ("sdnet run cannot remove", ("pseudo-healthy", scan, "--model", run, "-o", tmp_path)),
         ("trained apart", ("evaluate", manifest, *command, tmp_path / "e", "--judge", paired)),
-        ("must find lesion", ("evaluate", manifest, *command, tmp_path / "e", "--judge", run)),
+        ("must segment lesion", ("evaluate", manifest, *command, tmp_path / "e", "--judge", run)),
     ]:
         code, text = cli(*given_)
         assert (code, words in text) == (2, True)

@@ -34,7 +34,10 @@ class DAFNetMethod(SegmentationMethod):
         return {}
 
     def step(self, batch: Batch, progress: float) -> Iterator[Update]:
-        """The label is of a patch's first modality, and reaches the others through the warp."""
+        """Yield the losses of a batch.
+
+        The label is of a patch's first modality, and reaches the others through the warp.
+        """
         network, count = self.network, min(self.model.fused, len(batch.image))
         first, *others = batch.image.split(1, 1)
         has_first, present = presence(batch.image)[0], presence(batch.image[:count])

@@ -29,8 +29,10 @@ class DAFNetSettings(SegmentationSettings):
     style_dims: Width = Field(8, description="Length of the style vector")
     fusion: Fusion = Field(
         "sum",
-        description="How modalities are fused: the `sum` of their logits, a `weighted` sum, a "
-        "`learned` correction, or the `max` of their anatomies",
+        description="How the modalities are fused: `sum` adds their class logits, `weighted` "
+        "learns a weight for each modality, `learned` adds a small network's correction to the "
+        "first modality's logits, and `max` segments the voxel-wise maximum of their anatomy "
+        "maps",
     )
     aligned: bool = Field(True, description="Align the modalities before fusing them")
     matched: Matched = Field(
@@ -53,7 +55,7 @@ class DAFNetSettings(SegmentationSettings):
         return self
 
     def choose(self, rows: Sequence[Row], data: DataSettings) -> tuple[list[Row], DataSettings]:
-        """By default, all modalities are channels."""
+        """Return the rows and the `data` section; by default every modality is a channel."""
         if len((data := choose_channels(rows, data)).channels or ()) < 2:
             raise SettingsError("dafnet fuses two modalities or more. Name them in data.channels.")
         return list(rows), data
@@ -74,5 +76,5 @@ class DAFNetSettings(SegmentationSettings):
         )
 
     def inputs(self, data: DataSettings) -> list[str]:
-        """Until a manifest is read, there are taken to be two modalities."""
+        """Name the input channels; two, until a manifest has been read."""
         return data.channels or ["first", "second"]

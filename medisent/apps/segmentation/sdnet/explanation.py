@@ -33,7 +33,7 @@ class Codes(NamedTuple):
 def explain(
     model: Model, rows: Sequence[Row], split: str | None, outputs: Sequence[Path]
 ) -> Explanation:
-    """Measure on patches of the split's scans."""
+    """Measure and draw an SDNet's anatomy and style, on patches of the split's scans."""
     return explain_patches(model, rows, split, outputs, _measure, write_disentanglement_report)
 
 

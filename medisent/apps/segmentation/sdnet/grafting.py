@@ -43,7 +43,7 @@ def sample(image: np.ndarray, places: np.ndarray) -> np.ndarray:
 
 
 def _distance(mask: np.ndarray) -> np.ndarray:
-    """Signed, and negative inside."""
+    """Return each pixel's signed distance from a mask's edge, negative inside."""
     outside, inside = map(ndimage.distance_transform_edt, (~mask, mask))
     return np.where(mask, 0.5 - inside, outside - 0.5)
 

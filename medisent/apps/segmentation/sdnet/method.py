@@ -22,7 +22,6 @@ from medisent.data.settings import DataSettings
 from medisent.engine.method import ClassAxis, Update
 from medisent.engine.model_settings import level_strides
 from medisent.engine.regularisers import Regulariser
-from medisent.errors import SettingsError
 from medisent.losses.disentanglement import gaussian_kl
 from medisent.networks.decoders import SpadeBlock
 from medisent.networks.sdnet import SDNet
@@ -46,11 +45,6 @@ class SDNetMethod(SegmentationMethod):
     def __init__(self, model: SDNetSettings, data: DataSettings, network: SDNet) -> None:
         super().__init__(model, data, network)
         dims, classes = model.spatial_dims, len(self.classes)
-        if network.anatomy_channels <= classes:
-            raise SettingsError(
-                f"model.anatomy_channels is {network.anatomy_channels}, too few for {classes} "
-                f"classes and the background. Raise it to at least {classes + 1}."
-            )
         critic = dims, classes, model.critic_widths
         self.critic = options.MaskCritic(*critic) if model.adversary else None
         self.bank = options.StyleBank(model.style_dims, model.factors) if model.factors else None

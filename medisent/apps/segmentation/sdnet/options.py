@@ -166,7 +166,7 @@ class StyleBank(nn.Module, Option):
         return {}
 
     def augment(self, network: SDNet, batch: Batch, progress: float) -> Batch:
-        """Return the batch with its last labelled patches in remembered styles."""
+        """Return the batch with its last labelled patches rendered in earlier patches' styles."""
         if progress < FACTORS_START:
             return batch
         kept = max(len(batch.image) - self.patches, batch.unlabelled)

@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
+from medisent.evaluation.explain import FEW_PATCHES, FEW_PATCHES_NOTICE
 from medisent.io.colours import colour
 from medisent.reports.drawing import literal, panels, show
 from medisent.reports.page import Block, write_page
@@ -201,7 +202,7 @@ def disentanglement_blocks(scores: Mapping[str, Any], pictures: Pictures) -> lis
 
 
 def measure_blocks(scores: Mapping[str, Any]) -> list[Block]:
-    """Return the tables that any content and style have."""
+    """Return the report's tables of information over bias and of dependence."""
 
     def rows(part: str) -> list[list[Any]]:
         return [
@@ -244,9 +245,9 @@ def disentanglement_headline(scores: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def write_disentanglement_report(path: Path, scores: Mapping[str, Any], pictures: Pictures) -> None:
-    """Write the page."""
+    """Write the page of `medisent explain` for an SDNet."""
     blocks = disentanglement_blocks(scores, pictures)
-    notices = []
+    notices = [FEW_PATCHES_NOTICE % scores["patches"]] * (scores["patches"] < FEW_PATCHES)
     if sum(share > 0.01 for share in scores["channel_shares"][len(pictures.classes) :]) < 2:
         notices.append(
             "One channel holds all of the background, so the anatomy is no more than the mask, "

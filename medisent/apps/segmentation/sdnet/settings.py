@@ -49,7 +49,7 @@ class SDNetSettings(ReconstructingSettings, DeepSettings):
     tied: bool = Field(True, description="Supervise one anatomy channel as each class")
     protected: bool = Field(
         True,
-        description="Keep the free channels and the losses on appearance from changing the "
+        description="Keep the free channels and the reconstruction losses from changing the "
         "class channels",
     )
     read_tied: bool = Field(

@@ -18,7 +18,7 @@ from medisent.networks.sdnet import SDNet
 
 
 def by_decoder(network: SDNet, images: Tensor, donors: Tensor) -> Tensor:
-    """Render each image's binary channels with its donor's style vector."""
+    """Render each image's anatomy with the style vector of the other image."""
     return network.render(network.anatomy(images), network.split(donors)[1])
 
 

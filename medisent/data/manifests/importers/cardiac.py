@@ -50,13 +50,16 @@ def _subjects(tree: Tree, about: Descriptor, *required: str) -> tuple[str, list[
 
 
 def mnms(tree: Tree, about: Descriptor) -> Iterator[Cells]:
-    """Cines and labels are 4D, and the table names the two labelled frames, from 0."""
+    """Return the rows of M&Ms, whose table gives each 4D cine's two labelled frames, from 0."""
     table, entries = _subjects(tree, about, "external code", "vendor", "centre", "ed", "es")
     by_code = {entry["external code"].lower(): entry for entry in entries}
     for name in sorted(name for name in tree.volumes if name.endswith("_sa")):
         image = tree.required(name, below=tree.root)
         if (entry := by_code.get(name[:-3])) is None:
-            raise ManifestError(f"{table} has no row for {image}. Use this release's own table.")
+            raise ManifestError(
+                f"{table} has no row for {image}. Use the table that came with this download of "
+                "the data set."
+            )
         above, vendor = tree.folders_above(image), entry["vendor"].upper()
         if not (splits := [about.splits[folder] for folder in above if folder in about.splits]):
             raise ManifestError(
@@ -91,7 +94,10 @@ def mnms2(tree: Tree, about: Descriptor) -> Iterator[Cells]:
     ):
         splits = [split for split, last in about.last_subject.items() if int(subject) <= last]
         if (entry := by_number.get(int(subject))) is None or not splits:
-            raise ManifestError(f"{table} has no subject {subject}. Use this release's own table.")
+            raise ManifestError(
+                f"{table} has no subject {subject}. Use the table that came with this download "
+                "of the data set."
+            )
         for phase in PHASES:
             yield {
                 "subject": subject,

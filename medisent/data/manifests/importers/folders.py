@@ -183,7 +183,10 @@ def _paired(
 
 
 def _scans_and_labels(tree: Tree) -> list[Path]:
-    """Pictures and zips count in a folder of images or labels, or where there is nothing else."""
+    """Return a folder's scans and its labels.
+
+    Pictures and zips count in a folder of images or labels, or where there is nothing else.
+    """
     found: dict[Path, None] = {}
     loose = []
     for file in tree.files:
@@ -200,7 +203,7 @@ def _scans_and_labels(tree: Tree) -> list[Path]:
     if all(_key(path, tree.root)[1] for path in found):
         return [*found, *loose]
     if loose:
-        logger.info("Passed over %d pictures or zips, such as %s.", len(loose), loose[0])
+        logger.info("Skipped %d pictures or zips, such as %s.", len(loose), loose[0])
     return list(found)
 
 

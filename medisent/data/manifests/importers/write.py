@@ -34,7 +34,7 @@ class Written(NamedTuple):
 def write_manifest(
     dataset: str, folder: Path, output: Path, *, columns: Cells, overwrite: bool = False
 ) -> Written:
-    """Write the manifest of a folder. `columns` beat the descriptor's; no image is opened."""
+    """Write the manifest of a folder. `columns` override the descriptor's; no image is opened."""
     about = find_descriptor(dataset)
     refuse_existing(output, overwrite=overwrite)
     parse_cell(columns.get("classes", ""))
@@ -55,6 +55,9 @@ def write_manifest(
 
 
 def _relative(path: str, start: Path) -> str:
-    """Paths below the manifest are relative, so that both can move together; others absolute."""
+    """Return a file's path as the manifest stores it.
+
+    Paths below the manifest are relative, so that both can move together; others absolute.
+    """
     whole, start = Path(os.path.abspath(path)), Path(os.path.abspath(start))
     return (whole.relative_to(start) if whole.is_relative_to(start) else whole).as_posix()

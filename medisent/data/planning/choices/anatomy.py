@@ -15,7 +15,7 @@ VOLUME_SPREAD, PLACE_SPREAD = 2.0, 0.3
 
 
 def choose_anatomy(facts: Sequence[Facts]) -> Choices:
-    """Plan the post-processing. Pieces are removed only where a second one cannot be a finding."""
+    """Plan the post-processing, which removes components only of classes that are single organs."""
     organs = [name for name in structures_by_class(facts) if _is_organ(name, facts)]
     reason = (
         "each of these classes is one piece of a steady size and place, so a distant, uncertain "
@@ -42,7 +42,10 @@ def _is_organ(name: str, facts: Sequence[Facts]) -> bool:
 
 
 def _keeps_its_place(name: str, other: str, facts: Sequence[Facts]) -> bool:
-    """Classes that touch say nothing: the parts of a tumour move together."""
+    """Return whether a class keeps a steady distance from another class.
+
+    Classes that touch say nothing: the parts of a tumour move together.
+    """
     both = [scan.structures for scan in facts if {name, other} <= scan.structures.keys()]
     if len(both) < FEWEST or np.mean([other in found[name].neighbours for found in both]) > 0.5:
         return False

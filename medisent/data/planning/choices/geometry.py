@@ -119,7 +119,10 @@ def _stem_stride(sizes: Sizes | None, voxel_mm: float) -> Choice:
 
 
 def _patch_side(sizes: Sizes | None, voxel_mm: float, dims: int, *, thin: bool) -> tuple[int, str]:
-    """Smaller patches give more steps in the same time, but several classes need context."""
+    """Return the patch's side in voxels, with the reason.
+
+    Smaller patches give more steps in the same time, but several classes need context.
+    """
     if not sizes:
         return LARGE[dims], "to a size that trains quickly"
     span, thickest = sizes.span / voxel_mm, max(sizes.thickness.values()) / voxel_mm

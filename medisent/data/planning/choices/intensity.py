@@ -28,7 +28,7 @@ MOST = 0.8
 
 
 def choose_intensities(facts: Sequence[Facts], data: DataSettings) -> Choices:
-    """Return the normalisation, its windows, and the changes of appearance that suit it."""
+    """Return the normalisation, its windows, and the intensity augmentation that suits it."""
     kinds = [_kind(facts, channel) for channel in range(len(facts[0].units))]
     with_units = [channel for channel, kind in enumerate(kinds) if kind]
     normalisation = Choice("percentile", "the scans are not known to be CT or PET")

@@ -1,6 +1,7 @@
 import gc
 import importlib
 import shutil
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from medisent.cli.main import main
 from medisent.metrics.information import information_over_bias
 from medisent.studies.worker import work
 from tests.helpers import TRAINED, write_blobs
+from tests.small_heart import ARCHIVE
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -85,6 +87,14 @@ def run(blobs, tmp_path_factory):
     """An SDNet that has learnt the blobs. Tests must not change its folder."""
     overrides = TRAINED
     return medisent.train("sdnet", blobs, tmp_path_factory.mktemp("run"), overrides=overrides)
+
+
+@pytest.fixture(scope="session")
+def small_heart(tmp_path_factory):
+    """The folder of the small, fixed cardiac run. Tests must not change it."""
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(folder := tmp_path_factory.mktemp("small_heart"), filter="data")
+    return folder
 
 
 @pytest.fixture(scope="session")

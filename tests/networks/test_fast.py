@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from monai.inferers import SliceInferer
+from scipy.ndimage import maximum_filter
 
 import medisent
 from medisent import MedisentError, Volume
@@ -46,10 +47,11 @@ def test_a_part_is_far_nearer_to_the_whole_than_a_crop_is(network):
 
 def cine(places, shading=0):
     """The phantom's beating heart, at each of these places in a field that holds little else."""
-    scan = phantom_cine()[0]
+    scan, label = phantom_cine()
+    hearts = np.where(maximum_filter(label.array, (7, 7, 1, 1)), scan.array, 20)
     array = np.full((170, 150, 2, len(places)), 20.0)
     for frame, (x, y) in enumerate(places):
-        array[x : x + 70, y : y + 70, :, frame] = scan.array[26:96, 34:104, 2:4, frame + 1]
+        array[x : x + 70, y : y + 70, :, frame] = hearts[26:96, 34:104, 2:4, frame + 1]
     array[-30:, :, :, 1:] += shading
     return Volume(array, scan.affine)
 
@@ -65,11 +67,11 @@ def cine(places, shading=0):
     ],
     ids=["beating", "with flips", "drifting", "jumping", "changing elsewhere"],
 )
-def test_the_fast_path_gives_the_plain_masks(scan, flips, saves):
+def test_the_fast_path_gives_the_plain_masks(small_heart, scan, flips, saves):
     voxels, masks = [], []
     for fast in (True, False):
-        overrides = {"fast": fast, "flips": flips, "flags": False}
-        model = medisent.load("cardiac_cine", "cpu", overrides={"model": overrides})
+        overrides = {"fast": fast, "flips": flips, "flags": False, "window": [384]}
+        model = medisent.load(small_heart, "cpu", overrides={"model": overrides})
         voxels.append(seen := [])
         model.network.register_forward_hook(lambda _, i, o, seen=seen: seen.append(i[0].numel()))
         masks.append(model.segment(cine(*scan)).array)

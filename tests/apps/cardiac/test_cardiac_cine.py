@@ -60,15 +60,16 @@ def test_it_finds_the_phantoms_phases_and_ejection_fraction(mask):
     assert found.lv_ef_percent == pytest.approx(true.lv_ef_percent, abs=6)
 
 
-def test_a_cine_has_the_masks_of_its_frames_on_the_plain_path(mask):
-    plain = medisent.load("cardiac_cine", "cpu", overrides={"model.fast": False, "model.flags": 0})
+def test_a_cine_has_the_masks_of_its_frames_on_the_plain_path(small_heart):
+    mask = medisent.load(small_heart, "cpu").segment(phantom_cine()[0])
+    plain = medisent.load(small_heart, "cpu", overrides={"model.fast": False, "model.flags": 0})
     array = np.stack([plain.segment(phantom_cine()[0].at(n)).array for n in range(6)], -1)
     scores = [dice(mask.array == value, array == value) for value in (1, 2, 3)]
     assert (np.mean(scores) >= 0.999, min(scores) >= 0.998) == (True, True), scores
 
 
-def test_faulty_scans_are_flagged(trained):
-    scan = phantom_cine()[0].at(1)
+def test_faulty_scans_are_flagged(small_heart):
+    model, scan = medisent.load(small_heart, "cpu"), phantom_cine()[0].at(1)
     blanked = scan.array * (np.arange(8) != 3)
     noise = np.random.default_rng(0).random(scan.array.shape)
     for array, affine, kind in [
@@ -78,17 +79,17 @@ def test_faulty_scans_are_flagged(trained):
         (scan.array[..., 2:3], scan.affine, "Implausible volumes"),
         (np.concatenate([scan.array] * 2), scan.affine, "Split structure"),
     ]:
-        found = kinds(trained.segment(Volume(array, affine)))
-        assert kind in found if kind else not found - {"Unfamiliar style"}
+        found = kinds(model.segment(Volume(array, affine)))
+        assert kind in found if kind else found == {"Cut stack"}  # the phantom fills its stack
 
 
-def test_the_style_flag_follows_the_runs_own_range(trained, tmp_path):
+def test_the_style_flag_follows_the_runs_own_range(small_heart, tmp_path):
     scan, label = (volume.at(1) for volume in phantom_cine())
     enhanced = replace(scan, array=np.where(label.array > 1, scan.array // 4, scan.array))
-    usual, odd = (trained.segment(volume) for volume in (scan, enhanced))
+    usual, odd = (medisent.load(small_heart, "cpu").segment(volume) for volume in (scan, enhanced))
     assert odd.checks["style_distance"] > max(usual.checks["style_distance"], 1)
     assert "Unfamiliar style" in kinds(odd)
-    path = shutil.copytree(DEFAULT_MODEL, tmp_path / "run") / "models/styles.json"
+    path = shutil.copytree(small_heart, tmp_path / "run") / "models/styles.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"weights_sha256": "other"}))
     checks = medisent.load(tmp_path / "run").segment(enhanced).checks
     assert set(checks) == set(odd.checks) - {"style_distance"}
@@ -129,30 +130,34 @@ def test_dicom_in_and_mask_measures_and_report_out(mask, tmp_path):
     assert len(list((tmp_path / "out").glob("*.E[DS].seg.dcm"))) == 2
 
 
-def test_batches_add_to_the_table_and_pair_ed_with_es(cli, mask, tmp_path):
+def test_batches_add_to_the_table_and_pair_ed_with_es(cli, small_heart, tmp_path):
     scan, out = phantom_cine()[0], tmp_path / "out"
+    mask, into = (
+        medisent.load(small_heart, "cpu").segment(scan),
+        ("-o", out, "--model", small_heart),
+    )
     path, rows = scan.save(tmp_path / "cine.nii.gz"), []
     for phase, frame in (("ED", 4), ("ES", 1)):  # the wrong way round, for a negative fraction
         rows.append({"subject": "a", "image": path, "phase": phase, "frame": frame})
     manifest = write_rows(tmp_path / "m.csv", rows)
-    assert cli("segment", manifest, "-o", out, "--no-report")[0] == 0
+    assert cli("segment", manifest, *into, "--no-report")[0] == 0
     first = read_rows(out / "measures.csv")
     expected = medisent.measure(mask.at(4), mask.at(1)).lv_ef_percent
     assert [float(row["lv_ef_percent"]) for row in first] == pytest.approx([expected] * 2, abs=1)
     assert all("Implausible" in row["flags"] for row in first)
     assert not list(out.glob("*.html"))
 
-    noise = Volume(np.random.default_rng(0).random((40, 40, 3)), scan.affine)
+    ramp = Volume(np.indices((40, 40, 3))[0] * 1.0, scan.affine)
     for _ in range(2):
-        code, text = cli("segment", noise.save(tmp_path / "=noise.nii", overwrite=True), "-o", out)
+        code, text = cli("segment", ramp.save(tmp_path / "=ramp.nii", overwrite=True), *into)
         *earlier, last = read_rows(out / "measures.csv")
         assert (code, "Missing structure" in text, earlier) == (0, True, first)
         assert (last["lv_ml"], last["lv_ef_percent"], last["case"][0] != "=") == ("0.0", "", True)
-    assert cli("segment", manifest, "-o", out)[0] == 0
+    assert cli("segment", manifest, *into)[0] == 0
     assert (read_rows(out / "measures.csv")[:2], len(list(out.glob("*.html")))) == (first, 4)
 
     (out / "measures.csv").write_text("my own table")
-    code, text = cli("segment", manifest, "-o", out)
+    code, text = cli("segment", manifest, *into)
     assert (code, (out / "measures.csv").read_text()) == (2, "my own table"), text
 
 

@@ -12,6 +12,9 @@ def import_gdcm_past_dl() -> None:
     if "pydicom" not in sys.modules:  # an earlier try may have left half of it behind
         for name in [name for name in sys.modules if name.startswith("pydicom.")]:
             del sys.modules[name]
+    # If GDCM is the first to load the system's zlib, that calls into GDCM's own copy of zlib, and
+    # any later compression corrupts the heap.
+    import_module("zlib")
     users_dl = sys.modules.get("dl")
     sys.modules["dl"] = None  # type: ignore[assignment]
     try:

@@ -155,3 +155,13 @@ def test_a_folder_called_dl_does_not_break_dicom(tmp_path, before):
     code = f"{before}import medisent; print(medisent.read_volume('dl').array.shape); import dl"
     printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
     assert printed.strip() == str(SCAN.shape)
+
+
+def test_a_folder_called_dl_does_not_break_compression(tmp_path):
+    (tmp_path / "dl").mkdir()
+    code = (
+        "import medisent, random, zlib\n"
+        "data = bytes(byte % 40 for byte in random.Random(0).randbytes(2_000_000))\n"
+        "assert all(zlib.decompress(zlib.compress(data)) == data for _ in range(3))"
+    )
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

@@ -5,6 +5,7 @@
 It installs `nnunetv2` into FOLDER/venv, and exports the manifest's split in nnU-Net's layout. Both
 programs then train on that folder, with the same cores, and their masks of the test scans are
 scored alike. Each finished budget is added to FOLDER/results.csv, so a repeat carries on.
+FOLDER/curve.png draws them.
 
 nnU-Net is built for hours on a GPU. Its learning-rate schedule is shortened to each budget, and
 its planning and preprocessing are not counted; medisent's are.
@@ -24,6 +25,8 @@ import torch
 
 import medisent
 from medisent.data.manifests.importers.write import write_manifest
+from medisent.io.colours import colour
+from medisent.reports.drawing import panels, tidy
 from medisent.studies.study import export
 
 #: Installed without their dependencies, since those include torchvision.
@@ -93,6 +96,25 @@ def nnunet_masks(programs, dataset, place, minutes, configuration):
     return int((place / "steps.txt").read_text())
 
 
+def draw(results, path):
+    """Plot each program's test Dice against its training time."""
+    figure, ((plot,),) = panels(1, 1, width=6.4, height=3)
+    names = {"medisent": "medisent unet", "nnunet": "nnU-Net, schedule shortened"}
+    for index, (program, rows) in enumerate(results.sort_values("minutes").groupby("program")):
+        plot.plot(rows["minutes"], rows["dice"], "o-", color=colour(index), label=names[program])
+        for row in rows.itertuples():
+            place = {"xytext": (0, 6), "textcoords": "offset points", "ha": "center", "size": 8}
+            plot.annotate(f"{row.dice:.3f}", (row.minutes, row.dice), **place)
+    tidy(plot, "")
+    budgets, cores = sorted(set(results["minutes"])), results["cores"].max()
+    plot.set(xscale="log", ylim=(0, 1), ylabel="Test Dice")
+    plot.set_xticks(budgets, [f"{minutes:g}" for minutes in budgets])
+    plot.set_xlabel(f"Minutes of training on {cores} CPU core{'s' * int(cores > 1)}")
+    plot.minorticks_off()
+    plot.legend(frameon=False, loc="lower right")
+    figure.savefig(path, dpi=110, bbox_inches="tight")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("manifest", type=Path)
@@ -119,6 +141,7 @@ def main():
         row = {"program": name, "minutes": minutes, "cores": torch.get_num_threads()}
         done.append(row | {"steps": steps, "dice": round(dice, 4)})
         pd.DataFrame(done).to_csv(results, index=False)
+    draw(pd.DataFrame(done), given.folder / "curve.png")
     print(pd.DataFrame(done).to_string(index=False))
 
 

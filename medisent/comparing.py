@@ -20,7 +20,7 @@ from medisent.data.manifests.manifest import Manifests, Row, read_manifest
 from medisent.errors import MedisentError, MedisentWarning
 from medisent.evaluation import comparison
 from medisent.evaluation.differing_cases import differing_cases
-from medisent.evaluation.masks import MaskFolder
+from medisent.evaluation.masks import MaskFolder, names_its_classes
 from medisent.evaluation.predictions import Pair
 from medisent.evaluation.request import EvaluationRequest
 from medisent.evaluation.scoring import Predictor, score_masks
@@ -109,6 +109,7 @@ def compare(
             Subjects that any model was trained on are left out, unless this is `train` or `all`.
         modality: Score only the rows of this modality.
         classes: What the values in the folders of masks mean, if not what the labels' values do.
+            A folder that names its own classes keeps those names, unless all folders do.
         tolerance_mm: The tolerance of the surface Dice.
         dataset_dir: Where the manifest's relative paths start, if not at the manifest.
         device: Where the models run.
@@ -131,7 +132,9 @@ def compare(
         outputs = *(f"{name}.csv" for name in TABLES), "report.html", "tables"
         refuse_existing(*map(folder.joinpath, outputs), overwrite=overwrite)
     rows = read_manifest(manifest, dataset_dir)
-    folders = [_masks(Path(path).expanduser(), rows, split, modality, classes) for path in masks]
+    paths = [Path(path).expanduser() for path in masks]
+    unnamed = [path for path in paths if not names_its_classes(path, rows)] or paths
+    folders = [_masks(p, rows, split, modality, classes if p in unnamed else None) for p in paths]
     loaded, notices = _models(models, rows, split, modality, device=device, trust=trust)
     contenders = _on_common_scans([*loaded, *folders])
     scores, failures = _scores(contenders, tolerance_mm, notices)

@@ -69,12 +69,24 @@ def _parts(scores: pd.DataFrame, column: str) -> Iterator[tuple[str, pd.DataFram
     yield ALL, scores
 
 
+def _with_right_empty_masks(scores: pd.DataFrame) -> pd.DataFrame:
+    """Give an overlap of 1 to each rightly empty mask of a case in which another method errs.
+
+    Two empty masks have no Dice. If such a case counted only for the methods that invent the
+    structure, the methods' means would be over different cases.
+    """
+    keys = [*(key for key in OF_A_RUN if key in scores), "case", "class"]
+    counts = scores.groupby(keys, dropna=False)["dice"].transform("count") > 0
+    is_right = counts & scores["dice"].isna()
+    return scores.assign(**{name: scores[name].mask(is_right, 1.0) for name in OVERLAPS})
+
+
 def summarise(scores: pd.DataFrame, domains: int) -> pd.DataFrame:
     """Return a row for each method, amount of labels, domain and class, `all` among them.
 
     A method that lacks one of the `domains` gets no mean over them.
     """
-    rows = []
+    rows, scores = [], _with_right_empty_masks(scores.assign(both_empty=scores["dice"].isna()))
     for (level, method), group in scores.groupby(["labelled", "method"], sort=False):
         for domain, within in _parts(group, "domain"):
             if domain == ALL and group["domain"].nunique() < domains:
@@ -89,10 +101,11 @@ def summarise(scores: pd.DataFrame, domains: int) -> pd.DataFrame:
                         zip((measure, f"{measure}_low", f"{measure}_high"), ends, strict=True)
                     )
                 counts = {
-                    "subjects": part["person"].nunique(),
+                    "subjects": part.dropna(subset="dice")["person"].nunique(),
+                    "subjects_with_distances": part.dropna(subset="hd_mm")["person"].nunique(),
                     "cases": part["case"].nunique(),
                     "one_empty": int(np.isinf(part["hd_mm"]).sum()),
-                    "both_empty": int(part["dice"].isna().sum()),
+                    "both_empty": int(part["both_empty"].sum()),
                 }
                 rows.append(row | counts | lesions_and_volumes(part))
     return pd.DataFrame(rows)
@@ -101,9 +114,9 @@ def summarise(scores: pd.DataFrame, domains: int) -> pd.DataFrame:
 def paired_scores(scores: pd.DataFrame, method: str, baseline: str) -> pd.DataFrame:
     """Return the method's scores minus the baseline's, for the scans and classes that both have.
 
-    Two empty masks have no Dice, but they are right where the other method's mask is wrong, so
-    they then count as 1. A distance is infinite or NaN unless both methods have one.
+    A distance is infinite or NaN unless both methods have one.
     """
+    scores = _with_right_empty_masks(scores)
     volumes = scores.reindex(columns=list(VOLUMES))
     scores = scores.assign(**{VOLUME_ERROR: (volumes[VOLUMES[0]] - volumes[VOLUMES[1]]).abs()})
     keys = [*(key for key in OF_A_RUN if key in scores), "case", "class"]
@@ -111,10 +124,7 @@ def paired_scores(scores: pd.DataFrame, method: str, baseline: str) -> pd.DataFr
     pairs = scores[scores["method"] == method].merge(base, on=keys, suffixes=("", "_base"))
     for measure in (*MEASURES, VOLUME_ERROR):
         own, other = pairs[measure].astype(float), pairs[f"{measure}_base"].astype(float)
-        if measure in OVERLAPS:
-            pairs[measure] = (own.fillna(1) - other.fillna(1)).where(own.notna() | other.notna())
-        else:
-            pairs[measure] = (own - other).mask(np.isinf(own) | np.isinf(other), np.inf)
+        pairs[measure] = (own - other).mask(np.isinf(own) | np.isinf(other), np.inf)
     return pairs
 
 

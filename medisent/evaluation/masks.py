@@ -43,6 +43,11 @@ def _described_classes(folder: Path, rows: Sequence[Row]) -> str:
     return cell if is_shared else ""
 
 
+def names_its_classes(folder: Path, rows: Sequence[Row]) -> bool:
+    """Return whether a `dataset.json` or a results folder's records say what the values mean."""
+    return bool(_described_classes(folder, rows) or ResultsFolder(folder).records)
+
+
 class MaskFolder:
     """Masks named after their cases, or after their images.
 

@@ -1,7 +1,7 @@
 """Joining the files of a folder into scans with several channels, and finding their masks."""
 
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
@@ -35,9 +35,11 @@ def join_channels(
     """
     scans: dict[tuple[Path, str], dict[str, list[Path]]] = defaultdict(lambda: defaultdict(list))
     others, numbered = [], cache(lambda folder: _numbered_channels(folder, channels))
+    siblings = Counter(_without_number(entry.path) for entry in found)
     for entry in found:
-        is_file = not (entry.scan or entry.problem)
-        if is_file and (place := _place(entry.path, channels, numbered(entry.path.parent))):
+        is_file, path = not (entry.scan or entry.problem), entry.path
+        by_number = siblings[_without_number(path)] > 1
+        if is_file and (place := _place(path, channels, numbered(path.parent), by_number)):
             scans[place[:2]][place[2]].append(entry.path)
         else:
             others.append(entry)
@@ -96,14 +98,23 @@ def _numbered_channels(folder: Path, channels: Sequence[str]) -> dict[int, str]:
     return named if set(channels) <= set(named.values()) else dict(enumerate(channels))
 
 
+def _without_number(path: Path) -> tuple[Path, str]:
+    return path.parent, NUMBER.sub("", formats.stem(path))
+
+
 def _place(
-    path: Path, channels: Sequence[str], numbered: dict[int, str]
+    path: Path, channels: Sequence[str], numbered: dict[int, str], by_number: bool = False
 ) -> tuple[Path, str, str] | None:
-    """Return the folder and the name of a file's scan, and the file's channel."""
+    """Return the folder and the name of a file's scan, and the file's channel.
+
+    `by_number` says that other files differ from this one only in nnU-Net's number. That number
+    then gives the channel, even if the case's name holds a channel's name.
+    """
     stem, folder, pattern = formats.stem(path), path.absolute().parent, names_pattern(channels)
     if LABEL_ENDING.search(stem):
         return None
-    if len(words := {word.lower() for word in pattern.findall(stem)}) == 1:
+    words = {word.lower() for word in pattern.findall(stem)}
+    if len(words) == 1 and not (by_number and NUMBER.search(stem)):
         name, channel = without(pattern, NUMBER.sub("", stem)), words.pop()
     elif (number := NUMBER.search(stem)) and numbered.get(int(number[1])) in channels:
         name, channel = stem[: number.start()], numbered[int(number[1])]

@@ -25,12 +25,13 @@ MEASURES = {
 KEYS = {"labelled": "Labels", "domain": "Domain", "class": "Class"}
 ABOUT_MEANS = (
     "Means over subjects, with Student's 95% confidence interval (CI) from five subjects on. Each "
-    "class and each domain counts equally."
+    "class and each domain counts equally. A structure that is absent from the label counts only "
+    "if some method invents it; the methods that do not then score 1."
 )
 ABOUT_TESTS = (
     "The method's score minus the baseline's, paired by subject. The 95% CI and p are those of the "
     "paired t-test, and are not corrected: the CI excludes 0 exactly if p is below 0.05. Holm p is "
-    "corrected for all rows of this measure. The trained models are taken as fixed, so only more "
+    "corrected for all rows of this table. The trained models are taken as fixed, so only more "
     "seeds show how much training itself varies."
 )
 
@@ -158,7 +159,7 @@ def _means(
     compared: Compared, rows: pd.DataFrame, *measures: str, count_empty: bool = False
 ) -> Table:
     def cells(row: Any) -> Iterator[object]:
-        yield row["subjects"]
+        yield row["subjects_with_distances" if count_empty else "subjects"]
         for name in measures:
             yield _number(row[name], decimals := MEASURES[name][1])
             yield _interval(row[f"{name}_low"], row[f"{name}_high"], decimals)

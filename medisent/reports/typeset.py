@@ -7,9 +7,9 @@ from typing import Any
 from medisent.reports.page import shown
 
 Table = Sequence[Sequence[Any]]
-#: How many characters fit a line of 15 cm in the normal and in the footnote size, and from how
-#: many characters on a cell may wrap.
-LINE_CHARACTERS, SMALL_CHARACTERS, WRAPPED_CHARACTERS = 76, 100, 40
+#: How many characters fit a line of LaTeX's `article` class: in the normal, the footnote and the
+#: script size. Cells over `WRAPPED_CHARACTERS` may always wrap.
+LINE_CHARACTERS, SMALL_CHARACTERS, SMALLEST_CHARACTERS, WRAPPED_CHARACTERS = 56, 84, 95, 40
 MINUS = re.compile(r"(?:^|(?<=[ }]))-(?=\d)")
 _LATEX = {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}",
@@ -38,10 +38,13 @@ def as_latex(table: Table) -> str:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     start, columns, row_end, end = "", "l" * len(widths), r" \\", ""
     if sum(widths) + 2 * len(widths) > LINE_CHARACTERS:
-        needs = [_least_width(column) for column in zip(*cells, strict=True)]
+        needs = [_least_width(column, WRAPPED_CHARACTERS) for column in zip(*cells, strict=True)]
+        if sum(needs) > SMALLEST_CHARACTERS:
+            needs = [_least_width(column, 0) for column in zip(*cells, strict=True)]
         shares = (f"{0.999 * need / sum(needs):.3f}" for need in needs)
         columns = "".join(rf"p{{\dimexpr {share}\linewidth-2\tabcolsep}}" for share in shares)
-        lines = [[rf"\raggedright {cell}" for cell in row] for row in lines]
+        breakable = ([cell.replace(r"\_", r"\_\allowbreak{}") for cell in row] for row in lines)
+        lines = [[rf"\raggedright {cell}" for cell in row] for row in breakable]
         size = r"\footnotesize" if sum(needs) <= SMALL_CHARACTERS else r"\scriptsize"
         start, row_end, end = rf"{{{size}\setlength{{\tabcolsep}}{{2pt}}", r" \tabularnewline", "}"
     header, *rows = (" & ".join(row) + row_end for row in lines)
@@ -49,8 +52,8 @@ def as_latex(table: Table) -> str:
     return "\n".join([*top, *rows, r"\bottomrule", rf"\end{{tabular}}{end}", ""])
 
 
-def _least_width(column: Sequence[str]) -> int:
-    """Return the characters that a column needs if its heading and its long cells may wrap."""
-    words = (len(word) for cell in column for word in cell.split())
-    body = (min(len(cell), WRAPPED_CHARACTERS) for cell in column[1:])
-    return 2 + max(1, *words, *body)
+def _least_width(column: Sequence[str], unwrapped: int) -> int:
+    """Return the characters that a column needs if cells longer than `unwrapped` may wrap."""
+    words = (len(word) for cell in column for word in re.split(r"[ _]", cell))
+    body = (min(len(cell), unwrapped) for cell in column[1:])
+    return 2 + max(1, *(length + 1 for length in words), *body)

@@ -108,6 +108,14 @@ def test_a_model_of_one_channel_takes_only_its_own(tmp_path):
     assert (scan.row.case, scan.row.image.name) == ("case_006", "case_006_0001.nii.gz")
 
 
+def test_the_number_gives_the_channel_of_a_case_that_is_named_after_one(tmp_path):
+    for number in range(2):
+        save(tmp_path / f"pat01_T2_000{number}.nii.gz", blob(number)[0])
+    (scan,) = find_inputs([tmp_path], ["t2", "adc"])
+    assert (scan.row.case, scan.problem) == ("pat01_T2", "")
+    assert scan.row.extra[0].image.name == "pat01_T2_0001.nii.gz"
+
+
 def test_the_dataset_key_lists_files_anywhere(tmp_path, monkeypatch):
     elsewhere, folder = write_dataset(tmp_path / "store", tests=0), tmp_path / "Dataset002_y"
     monkeypatch.setenv("STORE", str(elsewhere))

@@ -59,6 +59,22 @@ def test_nnunets_dataset_json_names_the_values_of_its_masks(cohort):
         save(other / path.name, np.uint8([0, 2, 1])[np.asarray(nib.load(path).dataobj)])
     (other / "dataset.json").write_text(json.dumps({"labels": {"background": 0, "B": 1, "A": 2}}))
     assert (medisent.compare(manifest, masks=[good, other]).differences["difference"] == 0).all()
+    described = medisent.compare(manifest, masks=[good, other], classes="a=1 b=2")
+    assert (described.differences["difference"] == 0).all()
+
+
+def test_means_and_differences_count_an_invented_structure_alike(cohort, tmp_path):
+    manifest, folders = cohort
+    for seed, inventing in ((0, ["good"]), (1, ["good", "poor"]), (2, [])):
+        others = {"good", "poor"} - set(inventing)
+        for name in (f"l{seed}.nii", *(f"{folder}/s{seed}.nii.gz" for folder in others)):
+            array = np.asarray(nib.load(tmp_path / name).dataobj).copy()
+            save(tmp_path / name, array * (array != 2))
+    result = medisent.compare(manifest, masks=folders)
+    means = result.summary.query("domain == 'all' and `class` == 'b'").set_index("method")
+    (row,) = result.differences.query("`class` == 'b' and measure == 'dice'").itertuples()
+    assert row.difference == pytest.approx(means["dice"]["poor"] - means["dice"]["good"])
+    assert (row.subjects, *means["subjects"], *means["both_empty"]) == (5, 5, 5, 1, 2)
 
 
 def test_a_model_ties_with_its_own_masks_on_the_subjects_that_it_never_saw(

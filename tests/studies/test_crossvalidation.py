@@ -76,6 +76,7 @@ def test_the_scores_are_out_of_fold_and_the_page_states_the_protocol(folds):
 
 def test_the_run_is_its_folds_ensemble_wherever_it_is_moved(folds, one_site, tmp_path):
     model = medisent.load(shutil.copytree(folds, tmp_path / "moved"))
+    assert model.name.startswith("moved ")
     scan, members = read_rows(one_site)[5]["image"], sorted(folds.glob("runs/*/*/*/*"))
     each = [medisent.load(member).probabilities(scan) for member in members]
     assert len(each) == 2

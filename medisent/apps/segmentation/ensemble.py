@@ -46,9 +46,9 @@ class Ensemble(Segmenter):
         vars(self).update(vars(first), members=self.members)
         options = first.options.model_copy(update=(cleanup := _common_cleanup(self.members)))
         self.classes = dict(by_size[0].classes)
-        for name, value in (pair for member in self.members for pair in member.classes.items()):
+        for key, value in (pair for member in self.members for pair in member.classes.items()):
             taken = self.classes.values()
-            self.classes.setdefault(name, max(taken) + 1 if value in taken else value)
+            self.classes.setdefault(key, max(taken) + 1 if value in taken else value)
         classes = {"classes": list(self.classes), "class_values": self.classes}
         data = first.settings.data.model_copy(update=classes)
         self.settings = first.settings._replace(model=options, data=data)

@@ -10,6 +10,7 @@ MODALITY = r"t[12](?:w|c|n|f|ce|gd|star)?|flair|dwi|adc|cine|lge|ct|pet|suv|mri?
 VISIT = (
     r"ed|es|(?:end[_-]?)?(?:dia|sy)stole|4d|sa|la|sax|lax|baseline|follow[_-]?up|pre|post"
     r"|(?:frame|phase|visit|session|tp|timepoint|run)[_-]?\d+|ses-[a-z0-9]+"
+    r"|(?<=brats-[a-z]{3}-\d{5}-)\d{3}"
 )
 #: nnU-Net's number of a channel, at the end of a name.
 NUMBER = re.compile(r"_(00\d\d)$")

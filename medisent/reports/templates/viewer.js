@@ -144,7 +144,7 @@ async function openViewer(root, data) {
     const places = [[width / 2, 12], [width - 16, height / 2], [width / 2, height - 11], [16, height / 2]];
     plane.marks.forEach((letters, side) => pen.fillText(letters, ...places[side]));
     const longest = width / 5 / pixelsPerMm, decade = 10 ** Math.floor(Math.log10(longest));
-    const length = [5, 2, 1].map((step) => step * decade).find((step) => step <= longest);
+    const length = [5, 2, 1].map((step) => step * decade).find((step) => step <= longest) ?? 0;
     pen.fillRect(12, height - 13, length * pixelsPerMm, 3);
     Object.assign(pen, {textAlign: "left"}).fillText(`${Number(length.toPrecision(1))} ${data.unit}`, 12, height - 25);
     if (plane.normal === 2 && isDoubted(state.cursor[2])) {

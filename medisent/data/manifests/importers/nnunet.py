@@ -129,6 +129,8 @@ def _subjects(cases: Sequence[str]) -> dict[str, str]:
     Example:
         >>> list(_subjects(["p1_frame01", "p1_frame12", "la_003", "run_1", "run_2"]).values())
         ['p1', 'p1', 'la_003', 'run_1', 'run_2']
+        >>> set(_subjects(["BraTS-GLI-00001-000", "BraTS-GLI-00001-001"]).values())
+        {'BraTS-GLI-00001'}
     """
     people = {case: without(OF_A_VISIT, case) for case in cases}
     counts = Counter(person for person in people.values() if person)

@@ -65,6 +65,14 @@ def studies_in_process():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_training_curves():
+    """Drawing a run's curves takes half of a tiny training. `tests/reports` draws them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("medisent.reports.training.training_blocks", lambda *_: [])
+        yield
+
+
 @pytest.fixture
 def short_decoders(monkeypatch):
     """For tests of `explain` that do not look at the information over bias."""

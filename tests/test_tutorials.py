@@ -18,6 +18,7 @@ SHORTER = {
     r"training.minutes=\d+": "training.steps=2",
     r"training::minutes \d+": "training::steps 2",
     r"training: \{minutes: 1\}": "training: {steps: 2, validations: 1}\ndomains: [vendor D]",
+    r'csv"\), 400': 'csv"), 200',
     "training::steps 300": "training::steps 3",
     "(?<=['\"])bundles/": f"{ROOT}/bundles/",
 }

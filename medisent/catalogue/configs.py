@@ -160,6 +160,8 @@ def prediction_config(settings: Settings, *, scores: bool) -> dict[str, Any]:
             *(k for k in ("source", "target", "regions") if not sections["data"][k]),
         )
         sections["data"] = {key: v for key, v in sections["data"].items() if key not in unread}
+        if name_of(network).startswith("medisent"):  # where None is each argument's default
+            network = {key: value for key, value in network.items() if value is not None}
     options = SCORING if scores else own.get("options", {}) | dict.fromkeys(bundle.options)
     preprocessing = settings.parts[PREPROCESSING]
     config = _header(settings) | options | wiring("prediction") | {

@@ -79,7 +79,7 @@ def test_an_sdnet_step_waits_for_nothing_and_muon_multiplies_in_one_stack(
     with Operations() as operations:
         muon.step()
         learner.average(2)
-    assert len(weights) == 18
+    assert len(weights) == 21
     assert len(operations.names) < 3 * len(weights)  # each on its own took 26
 
 

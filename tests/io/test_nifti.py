@@ -178,7 +178,7 @@ def test_labels_are_rounded_and_grids_compared_with_a_tolerance(tmp_path):
 @pytest.mark.parametrize(
     ("array", "affine", "words"),
     [
-        (ramp() / 2, AFFINE, "fractions"),
+        (ramp() / 2, AFFINE, "non-integer"),
         (-ramp(), AFFINE, "must be from 0"),
         (ramp(), np.eye(4), "grid"),
         (ramp(), AFFINE @ nib.affines.from_matvec(np.eye(3), [0.5, 0, 0]), "grid"),

@@ -4,8 +4,9 @@ import html
 
 import pytest
 
+import medisent
 from medisent.reports.training import training_blocks, training_notices
-from tests.helpers import provenance
+from tests.helpers import TINY, provenance
 
 
 def history(scores, **further):
@@ -32,9 +33,12 @@ def test_a_class_that_never_got_above_zero_is_named():
     assert "class cyst never" in notice
 
 
-def test_a_runs_report_has_its_plan_and_its_kept_step(run):
+def test_a_runs_report_has_its_plan_and_its_kept_step(blobs, tmp_path, monkeypatch):
+    monkeypatch.setattr("medisent.reports.training.training_blocks", training_blocks)
+    run = medisent.train("sdnet", blobs, tmp_path, overrides=TINY)
     page, about = html.unescape((run / "report.html").read_text()), provenance(run)
     reasons = {setting: reason for setting, _, reason in about["reasons"]}
     assert reasons["data.patch_size"] == "given" != reasons["data.spacing_mm"]
     assert f"<td>{reasons['data.spacing_mm']}</td>" in page
     assert f"weights of step {about['kept_step']} were kept" in page
+    assert page.count("<img") == 2

@@ -70,7 +70,7 @@ def test_the_scores_are_out_of_fold_and_the_page_states_the_protocol(folds):
         trained = read_rows(folds / "folds" / row["fold"] / "train.csv")
         assert row["subject"] not in {each["subject"] for each in trained}
     page = (folds / "report.html").read_text()
-    for text in ("Cross-validation by subject", "40 steps", f"medisent {medisent.__version__}"):
+    for text in ("subjects were cross-validated", "40 steps", f"medisent {medisent.__version__}"):
         assert text in page
 
 

@@ -85,7 +85,7 @@ def test_the_report_marks_adaptation_and_has_its_tables(finished):
     *_, out, result = finished
     page = (out / "report.html").read_text()
     assert "renormed (adaptation)" in page
-    assert page.count("<img") == 5
+    assert (page.count("<img"), 'class="viewer"' in page) == (2, True)
     assert 0 < result.runs["content_solidity"][0] <= 1
     assert {path.suffix for path in (out / "tables").iterdir()} == {".csv", ".md", ".tex"}
 

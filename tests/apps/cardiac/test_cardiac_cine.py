@@ -104,7 +104,7 @@ def test_a_network_that_goes_by_brightness_is_unsteady(run):
 def test_a_run_with_enough_hearts_keeps_their_styles(tmp_path):
     manifest = write_blobs(tmp_path, ("train",) * 30)
     run = medisent.train("sdnet", manifest, tmp_path / "run", None, TINY | {"data.validation": 0})
-    assert len(medisent.load(run).review.styles.mean) == 8
+    assert len(medisent.load(run).review.styles.mean) == 16
 
 
 def test_dicom_in_and_mask_measures_and_report_out(mask, tmp_path):

@@ -24,7 +24,7 @@ def manifest(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def registration(manifest):
-    settings = LEARNT | {"training.steps": 150}
+    settings = LEARNT | {"training.steps": 250}
     return medisent.train("registration", manifest, manifest.with_name("run"), overrides=settings)
 
 

@@ -68,7 +68,7 @@ def test_explain_draws_them_for_a_code_a_style_and_a_classifier(
     assert code == 0, text
     found = json.loads((tmp_path / "directions.json").read_text())
     chances = found["classifier"]["probabilities"]
-    assert (len(found["sefa"][0]), chances[-1] > chances[0]) == (8, True)
+    assert (len(found["sefa"][0]), chances[-1] > chances[0]) == (16, True)
     assert (tmp_path / "directions.html").read_text().count("data:image/png") == 4
     found = medisent.explain(gan, blobs, directions=True).scores["directions"]
     assert set(found) == {"ganspace", "sefa", "disco"}

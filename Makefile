@@ -4,14 +4,19 @@ BIN := .venv/bin
 # Compiling only what is imported, once, is a minute quicker than having pip compile everything.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: docs test test-hosts test-lowest demo bundles format
+.PHONY: docs lint types test test-hosts test-lowest demo bundles format
 
-test: .venv/installed docs
+test: .venv/installed
+	$(MAKE) -j 2 types docs lint
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
+
+lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
+
+types: .venv/installed
 	$(BIN)/mypy
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 # The tests, with each dependency at the lowest release that pyproject.toml allows.
 # KEEP names a package to take from constraints.txt instead, as in `make test-lowest KEEP=torch`.

@@ -12,6 +12,7 @@ its planning and preprocessing are not counted; medisent's are.
 """
 
 import argparse
+import itertools
 import json
 import os
 import shutil
@@ -35,6 +36,7 @@ DEPENDENCIES = (
     "acvl-utils>=0.2.6,<0.3", "batchgenerators", "batchgeneratorsv2", "blosc2", "einops",
     "graphviz", "imagecodecs", "requests", "seaborn", "tqdm", "yacs",
 )  # fmt: skip
+NAMES = {"medisent": "medisent unet", "nnunet": "nnU-Net, schedule shortened"}
 
 
 def install(venv):
@@ -99,9 +101,8 @@ def nnunet_masks(programs, dataset, place, minutes, configuration):
 def draw(results, path):
     """Plot each program's test Dice against its training time."""
     figure, ((plot,),) = panels(1, 1, width=6.4, height=3)
-    names = {"medisent": "medisent unet", "nnunet": "nnU-Net, schedule shortened"}
     for index, (program, rows) in enumerate(results.sort_values("minutes").groupby("program")):
-        plot.plot(rows["minutes"], rows["dice"], "o-", color=colour(index), label=names[program])
+        plot.plot(rows["minutes"], rows["dice"], "o-", color=colour(index), label=NAMES[program])
         for row in rows.itertuples():
             place = {"xytext": (0, 6), "textcoords": "offset points", "ha": "center", "size": 8}
             plot.annotate(f"{row.dice:.3f}", (row.minutes, row.dice), **place)
@@ -121,15 +122,17 @@ def main():
     parser.add_argument("folder", type=lambda text: Path(text).absolute())
     parser.add_argument("--configuration", default="2d", choices=["2d", "3d_fullres"])
     parser.add_argument("--minutes", nargs="+", type=float, default=[1, 3, 10, 30, 60])
+    parser.add_argument("--programs", nargs="+", choices=list(NAMES), default=list(NAMES))
     parser.add_argument("--venv", type=Path, help="An environment to share between data sets.")
     given = parser.parse_args()
     given.folder.mkdir(parents=True, exist_ok=True)
     programs = install((given.venv or given.folder / "venv").absolute())
     dataset, rows = exported(given.manifest, given.folder)
     results = given.folder / "results.csv"
-    done = pd.read_csv(results).to_dict("records") if results.exists() else []
-    for minutes, name in ((m, name) for m in given.minutes for name in ("medisent", "nnunet")):
-        if any((row["program"], row["minutes"]) == (name, minutes) for row in done):
+    if not results.exists():
+        results.write_text("program,minutes,cores,steps,dice\n")
+    for minutes, name in itertools.product(given.minutes, given.programs):
+        if len(pd.read_csv(results).query("program == @name and minutes == @minutes")):
             continue
         shutil.rmtree(place := given.folder / f"{name}_{minutes:g}", ignore_errors=True)
         if name == "medisent":
@@ -138,11 +141,10 @@ def main():
             steps = nnunet_masks(programs, dataset, place, minutes, given.configuration)
         scores = medisent.evaluate(given.manifest, masks=place / "masks").scores
         dice = scores.groupby("class")["dice"].mean().mean()
-        row = {"program": name, "minutes": minutes, "cores": torch.get_num_threads()}
-        done.append(row | {"steps": steps, "dice": round(dice, 4)})
-        pd.DataFrame(done).to_csv(results, index=False)
-    draw(pd.DataFrame(done), given.folder / "curve.png")
-    print(pd.DataFrame(done).to_string(index=False))
+        with results.open("a") as table:
+            print(name, minutes, torch.get_num_threads(), steps, f"{dice:.4f}", sep=",", file=table)
+    draw(done := pd.read_csv(results), given.folder / "curve.png")
+    print(done.to_string(index=False))
 
 
 if __name__ == "__main__":

@@ -157,4 +157,5 @@ def work(folder, rank):
 
 
 if __name__ == "__main__":
-    work(Path(sys.argv[1]), int(os.environ["RANK"]))
+    with patch("medisent.reports.training.training_blocks", lambda *_: []):  # as in conftest.py
+        work(Path(sys.argv[1]), int(os.environ["RANK"]))

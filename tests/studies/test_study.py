@@ -87,7 +87,7 @@ def test_the_report_marks_adaptation_and_has_its_tables(finished):
     assert "renormed (adaptation)" in page
     assert (page.count("<img"), 'class="viewer"' in page) == (2, True)
     assert 0 < result.runs["content_solidity"][0] <= 1
-    assert {path.suffix for path in (out / "tables").iterdir()} == {".csv", ".md", ".tex"}
+    assert {path.suffix for path in (out / "tables").iterdir()} == {".csv", ".md", ".tex", ".txt"}
 
 
 def test_the_held_out_domain_reaches_neither_training_validation_nor_normalisation(

@@ -39,7 +39,7 @@ if "torch" not in sys.modules:
 HAS_MPS_FALLBACK = os.environ.get("PYTORCH_ENABLE_MPS_FALLBACK") == "1"
 import_gdcm_past_dl()
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "MedisentError",
     "MedisentWarning",

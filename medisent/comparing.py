@@ -187,7 +187,7 @@ def _models(
 
 
 def _on_common_scans(contenders: Sequence[Contender]) -> dict[str, Contender]:
-    """Name the methods, and keep the labelled scans that all of them take, under common names.
+    """Name the methods, and keep only the labelled scans that every method can be scored on.
 
     Models of different modalities know one scan by different rows, which share their label.
     """

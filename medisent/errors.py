@@ -79,7 +79,7 @@ def as_one_message(function: Callable[Arguments, Result]) -> Callable[Arguments,
 
 
 def suggest(name: object, choices: Iterable[str]) -> str:
-    """Return a sentence that offers the choice nearest to a misspelt name, or else all of them.
+    """Return a sentence that suggests the choice nearest to a misspelt name, or lists them all.
 
     Example:
         >>> suggest("minuts", ["minutes", "steps"])

@@ -161,7 +161,7 @@ class Muon(torch.optim.Optimizer):
 
 
 def is_wide(weight: Tensor) -> bool:
-    """Return whether a weight is that of a convolution with 16 or more inputs and outputs."""
+    """Return whether a weight belongs to a convolution with 16 or more inputs and outputs."""
     return weight.ndim > 2 and min(weight.shape[:2]) >= 16
 
 

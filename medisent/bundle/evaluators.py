@@ -92,7 +92,7 @@ def pairs(
 
 
 class Evaluator(ABC):
-    """Runs a model over the scans of a dataset, and carries on past bad ones."""
+    """Runs a model over the scans of a dataset. A scan that fails does not stop the others."""
 
     def __init__(
         self,
@@ -140,7 +140,7 @@ class Evaluator(ABC):
 
 
 class Writer(Evaluator):
-    """The `evaluator` of inference.json. Its options are those of the model's writer."""
+    """The `evaluator` of inference.json, which passes its options to the model's writer."""
 
     def work(
         self, model: Model, inputs: Sequence[Input], output_dir: Path, overwrite: bool

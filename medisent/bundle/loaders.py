@@ -44,7 +44,7 @@ class ScanLoader:
 
 
 class PatchLoader(ScanLoader):
-    """Draws augmented batches of random patches, as many as training takes."""
+    """Draws augmented batches of random patches until training ends."""
 
     @as_one_message
     def __init__(

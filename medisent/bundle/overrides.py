@@ -65,7 +65,7 @@ def evaluated(config: Mapping[str, Any], id_: str) -> Any:
 
 
 def literal(layer: Layer) -> Layer:
-    """Return a layer of settings without those that hold MONAI references or expressions."""
+    """Return a layer of settings, leaving out values with MONAI references or expressions."""
     return layer | {
         name: {k: v for k, v in layer[name].items() if not str(v).startswith(("$", "@"))}
         for name in SECTIONS

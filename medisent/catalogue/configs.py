@@ -101,7 +101,7 @@ def network_settings(bundle: Bundle, entry: Any) -> dict[str, Any]:
 
 
 def layer_of(bundle: Bundle, config: Mapping[str, Any]) -> Layer:
-    """Return a config's settings: its sections, those in its `network_def`, and its parts."""
+    """Return the settings in a config's sections, its `network_def` and its other entries."""
     layer = {name: dict(config[name]) for name in SECTIONS if name in config}
     extra = {id_: config[id_] for id_ in config.keys() - ids.usual_ids(bundle)}
     network = with_references(config["network_def"], extra)

@@ -50,7 +50,7 @@ def usual_ids(bundle: Bundle) -> set[str]:
 
 
 def shipped(bundle: Bundle, config: Mapping[str, Any], folder: Any = None) -> dict[str, Any]:
-    """Return the files that a config is made of: those in a folder, or else the bundle's own."""
+    """Return a config's files from `folder`, or from the bundle if no folder is given."""
     names = ["train"] * ("plan" in config) + ["evaluate"] * ("tolerance_mm" in config)
     content: dict[str, Any] = {}
     for name in (f"{name}.json" for name in names or ["inference"]):
@@ -79,7 +79,7 @@ def reached_from(config: Mapping[str, Any], roots: Iterable[str]) -> set[str]:
 
 
 def changed_ids(config: Mapping[str, Any], reference: Mapping[str, Any]) -> Iterator[str]:
-    """Yield the innermost ids that are new, or have another value."""
+    """Yield the innermost ids that `reference` lacks, or gives a different value."""
     for key, value in config.items():
         before = reference.get(key, ...)
         if isinstance(value, Mapping) and isinstance(before, Mapping):

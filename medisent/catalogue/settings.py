@@ -193,7 +193,7 @@ def _implied_dims(model: ModelSettings, data: DataSettings) -> int | None:
 
 
 def differences(a: Layer, b: Layer) -> list[str]:
-    """Return the dotted names of the settings of `a` that `b` gives another value."""
+    """Return the dotted names of the settings of `a` that have a different value in `b`."""
     return [
         f"{name}.{key}".removeprefix(f"{PARTS}.")
         for name, section in a.items()

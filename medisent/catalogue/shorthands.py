@@ -171,7 +171,7 @@ def _set_training(parts: Entry, name: str, value: Any) -> None:
 
 
 def _other_optimizer(earlier: Entry, wanted: Any, muon: Entry) -> Entry:
-    """Return another optimizer's entry. Muon and AdamW keep the earlier learning rates."""
+    """Return the entry of the wanted optimizer. Muon and AdamW keep the earlier learning rates."""
     if isinstance(wanted, dict):
         return as_entry(wanted) | {"params": muon["params"]}
     kept = {key: earlier.get(key, muon[key]) for key in ("params", "lr", "weight_decay")}

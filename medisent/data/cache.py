@@ -84,7 +84,7 @@ def _cache(row: Row, plan: Plan, folder: Path, reader: RowReader) -> Case:
 
 
 def cache_pairs(pairs: Sequence[tuple[Row, Row]], plan: Plan, folder: Path) -> list[Case]:
-    """Store each moving and fixed row's first frame as two channels, on the fixed one's grid."""
+    """Cache each moving and fixed scan's first frame as two channels on the fixed scan's grid."""
     reader, data = RowReader(), plan.data
 
     def store(pair: tuple[Row, Row]) -> Case:

@@ -70,7 +70,7 @@ def fill_slots(given: Mapping[str, Volume], names: Sequence[str]) -> list[Volume
             return np.broadcast_to(np.int16(ABSENT), first.array.shape)
         if volume.array.min() == volume.array.max() or volume.frames != first.frames:
             raise ImageError(
-                f"The {name} scan is blank, or has another number of frames than the first "
+                f"The {name} scan is blank, or has a different number of frames than the first "
                 "channel. Export it again, or leave it out."
             )
         with suppress(ImageError):

@@ -31,7 +31,7 @@ def _remove(folder: Path, lock: FileLock) -> None:
 
 
 def _remove_orphans() -> None:
-    """Remove what killed processes left. Other users' folders cannot be opened."""
+    """Remove the scratch folders of killed processes. Other users' folders are skipped."""
     for folder in Path(tempfile.gettempdir()).glob(f"{PREFIX}*"):
         with suppress(OSError):  # a lock that is taken raises a TimeoutError
             if (folder / MARK).exists():

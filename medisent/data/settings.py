@@ -13,7 +13,7 @@ ANY_CT, SOFT_TISSUE = "ct", (-160.0, 240.0)
 
 
 class DataSettings(Section):
-    """What is trained on, and how scans are prepared."""
+    """The `data` section: the classes and channels to train on, and the scans' preprocessing."""
 
     PLANNED = (
         "class_values", "stacked", "normalisation", "window", "channel_windows", "suv", "masked",

@@ -33,7 +33,7 @@ MARGIN = 2
 
 
 class Gaps(NamedTuple):
-    """A class that is on every few slices along an axis, as the indices of those slices."""
+    """The indices of the slices that hold a class, where only every few slices were labelled."""
 
     value: int
     axis: int
@@ -154,7 +154,7 @@ def _goes_on(gap: Gaps, indices: np.ndarray, image: np.ndarray) -> bool | None:
 
 
 def _drawn_slices(label: Volume) -> tuple[int, np.ndarray]:
-    """Return the axis along which a label is on the fewest slices, and those slices.
+    """Return the axis along which a label covers the fewest slices, and these slices' indices.
 
     An empty label counts as drawn throughout.
     """
@@ -165,7 +165,7 @@ def _drawn_slices(label: Volume) -> tuple[int, np.ndarray]:
 
 
 def sparse_notice(labels: int) -> str:
-    """Say what happens to such labels."""
+    """Return the notice that explains how sparse labels are treated."""
     return (
         f"{labels} of the labels are drawn on every few slices only. The slices between count as "
         "unlabelled: they are neither trained on nor scored, and no distance or volume is "

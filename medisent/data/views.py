@@ -94,7 +94,7 @@ class ScanViews(NamedTuple):
         return shape[2] - 1 - places if 2 in flips else places
 
     def pasted(self, views: Tensor) -> np.ndarray:
-        """Put `(n, *size)` back in their places, on the scan's own grid. The rest is 0."""
+        """Paste views `(n, *size)` back onto the scan's grid. Voxels outside them are 0."""
         size = [*views.shape[1:], 1][:3]
         canvas = torch.zeros(
             [n + 2 * width for n, width in zip(self.grid.shape, size, strict=True)]
@@ -164,7 +164,7 @@ class Views(NamedTuple):
     depths: np.ndarray
 
     def parts(self) -> list["Views"]:
-        """Split the views into batches."""
+        """Split the views (resampled slices or volumes) into mini-batches."""
         step = max(VOXELS_AT_ONCE // int(np.prod(self.images.shape[2:])), 1)
         return [
             Views(*(array[start : start + step] for array in self))

@@ -17,7 +17,7 @@ def keep_freed_memory() -> None:
 
 
 def release_memory() -> None:
-    """Free what a scan has left behind, so that memory does not grow with a cohort."""
+    """Free the memory used for the last scan, so that memory does not grow with a cohort."""
     gc.collect()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -77,7 +77,7 @@ class Method(nn.Module, ABC):
         """Resample the training scans into the cache folder, and return the batch sampler."""
 
     def validation_cases(self, plan: Plan, cache: Path) -> Sequence[Any]:
-        """Resample the validation rows into the cache folder, and return what `validate` takes."""
+        """Resample the validation rows into the cache, and return the cases for `validate`."""
         return cache_rows(plan.validation, plan, cache)
 
     @property

@@ -35,7 +35,7 @@ def level_strides(
 
 
 def entry(target: str, *settings: str, **arguments: Any) -> Entry:
-    """Return a config's entry for a class of `medisent`, whose `settings` are those of `model`.
+    """Return a config's entry for a class of `medisent`, filled with the settings of `model`.
 
     Example:
         >>> entry("networks.UNet", "norm", in_channels=1)
@@ -111,7 +111,7 @@ class ModelSettings(Section):
         return self
 
     def grown_from(self, pretrained: Self, *, added: int, dropped: int) -> Self:
-        """Return the settings that fit a pretrained run's weights, after a change of classes."""
+        """Return the settings for fine-tuning a pretrained run with classes added or dropped."""
         return self
 
     def series(self, given: Series) -> Series:

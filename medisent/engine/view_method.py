@@ -68,7 +68,7 @@ class ViewSettings(ModelSettings):
         }
 
     def check_augmentation(self, augmentation: Augmentation) -> None:
-        """Refuse augmentations that need a label or another voxel size, which views lack."""
+        """Refuse augmentations that need a label or a change of voxel size: views have neither."""
         stains = any(isinstance(step, RandStain) for step in augmentation.on_patches)
         if stains or augmentation.warp.swell or augmentation.warp.resolution:
             raise SettingsError(
@@ -88,7 +88,7 @@ class ViewSettings(ModelSettings):
         return list(rows), data
 
     def plan(self, rows: Sequence[Row], data: DataSettings, seed: int) -> Plan:
-        """Return the plan. Labels are optional, and any subject may validate."""
+        """Choose preprocessing and the validation subjects. No subject needs a label."""
         rows, data = self.choose([row for row in rows if row.split != "test"], data)
         sampling = self.sampling()
         used = [*self.names(), *filter(None, (sampling.group, sampling.time))]

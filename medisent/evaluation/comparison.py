@@ -52,7 +52,7 @@ def _influences(values: pd.Series, means: pd.Series, group: str) -> pd.Series:
 
 
 def _subject_values(cells: pd.Series) -> pd.Series:
-    """Return a value for each domain and subject, whose mean is that of the classes' means.
+    """Return a value for each domain and subject; the values average to the mean over classes.
 
     If every subject has every class, a subject's value is simply the mean over its classes.
     """

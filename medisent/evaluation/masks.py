@@ -44,7 +44,7 @@ def _described_classes(folder: Path, rows: Sequence[Row]) -> str:
 
 
 def names_its_classes(folder: Path, rows: Sequence[Row]) -> bool:
-    """Return whether a `dataset.json` or a results folder's records say what the values mean."""
+    """Return whether a `dataset.json`, or a results folder's records, name the masks' classes."""
     return bool(_described_classes(folder, rows) or ResultsFolder(folder).records)
 
 
@@ -97,14 +97,14 @@ class MaskFolder:
         named = self.results.records.get(row.case)
         if named and named.scan:
             message = (
-                f"The mask {named.name} was made from another scan than the manifest's image of "
-                "that case. Check that both show the same subject."
+                f"The mask {named.name} was made from a different scan than the manifest's image "
+                "of that case. Check that both show the same subject."
             )
             warnings.warn(message, MedisentWarning, stacklevel=1)
         return named if named and named.prediction else None
 
     def _current(self, record: Record, row: Row, whole: Volume) -> tuple[Volume, ClassValues]:
-        """Return a case's mask with its corrections, wherever those were saved."""
+        """Return a case's mask with its corrections, whichever file they were saved in."""
         case = load_case(self.results, record)
         mask = case.mask.at(row.frame or 0)
         source = self.folder / record.mask_file

@@ -188,7 +188,7 @@ def best_to_worst(scores: pd.DataFrame) -> dict[str, str]:
 
 
 def _protocol(request: EvaluationRequest) -> str:
-    """Say what was scored, on which manifest and which of its splits."""
+    """Describe which model was scored, on which manifest and split."""
     rows = [scan.row for scan in request.inputs if scan.is_labelled]
     manifests = dict.fromkeys(Path(row.place.rpartition(", row ")[0]).name for row in rows)
     splits = " and ".join(sorted({row.split or "unmarked" for row in rows}))

@@ -24,7 +24,7 @@ def lesions_and_volumes(scores: pd.DataFrame) -> dict[str, float]:
 
 
 def summarise(scores: pd.DataFrame) -> pd.DataFrame:
-    """Return a row for each domain and class, and for `all` of either.
+    """Return a row for each domain and class, with rows `all` over domains and over classes.
 
     A pair with one empty mask has a Dice of 0 and infinite distances, and both count.
     A pair of empty masks counts in no mean. The class `all` is the mean of the classes' means.

@@ -54,7 +54,7 @@ def unseen(
 
 
 def _seen(inputs: Sequence[Input], cohorts: Sequence[Cohort]) -> list[set[tuple[int, str]]]:
-    """Return the people who trained, and those who validated, known by id or by voxels."""
+    """Return the training subjects and the validation subjects, matched by id or by voxels."""
     reader = RowReader()
 
     def digests(scan: Input) -> list[str]:

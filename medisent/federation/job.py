@@ -55,7 +55,7 @@ def describe_job(
     *,
     trust: bool = False,
 ) -> dict[str, Any]:
-    """Return what every site is told. `rows`, if any, settle what the settings leave open."""
+    """Return the settings sent to every site. Open settings are planned from `rows`, if given."""
     require_extra("Federated training", "federated", "nvflare")
     if len({name.casefold() for name in sites} - {"", "server"}) < max(len(sites), 2):
         raise SettingsError(

@@ -70,7 +70,7 @@ class Site:
         self.private = tuple(self.trainer.learner.method.STYLE) * (job["share"] == "anatomy")
 
     def shared(self, weights: Mapping[str, Any]) -> dict[str, Tensor]:
-        """Return those of the weights that are common to all sites."""
+        """Return only the weights that all sites share."""
         return {
             name: torch.as_tensor(value).detach().cpu().contiguous().clone()
             for name, value in weights.items()
@@ -78,13 +78,13 @@ class Site:
         }
 
     def train(self, common: Mapping[str, Any]) -> dict[str, Tensor]:
-        """Take a round's steps from the common weights. At first, those are all sites' own."""
+        """Train one round, starting from the shared weights."""
         start = self.shared(common or self.trainer.network.state_dict())
         self.algo.train(ExchangeObject(weights=start))
         return self.shared(self.algo.get_weights().weights)
 
     def finish(self, common: Mapping[str, Any]) -> dict[str, Tensor]:
-        """Make the last common weights, with what the site keeps, the run's own."""
+        """Save the final shared weights, with the site's private weights, as the run's model."""
         self.session.facts["federation"] = self.about | {"joined": True}
         self.trainer.adopt(self.shared(common))
         self.session.conclude(self.trainer.record)

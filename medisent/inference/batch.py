@@ -66,7 +66,7 @@ class Writer(ABC):
 
     @abstractmethod
     def conclude(self, results: dict[str, Any], failures: Failures) -> Failures | None:
-        """On the first rank, write what is common to all cases. Return any further failures."""
+        """Write the files that cover all cases, on the first rank. Return any further failures."""
 
     def run(self, ranks: Ranks = ALONE) -> Failures:
         """Write everything, and return the scans that failed."""

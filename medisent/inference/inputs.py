@@ -21,7 +21,7 @@ from medisent.io.volume import Volume
 
 
 class Input(NamedTuple):
-    """One scan of a batch: its manifest row, and anything that a folder search has found of it.
+    """One scan of a batch: its manifest row, and any headers read while searching its folder.
 
     Attributes:
         moving: In a pair to register, the scan to deform. `row` is then the fixed one.

@@ -48,8 +48,8 @@ def settings_for_inference(folder: Path, config: Mapping[str, Any], changes: Lay
     changed = differences(settings.values(), trained.values())
     if fixed := [key for key in changed if key not in (*free, "model.allow_unfinished")]:
         raise RunError(
-            f"The weights in {folder} do not fit these settings: they were trained with another "
-            f"{', '.join(fixed)}. Use the run's own configs; at inference only "
+            f"The weights in {folder} do not fit these settings: they were trained with a "
+            f"different {', '.join(fixed)}. Use the run's own configs; at inference only "
             f"{', '.join(free) or 'the device'} may change."
         )
     if changed:

@@ -135,7 +135,7 @@ class Model:
         return {name: index for index, name in enumerate(self.classes, 1)}
 
     def to_indices(self, mask: np.ndarray) -> np.ndarray:
-        """Return a mask of the `classes`' values with their `indices` in place of those."""
+        """Return a mask with each class's value in `classes` replaced by its value in `indices`."""
         return renumbered(mask, list(self.classes.values()), list(self.indices.values()))
 
     def output_settings(self) -> list[object]:

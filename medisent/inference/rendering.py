@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 
 class SyntheticScanWriter(Writer):
-    """Writes `<case>_<ending>.nii.gz`, a table of what `render` says of each, and `report.html`."""
+    """Writes `<case>_<ending>.nii.gz`, a table with a row for each scan, and `report.html`."""
 
     #: The table's file.
     TABLE: ClassVar[str]

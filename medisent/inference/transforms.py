@@ -69,7 +69,7 @@ def load_scan(scan: Scan, series: Series = None) -> Volume:
 
 
 def load_label(label: Scan, like: Volume) -> Volume:
-    """Return a label on a scan's grid, with one frame or as many as the scan."""
+    """Return a label on a scan's grid. It must have one frame, or the scan's number of frames."""
     if isinstance(label, str | os.PathLike):
         return read_label(label, like=like)
     if not isinstance(label, Volume):

@@ -97,7 +97,7 @@ def as_meant(path: Path) -> Path:
 
 
 def other_half(path: Path, suffix: str) -> Path | None:
-    """Return the `hdr` or the `img` file of a pair, given either."""
+    """Return the `hdr` or the `img` file of a header-and-image pair, given one of the two."""
     base = PAIR_SUFFIX.sub("", path.name)
     endings = (suffix, suffix.upper(), f"{suffix}.gz")
     return next(filter(archives.exists, (path.with_name(f"{base}.{end}") for end in endings)), None)

@@ -81,7 +81,7 @@ def onto_grid(
 
 
 def _padded(array: np.ndarray, start: np.ndarray, shape: Sequence[int]) -> np.ndarray | None:
-    """Return the array at `start` in a grid of zeros, unless that would lose some of it."""
+    """Return the array at `start` in a grid of zeros, unless that would crop the array."""
     low, high = start.clip(0, shape), (start + array.shape[:3]).clip(0, shape)
     inside = array[tuple(map(slice, (low - start).clip(0), (high - start).clip(0)))]
     if np.count_nonzero(inside) < np.count_nonzero(array):

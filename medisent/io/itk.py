@@ -117,9 +117,9 @@ def to_image(array: np.ndarray, affine: np.ndarray) -> sitk.Image:
 
 @contextmanager
 def _under_suffix(path: Path, suffixes: list[str]) -> Iterator[Path]:
-    """Give the file's path, or that of a temporary copy.
+    """Yield the file's path, or the path of a temporary copy.
 
-    ITK insists on a file on disk with the usual suffix, so any other gets a copy.
+    ITK insists on a file on disk with the usual suffix, so any other file gets a copy.
     """
     content = archives.seekable(path)
     if isinstance(content, Path) and path.suffix in suffixes:

@@ -111,7 +111,7 @@ def _is_preview(picture: Path, volumes: list[Path]) -> bool:
 
 
 def _in_mask_file(file: Path) -> list[Segment]:
-    """Return the segments of a mask file. A file that names none is one segment of its own name."""
+    """Return a mask file's segments. A file with no segment names is one, named after the file."""
     name = formats.stem(file).removesuffix(".seg")
     segments = _stored_apart(file)
     is_named = len(segments) > 1 or (segments and not segments[0].key.startswith("segment_"))

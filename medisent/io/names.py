@@ -93,7 +93,7 @@ def tidy_name(text: str) -> str:
 
 
 def name_key(text: str) -> str:
-    """Return what is equal for all ways of typing one name.
+    """Return a normalised name, which is equal for all ways of typing the name.
 
     Example:
         >>> name_key("Zoe" + chr(0x308) + chr(0xA0) + "A") == name_key("ZOË a")
@@ -103,7 +103,7 @@ def name_key(text: str) -> str:
 
 
 class PathFinder:
-    """Finds paths below a root as they were meant: with either slash, in any letter case."""
+    """Finds paths below a root, written with slashes or backslashes, in any letter case."""
 
     def __init__(self, root: Path) -> None:
         self.root = root

@@ -187,7 +187,7 @@ def read_extensions(path: Path) -> list[bytes]:
 
 
 def read_note(path: Path) -> dict[str, Any]:
-    """Return what `write_nifti` noted in a file's header; nothing for any other file."""
+    """Return the note that `write_nifti` left in a file's header, if there is one."""
     for content in read_extensions(path)[:1]:
         if content.startswith(NOTE_PREFIX):
             with suppress(ValueError, TypeError):

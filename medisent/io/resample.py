@@ -55,7 +55,7 @@ def resample(
 
 
 def check_overlap(moving: Volume, fixed: Volume, beyond: np.ndarray, names: Sequence[str]) -> None:
-    """Refuse two 3D scans if too many of the fixed one's voxels are `beyond` the moving one."""
+    """Refuse two 3D scans if too many fixed voxels lie outside the moving scan (`beyond`)."""
     volumes = [v.array.size * abs(np.linalg.det(v.affine)) for v in (moving, fixed)]
     if (share := (1 - beyond.mean()) * volumes[1] / min(volumes)) < OVERLAP:
         grids = [describe_grid(v.array.shape, v.affine) for v in (moving, fixed)]

@@ -77,7 +77,7 @@ def paint(
     like: Volume,
     source: Path,
 ) -> Volume:
-    """Return the label in which each segment has its value. Of nested ones, the inner one wins."""
+    """Paint each segment's value into a label. Where segments are nested, the inner one wins."""
     frames: dict[int | None, dict[int, list[np.ndarray]]] = defaultdict(lambda: defaultdict(list))
     for stroke in strokes:
         frames[stroke.frame][values[stroke.segment]].append(stroke.voxels)

@@ -36,7 +36,7 @@ class Calibration(NamedTuple):
 
 
 def sidecar_spacing(path: Path) -> tuple[float, ...] | None:
-    """Return the spacing in `a.json`, where nnU-Net keeps that of `a.tif` and `a_0001.tif`."""
+    """Return the spacing from `a.json`, nnU-Net's sidecar file for `a.tif` or `a_0001.tif`."""
     names = dict.fromkeys([path.stem, re.sub(r"_\d{4}$", "", path.stem)])
     for sidecar in filter(archives.exists, (path.with_name(f"{name}.json") for name in names)):
         try:
@@ -56,7 +56,7 @@ def sidecar_spacing(path: Path) -> tuple[float, ...] | None:
 
 
 def header_calibration(file: tifffile.TiffFile, path: Path, *, has_slices: bool) -> Calibration:
-    """Return what ImageJ or OME noted. Another TIFF's resolution is for printing, and not used."""
+    """Return ImageJ's or OME's voxel size. Other TIFFs' resolution is for printing, and unused."""
     if file.is_ome:
         sizes, units, frame_ms = _ome(file.ome_metadata or "")
     elif file.is_imagej:

@@ -58,7 +58,7 @@ def on_partial_labels(
     label: Tensor,
     annotated: Tensor,
 ) -> Tensor:
-    """Apply any loss of logits and one-hot labels, given what `dice_cross_entropy` takes.
+    """Apply a loss of logits and one-hot labels to the arguments of `dice_cross_entropy`.
 
     A class that a patch does not label counts towards its background. Ignored voxels are taken as
     background that was found, so they give no gradient.

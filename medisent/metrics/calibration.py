@@ -10,7 +10,7 @@ BINS = 15
 
 
 def near_borders(masks: Sequence[np.ndarray], spacing_mm: Sequence[float], mm: float) -> np.ndarray:
-    """Mark the voxels within `mm` of one with another class, in any of these 3D masks."""
+    """Mark the voxels within `mm` of a border between classes, in any of these 3D masks."""
     reach = [int(mm / step + 1e-5) for step in spacing_mm]
     offsets = np.indices([2 * n + 1 for n in reach]).T - reach
     ball = (np.linalg.norm(offsets * spacing_mm, axis=-1) <= mm + 1e-5).T

@@ -46,7 +46,7 @@ def counterfactual_generativeness(
     *,
     count: int = 1,
 ) -> float:
-    """Counterfactual generativeness: a factor's change by its own dimensions, beside the others'.
+    """Counterfactual generativeness: how much more a factor follows its own latent dimensions.
 
     Args:
         codes: `(n, D)`. A dimension is changed to the further end of its range.

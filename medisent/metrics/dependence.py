@@ -68,7 +68,7 @@ def distance_correlation(a: Any, b: Any, unbiased: bool = False) -> float:
 
 
 def shuffled_distance_correlation(a: Any, b: Any, *, repeats: int = 20, seed: int = 0) -> float:
-    """Return the mean distance correlation after shuffling `b`: what independence would give."""
+    """Return the mean distance correlation after shuffling `b`: the level of independent codes."""
     first, second = map(_centre, _distances(a, b))
     values = [max(_cosine(first, other), 0.0) ** 0.5 for other in _shuffles(second, repeats, seed)]
     return float(np.mean(values))

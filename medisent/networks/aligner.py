@@ -17,7 +17,7 @@ USUAL_MM, EVIDENCE = 6.0, 15.0
 
 
 class Aligner(nn.Module):
-    """Finds the smooth field that takes the moving maps to the fixed ones."""
+    """Finds the smooth displacement field that aligns moving feature maps with fixed maps."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -25,7 +25,7 @@ class Aligner(nn.Module):
 
     @torch.no_grad()
     def forward(self, moving: Tensor, fixed: Tensor, steps: Sequence[float]) -> Tensor:
-        """Match maps of about 0 to 1, whose voxels are `steps` of the finest ones long."""
+        """Align maps with values of about 0 to 1. `steps` is the relative voxel size by axis."""
         size = fixed.shape[2:]
         extent = [n * step for n, step in zip(size, steps, strict=True)]
         field = fixed.new_zeros(fixed.shape[0], len(size), *(n // COARSER + 1 for n in size))

@@ -126,7 +126,7 @@ def standardise_locally(image: Tensor, sigma: float) -> Tensor:
 
 
 def mix_styles(features: Tensor) -> Tensor:
-    """Blend each sample's channel means and deviations with another's (Zhou et al. 2021)."""
+    """MixStyle: blend channel means and deviations between samples (Zhou et al. 2021)."""
     axes, count = tuple(range(2, features.ndim)), len(features)
     variance, mean = torch.var_mean(features.detach(), axes, correction=0, keepdim=True)
     statistics = torch.stack([mean, (variance + 1e-6).sqrt()])

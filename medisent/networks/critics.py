@@ -27,7 +27,7 @@ def patch_critic(
 
 
 class MultiScaleCritic(nn.Module):
-    """Patch critics at halving resolutions. Each has a score for either of two modalities."""
+    """PatchGAN discriminators at several scales, with one output for each of two modalities."""
 
     def __init__(self, dims: int, widths: Sequence[int], scales: int) -> None:
         super().__init__()

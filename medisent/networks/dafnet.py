@@ -113,7 +113,7 @@ class DAFNet(Traceable):
         return warp(maps, self.aligner(self.masks(maps), truth, self.steps))
 
     def fuse(self, maps: Sequence[Tensor], present: Sequence[Tensor]) -> Tensor:
-        """Return the class logits of aligned maps. A modality that is alone keeps its own."""
+        """Return the fused class logits of aligned maps. A single modality's are unchanged."""
         count = torch.stack(list(present)).sum(0)
         logits = torch.stack([a[:, : self.classes] * b for a, b in zip(maps, present, strict=True)])
         mean = logits.sum(0) / count.clamp(min=1)

@@ -10,7 +10,7 @@ from medisent.networks.blocks import conv, stretch
 
 
 def film(features: Tensor, modulation: Tensor) -> Tensor:
-    """Scale each channel by 1 + the first half of `modulation` `(B, 2C)`, and shift by the rest."""
+    """FiLM: `modulation` `(B, 2C)` holds each channel's scale minus 1, and then its shift."""
     scale, shift = modulation.view(*modulation.shape, *[1] * (features.ndim - 2)).chunk(2, 1)
     return features * (1 + scale) + shift
 

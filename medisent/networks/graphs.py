@@ -156,7 +156,7 @@ def _checked(
         errors = (found - wanted).abs() if found.shape == wanted.shape else wanted + torch.inf
         if (errors <= TOLERANCE * wanted.abs().max()).float().mean() < 1 - TIES:
             raise RunError(
-                f"As {kind}, this network gives another output than in torch for an input of "
+                f"As {kind}, this network gives a different output than in torch for an input of "
                 f"{list(image.shape)}, so nothing was written. Choose another --format."
             )
         largest = max(largest, float(errors.max()))

@@ -68,5 +68,5 @@ class HarmonisingNet(nn.Module):
         return (anatomy[:, :1] + self.decoder(both, self.contrast(measures)) + 1.5).float() / 4
 
     def forward(self, image: Tensor) -> Tensor:
-        """Render scans of the average site in the first one's contrast."""
+        """Render scans of the average site in the first site's contrast."""
         return self.render(self.anatomy(image, self.typical.mean(0, True)), self.typical[:1])

@@ -32,12 +32,12 @@ WINDOW = 6.0
 
 
 def unsigned(features: Tensor) -> Tensor:
-    """Return each edge's size, whichever side of it is brighter, less the mean of a normal's."""
+    """Return the features' absolute values, centred, so that inverted contrast matches too."""
     return features.abs() - 0.8
 
 
 class Level(nn.Module):
-    """Gives features for the next level, and those to match, whose last is a confidence."""
+    """Gives features for the next level, and features to match, whose last is a confidence."""
 
     def __init__(self, stride: Sequence[int], inputs: int, width: int, features: int) -> None:
         super().__init__()
@@ -236,7 +236,7 @@ class RegistrationNetwork(Traceable):
         return crop(regrid(self.matcher.displacement(velocity), self.padded(size)), size)
 
     def pyramids(self, pair: Tensor) -> list[list[Tensor]]:
-        """Return the moving image's features, and the fixed one's."""
+        """Return the feature pyramids of the moving image and of the fixed image."""
         sides = zip(pair.chunk(2, 1), (SOURCE, TARGET), strict=True)
         return [self.matcher.pyramid(self.content(*side)) for side in sides]
 

@@ -248,13 +248,13 @@ class Translator(nn.Module):
 
     @torch.no_grad()
     def remember(self, styles: Tensor) -> None:
-        """Count real styles, the source's and then as many of the target's, towards `typical`."""
+        """Update the style statistics for `typical`. The first half of `styles` is the source's."""
         styles = styles.float().unflatten(0, (2, -1))
         self.style_means.lerp_(styles.mean(1), 0.02)
         self.style_squares.lerp_((styles[..., None] * styles[..., None, :]).mean(1), 0.02)
 
     def typical(self, noise: Tensor, side: int) -> Tensor:
-        """Turn standard normal `(B, Z)` into styles like a modality's real ones, on the CPU.
+        """Map standard normal noise `(B, Z)` to a modality's distribution of styles, on the CPU.
 
         Real styles fill only a part of the prior, and the rest of it gives washed-out images.
         """

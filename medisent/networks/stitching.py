@@ -86,7 +86,7 @@ def _zeros(like: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 class _Outputs:
-    """Applies the function to windows. Those of one value, such as air or padding, cost one run."""
+    """Applies the function to windows. Constant windows, such as air, share one result."""
 
     def __init__(
         self,

@@ -48,7 +48,7 @@ def plan_strides(
 
 
 class Encoded(NamedTuple):
-    """What an encoder makes of a batch.
+    """An encoder's outputs for a batch.
 
     Attributes:
         logits: `(B, K, *spatial)`, on the images' grid.

@@ -101,7 +101,7 @@ class LadderVAE(VAE):
 
 
 class LieVAE(VAE):
-    """The code gives an element of a learnt matrix group, and that is what is decoded."""
+    """Maps the code to an element of a learnt matrix group, and decodes that element."""
 
     def __init__(
         self, channels: int, size: Sequence[int], widths: Sequence[int], latents: int
@@ -148,7 +148,7 @@ class CausalVAE(VAE):
         return self.edges * (1 - torch.eye(self.concepts, device=self.edges.device))
 
     def linear(self, noise: Tensor) -> Tensor:
-        """Solve z = zA + noise. With no cycle, as many rounds as there are concepts are exact."""
+        """Solve z = zA + noise. For an acyclic graph, one iteration for each concept is exact."""
         values = noise = noise[:, : self.concepts]
         for _ in range(self.concepts - 1):
             values = noise + values @ self.adjacency()

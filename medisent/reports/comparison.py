@@ -58,7 +58,7 @@ class Compared(NamedTuple):
     def table(
         self, rows: pd.DataFrame, header: list[str], cells: Callable[[Any], Iterable[object]]
     ) -> Table:
-        """Return a table whose first columns are those of `KEYS` that vary among the rows."""
+        """Return a table that starts with each column of `KEYS` that varies among the rows."""
         keys = [key for key in KEYS if key in rows and rows[key].nunique() > 1]
         order = {key: pd.factorize(rows[key])[0] for key in keys}
         rows = rows.iloc[np.lexsort([np.arange(len(rows)), *list(order.values())[::-1]])]

@@ -33,7 +33,7 @@ UNCERTAINTY_STEPS = 40
 
 
 class Viewer(NamedTuple):
-    """What a page's script needs, and a small picture of the opening slice as a data URL."""
+    """The data for a page's slice viewer, and a thumbnail of the opening slice as a data URL."""
 
     data: dict[str, Any]
     thumbnail: str

@@ -19,7 +19,7 @@ from medisent.results.record import Cells, Record
 
 
 class Relation(NamedTuple):
-    """The case whose mask another case's measures need, or the flag that says why none is used."""
+    """A case's partner, such as an ED scan's ES scan, or a flag that says why it has none."""
 
     partner: Record | None = None
     flag: str = ""

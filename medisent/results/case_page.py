@@ -19,7 +19,7 @@ HEADLINE_CLASSES = 4
 
 
 def case_viewer(case: Case, **options: Any) -> Viewer:
-    """Return the viewer of a case. `options` are those of `viewer_of`."""
+    """Return the viewer of a case. `options` are passed to `viewer_of`."""
     sources, scans = case.home.record.sources, {}
     for index, channel in enumerate(case.channels):
         if not is_absent(channel):
@@ -67,7 +67,7 @@ def case_page(
 
 
 def _place(flag: str, viewer: Viewer) -> tuple[int, int]:
-    """Return the slice and the frame that a flag speaks of, or else the opening ones."""
+    """Return the slice and the frame that a flag names, or else the viewer's opening position."""
     named = {word: int(n) for word, n in re.findall(r"\b(slice|frame)s? (\d+)", flag)[::-1]}
     ends = [n for end, n in viewer.data.get("ends", {}).items() if f"at the {end}" in flag]
     return named.get("slice", [*ends, viewer.opening_slice][0]), named.get(

@@ -59,7 +59,7 @@ def wanted_exports(record: Record) -> dict[str, Export]:
 def renew_exports(
     files: CaseFiles, mask: Volume, dicom_scan: Callable[[], Volume | None], *, is_heart: bool
 ) -> list[str]:
-    """Remove the exports that are stale, and write those that are missing.
+    """Remove stale exports, and write missing exports.
 
     Args:
         files: The case's.
@@ -129,7 +129,7 @@ def read_export(path: Path, record: Record) -> Volume:
 
 
 def remove_export(files: CaseFiles, name: str) -> None:
-    """Remove an export, and with a DICOM-SEG those for its single series."""
+    """Remove an export. For a DICOM-SEG, also remove the SEGs written for each source series."""
     folder = f"{name.removesuffix(SEG)}{BY_SERIES}/"
     for listed in [name, *(other for other in files.record.files if other.startswith(folder))]:
         files.remove(listed)

@@ -39,7 +39,7 @@ class ResultsFolder:
             self.add(record)
 
     def _read_records(self, skipped: Container[str] = ()) -> dict[str, migration.CardiacRecord]:
-        """Read the records on disk, and return the content of those of an earlier format."""
+        """Read the records on disk, and return the content of any that have an earlier format."""
         earlier = {}
         for file in sorted(os.listdir(folder) if (folder := self.path / RECORDS).is_dir() else ()):
             name = file.removesuffix(".json")

@@ -70,7 +70,7 @@ class CardiacRecord(BaseModel):
 def convert(
     folder: Path, hearts: Mapping[str, CardiacRecord], current: Collection[str]
 ) -> list[Record]:
-    """Return the records of a folder's earlier cases, given those that are `current`."""
+    """Return new records for a folder's cases of the earlier format, beside the `current` ones."""
     unlisted = {p.name.removesuffix(".nii.gz") for p in folder.glob("[!.]*.nii.gz")}
     unlisted -= {f"{name}_{kind}" for name in (*unlisted, *current) for kind in BESIDE_A_MASK}
     unlisted -= {*hearts, *current}
@@ -204,7 +204,7 @@ def _mask_in(path: Path, record: Record, *, by_names: bool = False) -> Volume | 
 
 
 def _has_counts(mask: Volume, rows: Rows, frame: int | None = None) -> bool:
-    """Return whether a mask, or one frame of it, has the voxels that `volumes.csv` counted."""
+    """Return whether a mask, or one frame of it, has the voxel counts listed in `volumes.csv`."""
     for row in rows:
         index, count = int(number_in(row.get("frame", "")) or 0), number_in(row.get("voxels", ""))
         if count is None or row.get("class") not in mask.classes or frame not in (None, index):

@@ -29,7 +29,7 @@ def with_version(
 def opened_as(
     path: Path, saved: np.ndarray, file: WrittenFile, versions: list[Replaced]
 ) -> tuple[int, str]:
-    """Return the frame that an edited export holds, and a hash of what the edit started from.
+    """Return the frame that an edited export holds, and the hash of the mask before the edit.
 
     Raises:
         ImageError: The file has held two frames, and the edit is about as near to each.

@@ -199,7 +199,7 @@ class Session:
         return self.plan
 
     def start(self, patches: Loader, scans: Loader) -> Sequence[Any]:
-        """Lock the folder, fill the cache and write the configs. Return what the loaders give."""
+        """Lock the folder, fill the cache and write the configs. Return the loaders' data."""
         self.rows()
         scratch = Scratch()
         self.closers.append(lambda: scratch.remove())  # the scans last as long as this does
@@ -243,8 +243,8 @@ class Session:
                 name for name in differences(of_rank, first) if name != "data.cache_dir"
             ]:
                 raise RunError(
-                    f"Rank {rank} has another {', '.join(changed)} than rank 0. Give every node "
-                    "the same command and the same files."
+                    f"Rank {rank} has a different {', '.join(changed)} than rank 0. Give every "
+                    "node the same command and the same files."
                 )
 
     def _stored(self, bundle: str, *, resume: bool, overwrite: bool) -> dict[str, Any]:
@@ -290,8 +290,8 @@ class Session:
         changed = differences(shareable(self.settings.values()), shareable(before.values()))
         if changed := [name for name in changed if name not in MAY_CHANGE]:
             raise RunError(
-                f"{self.folder} was started with another {', '.join(changed)}. On resuming only "
-                "the budget may change: leave the rest as it was, or train into another folder."
+                f"{self.folder} was started with a different {', '.join(changed)}. On resuming, "
+                "only the budget may change: keep the other settings, or train into a new folder."
             )
         if digest != self.plan.digest:
             raise RunError(
@@ -353,7 +353,7 @@ class Session:
         return self.folder
 
     def conclude(self, record: Record) -> None:
-        """Write what needs the last weights and the whole history."""
+        """Write the files that need the final weights and the whole history, such as the report."""
         sampler, validation = self.cached
         method = self.settings.build().to(self.job.device)
         changes, facts = method.revision(record, validation, self.facts["planned"])

@@ -45,7 +45,7 @@ class Cohort(NamedTuple):
 
 
 def read_cohorts(run: Path) -> list[Cohort]:
-    """Return a run's own cohort, and those of the runs that it started from."""
+    """Return the cohorts of a run and of the runs that it was fine-tuned from."""
     provenance = runs.read_provenance(run)
     if "cohorts" in provenance:
         return [Cohort(**cohort) for cohort in provenance["cohorts"]]

@@ -68,7 +68,7 @@ class PretrainedRun(NamedTuple):
         return cls(folder, runs.trained_settings(folder), load_tensors(folder / runs.WEIGHTS))
 
     def check_bundle(self, bundle: str) -> None:
-        """Refuse a new run of another bundle."""
+        """Refuse to fine-tune a run as a different bundle."""
         if (name := self.settings.bundle.name) != bundle:
             raise RunError(f"{self.folder} is a {name} run. Fine-tune it as that, not as {bundle}.")
 
@@ -152,7 +152,7 @@ def _sources(
     first: int,
     width: int,
 ) -> list[int | None]:
-    """Return the old index of each place on an axis: the classes', and then the rest.
+    """Return, for each index of a resized weight axis, the pretrained index to copy from.
 
     The places of dropped classes join the rest only if the new axis has room for them.
     """

@@ -52,7 +52,7 @@ class _MethodFile(_Layered):
 
 
 class Slurm(Section):
-    """What each run asks of Slurm, in a study that is started with `--slurm`."""
+    """The resources that each run requests from Slurm, in a study started with `--slurm`."""
 
     minutes: Count = 240
     cpus: Count = 4
@@ -88,7 +88,7 @@ class StudyFile(_Layered):
 
 
 class Contender(NamedTuple):
-    """One method of a study: trained, made from another's weights, or another tool's masks.
+    """One method of a study: trained, derived from a trained method, or an outside tool's masks.
 
     Attributes:
         given: What the study says of its settings, without the bundle's own values.
@@ -156,7 +156,7 @@ def read_design(study: str | Path, overrides: Mapping[str, Any]) -> Design:
 
 
 def design_of(path: Path, content: dict[str, Any], overrides: Mapping[str, Any]) -> Design:
-    """Check the content of a study's file. `path` names it, and says where its own paths start."""
+    """Validate a study file's content. Relative paths in it start from the folder of `path`."""
     everywhere = nest({k: v for k, v in overrides.items() if re.split("[.:#]", k)[0] in SECTIONS})
     content["methods"] = _as_mapping(content.get("methods"), {})
     for dotted, value in overrides.items():
@@ -219,7 +219,7 @@ def design_of(path: Path, content: dict[str, Any], overrides: Mapping[str, Any])
 
 
 def _as_mapping(methods: Any, known: Mapping[str, Any]) -> dict[str, Any]:
-    """A list of names stands for the known methods, or else the bundles, of those names."""
+    """Expand a list of names into the known methods, or else the bundles, with these names."""
     methods = methods.strip("[]").split(",") if isinstance(methods, str) and methods else methods
     if isinstance(methods, list) and all(isinstance(name, str) for name in methods):
         return {name.strip(): known.get(name.strip(), {}) for name in methods}

@@ -18,7 +18,7 @@ FILE_NAME = "splits_final.json"
 
 
 class Split(BaseModel):
-    """The names of the cases that one fold trains on, and of those that it is scored on."""
+    """The names of one fold's training cases and scored cases."""
 
     train: list[str] = Field(min_length=1)
     val: list[str] = Field(min_length=1)

@@ -44,7 +44,7 @@ class Run(NamedTuple):
         return self.place().as_posix()
 
     def place(self, method: str | None = None) -> Path:
-        """Return the run's path below `runs/` and `masks/`, or that path for another method."""
+        """Return the run's path below `runs/` and `masks/`; with `method`, that method's run's."""
         name = method or self.method.name
         return Path(name, self.fold.name, f"labelled{self.level}", f"seed{self.seed}")
 

@@ -40,7 +40,7 @@ class StyleTransform(RandomizableTransform, MapTransform):
 
     @abstractmethod
     def restyled(self, image: Tensor) -> Tensor:
-        """Return a batch of one image, `(1, C, *spatial)`, in another style."""
+        """Return a batch of one image, `(1, C, *spatial)`, with a random style."""
 
     def __call__(self, data: Mapping[Hashable, Any]) -> Any:
         """Return a copy of the item. An image keeps its type, and becomes floating point."""

@@ -146,7 +146,7 @@ def test_an_edit_of_a_runs_own_config_counts_on_resuming(blobs, tmp_path):
     assert provenance(medisent.train("unet", blobs, run, resume=True))["steps"] == 6
     config["optimizer"]["lr"] = 0.1
     (run / "configs/train.json").write_text(json.dumps(config))
-    with pytest.raises(medisent.MedisentError, match="another optimizer"):
+    with pytest.raises(medisent.MedisentError, match="a different optimizer"):
         medisent.train("unet", blobs, run, resume=True)
 
 

@@ -116,7 +116,7 @@ def test_ranks_that_drift_apart_are_brought_back(folder, ranks):
 
 def test_what_one_rank_refuses_all_do(folder, ranks):
     for rank in ranks:
-        expected = "already holds", "absent.csv", "Rank 1 has another"
+        expected = "already holds", "absent.csv", "Rank 1 has a different"
         assert all(words in text for words, text in zip(expected, rank["refusals"], strict=True))
     assert not {"b", "c", "adapted"} & {path.name for path in (folder / "out").iterdir()}
 

@@ -97,7 +97,7 @@ def test_resuming_may_extend_the_budget_and_change_nothing_else(blobs, tmp_path)
     run = medisent.train("unet", blobs, tmp_path / "run", overrides=TINY)
     with pytest.raises(MedisentError, match="--resume"):
         medisent.train("unet", blobs, run, overrides=TINY)
-    with pytest.raises(MedisentError, match=r"another training\.seed"):
+    with pytest.raises(MedisentError, match=r"a different training\.seed"):
         medisent.train("unet", blobs, run, overrides={"training.seed": 3}, resume=True)
     with pytest.raises(MedisentError, match="other scans"):
         medisent.train(

@@ -68,7 +68,7 @@ def test_a_network_that_fixes_a_size_is_caught(convert):
         def forward(self, image):
             return image * int(image.shape[2])
 
-    with pytest.raises(MedisentError, match="another output than in torch"):
+    with pytest.raises(MedisentError, match="a different output than in torch"):
         convert(Fixing(), graphs.sample_images(1, [16, 16]), {})
 
 

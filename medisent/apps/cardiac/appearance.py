@@ -83,7 +83,7 @@ def appearance_flags(checks: Mapping[str, float]) -> list[str]:
         )
     if (agreement := checks.get(RESTYLED, math.nan)) < STEADY_DICE:
         flags.append(
-            f"Unsteady mask: in another contrast, the same scan gives another mask (Dice "
+            f"Unsteady mask: with its contrast changed, the scan gives a different mask (Dice "
             f"{agreement:.2f}). Check the contours, above all at the base and the apex."
         )
     return flags

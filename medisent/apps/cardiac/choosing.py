@@ -86,7 +86,7 @@ def _is_intact(scan: Scan) -> bool:
 
 
 def _is_retake(scan: Scan, chosen: Scan) -> bool:
-    """Return whether a later cine of the same sequence repeats some of the chosen one's slices."""
+    """Return whether a later cine of the same sequence repeats slices of the chosen cine."""
     ours, theirs = chosen.frames[0], scan.frames[0]
     is_alike = ours.sequence == theirs.sequence and ours.is_derived == theirs.is_derived
     if not is_alike or _last_series(scan) <= _last_series(chosen):

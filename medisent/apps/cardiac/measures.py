@@ -73,7 +73,7 @@ def find_rv_phases(curves: Curves) -> Phases | None:
 
 
 def measures_at(curves: Curves, phases: Phases | None, rv_phases: Phases | None = None) -> Measures:
-    """Return the measures at the frames of ED and ES, leaving out those of an empty structure."""
+    """Return the measures at the ED and ES frames. An empty structure gets no measures."""
 
     def volumes(name: str) -> list[float]:
         if phases is None or name not in curves:

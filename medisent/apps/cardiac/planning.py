@@ -47,11 +47,11 @@ def _heart(rows: Sequence[Row], facts: Sequence[Facts]) -> Choice:
         (row, scan) for row, scan in zip(rows, facts, strict=True) if "lv" in scan.structures
     ]
     if any("cine" in row.modality for row, _ in with_lv):
-        return Choice(True, "lv is labelled on cines")
+        return Choice(True, "the class lv is labelled on cines")
     if all(scan.is_prepared or NO_CINE.search(row.modality) for row, scan in with_lv):
-        return Choice(False, "lv is labelled on another sequence than a cine")
+        return Choice(False, "the class lv is labelled on a sequence other than a cine")
     if any(row.phase in ("ED", "ES") or scan.frames > 1 for row, scan in with_lv):
-        return Choice(True, "lv is labelled on cines")
+        return Choice(True, "the class lv is labelled on cines")
     if others := [name for name in structures if not OF_A_CINE.fullmatch(name)]:
         return Choice(
             False,
@@ -60,5 +60,5 @@ def _heart(rows: Sequence[Row], facts: Sequence[Facts]) -> Choice:
         )
     walls = [sum(v for name, v in lv.neighbours.items() if "myo" in name) for lv in ventricles]
     if np.median(walls) > 0.5:
-        return Choice(True, "lv lies within a myocardium")
+        return Choice(True, "the class lv is enclosed by a myocardium class, as in a cardiac cine")
     return Choice(False, UNDECIDED)

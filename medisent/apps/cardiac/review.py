@@ -71,7 +71,7 @@ class CardiacReview(Review):
     def _checks(
         self, model: Segmenter, volumes: Sequence[Volume], mask: Volume
     ) -> dict[str, float]:
-        """Return the style's distance from training, and the Dice of a mask made in another style.
+        """Return the style's distance from the training styles, and the Dice after restyling.
 
         Both are taken near the heart; in a cine at end systole, where most masks fail.
         """

@@ -43,7 +43,7 @@ TEXT = (
 
 
 class Scans(NamedTuple):
-    """Views, the index of each one's scan, and the scans with their attributes `(scans, A)`."""
+    """The model's input views, each view's scan index, and the scans' attributes `(scans, A)`."""
 
     images: Tensor
     owners: Tensor

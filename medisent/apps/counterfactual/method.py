@@ -20,7 +20,7 @@ from medisent.networks.causal import brightness
 
 
 def as_inputs(values: Tensor, attributes: Sequence[Attribute]) -> list[Tensor]:
-    """Turn attributes `(B, A)` into what a `CausalModel` takes."""
+    """Convert attributes `(B, A)` into the inputs of a `CausalModel`."""
     return [
         (column == torch.arange(len(about.levels), device=column.device)).float()
         if about.levels

@@ -42,7 +42,7 @@ class Counterfactual(NamedTuple):
 
 
 class CounterfactualModel(ViewModel):
-    """It infers a scan's noise, sets attributes, and predicts the rest with that same noise."""
+    """Makes a counterfactual: infers a scan's noise, sets attributes, and renders it again."""
 
     DOES = "make counterfactuals"
     WRITER = "medisent.apps.counterfactual.writer:CounterfactualWriter"
@@ -152,7 +152,7 @@ class CounterfactualModel(ViewModel):
     def _swollen(
         self, image: Volume, label: Volume, classes: list[list[int]], ratios: list[float]
     ) -> tuple[Volume, Volume]:
-        """Return the scan and the label, in which each class's volume is so many times its own."""
+        """Return the scan and the label, deformed so that class volumes change by `ratios`."""
         spacing_mm, place = self.settings.data.spacing_mm or (), image.at(0)
         grid, shape, fields = NetworkGrid.of(place, spacing_mm), place.array.shape, []
         for frame in map(label.at, range(label.frames)):
@@ -189,7 +189,7 @@ class CounterfactualModel(ViewModel):
 
     @torch.inference_mode()
     def change(self, images: Tensor, before: Tensor, after: Tensor) -> Tensor:
-        """Return what is added to views `(n, C, *size)` when their attributes change."""
+        """Return the difference images for views `(n, C, *size)` whose attributes change."""
         network: Any = self.network
         about = list(self.attributes.values())
         parts = zip(

@@ -14,7 +14,7 @@ REACH = 3.0
 
 
 def swelling(masks: Tensor, ratios: Sequence[float], spacing_mm: Sequence[float]) -> Tensor:
-    """Return the field `(3, x, y, z)` in voxels, by which each mask's volume gets so many times.
+    """Return a field `(3, x, y, z)`, in voxels, that multiplies each mask's volume by its ratio.
 
     The flow has its sources within the masks, and almost none outside. So a structure grows evenly,
     and a wall around it nearly keeps its volume, thinning as a cavity fills. Small steps keep the

@@ -80,7 +80,7 @@ def are_comparable(*parts: Layered | SiteStyle) -> bool:
 
 
 def restyled(frame: np.ndarray, scan: Layered, source: SiteStyle, target: SiteStyle) -> np.ndarray:
-    """Draw a frame of one site's scan in another's style. Layers blend at their borders."""
+    """Render a frame in the target site's style. Tissue layers blend at their borders."""
     usual = frame.astype(np.float32) * source.brightness / scan.brightness
     made = np.zeros_like(usual)
     for layer, (current, wanted) in enumerate(zip(source.quantiles, target.quantiles, strict=True)):

@@ -75,7 +75,7 @@ class HarmonisationMethod(Method):
         return super().groups() | {"critic": [self.critic]}
 
     def step(self, batch: SitePatches, progress: float) -> Iterator[Update]:
-        """Reconstruct a patch under one simulated scanner from another's, and translate sites."""
+        """Yield the losses of translating between simulated scanners, and between real sites."""
         (image, tiles, site), network = batch, self.network
         count = min(self.model.translated, len(image))
         first, second = (

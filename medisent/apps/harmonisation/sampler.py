@@ -22,7 +22,7 @@ CURVE_STEPS = 5
 
 
 class SitePatches(NamedTuple):
-    """Patches `(n, 1, *spatial)`, tiles from all over each one's scan, and its site's index."""
+    """Patches `(n, 1, *spatial)`, with tiles from across each patch's scan, and site indices."""
 
     image: Tensor
     tiles: Tensor

@@ -15,7 +15,7 @@ from medisent.io.volume import PathLike, Volume
 
 @dataclass
 class HarmonisationWriter(SyntheticScanWriter):
-    """Writes each scan in one site's contrast, and a manifest of them with their labels."""
+    """Writes each scan in one site's contrast, and a manifest of the new scans and the labels."""
 
     TITLE, TABLE, ENDING, RESCALED = "Harmonising", "harmonised.csv", "harmonised", True
     model: HarmonisationModel

@@ -104,7 +104,7 @@ def evaluate(model: PseudoHealthyModel, request: EvaluationRequest) -> Evaluatio
 
 
 class SynthesisQuality(Supplement):
-    """Adds the scores of the pseudo-healthy images to those of the masks."""
+    """Scores the pseudo-healthy images as well as the lesion masks."""
 
     LEADS = True
 
@@ -203,7 +203,7 @@ class _Tally:
     def _add_textures(
         self, images: dict[str, np.ndarray], region: np.ndarray, scan: _Scan, person: object
     ) -> None:
-        """Compare the filled voxels with their mirror images, where those are real and healthy."""
+        """Compare the filled voxels with the mirrored side, where that side is healthy tissue."""
         reflection = find_reflection(scan.image)
         abnormal = ndimage.maximum_filter(region | scan.lesion, (5, 5, 1))
         inside = ndimage.minimum_filter(region, (5, 5, 1)) & scan.sick

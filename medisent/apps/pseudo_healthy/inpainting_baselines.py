@@ -6,7 +6,7 @@ from scipy.sparse import csgraph, linalg
 
 
 def mean_fill(image: np.ndarray, region: np.ndarray) -> np.ndarray:
-    """Give the region of `(x, y, z)` the mean of the rest of its slice's tissue."""
+    """Fill a region of `(x, y, z)` with the mean intensity of the other tissue in each slice."""
     tissue = ~region & (image > image.min() + 0.1 * (np.percentile(image, 99.5) - image.min()))
     means = (image * tissue).sum((0, 1)) / tissue.sum((0, 1)).clip(min=1)
     return np.where(region, means, image).astype(np.float32)

@@ -28,7 +28,7 @@ from medisent.networks.pseudo_healthy import PseudoHealthy, gate_of
 
 
 class Comparison(NamedTuple):
-    """What a critic compares. `where` is `(B, 1, *spatial)`: where the two can differ."""
+    """Real and generated images for a critic. `where` `(B, 1, *spatial)` marks edited voxels."""
 
     critic: str
     real: Tensor

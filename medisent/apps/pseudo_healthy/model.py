@@ -190,7 +190,7 @@ class PseudoHealthyModel(Segmenter):
         return healthy, undeformed, mask, region, field_mm
 
     def _filled(self, image: Tensor, gate: Tensor, reflection: Reflection | None) -> Tensor:
-        """Return `(x, y, z)`: what the generator makes of a normalised scan and its hole."""
+        """Return the generator's output `(x, y, z)` for a normalised scan with a region to fill."""
         options, hint, trusted = self.options, torch.zeros_like(image), torch.zeros_like(image)
         if mirror := reflection if options.gated and options.mirrored else None:
             hint[0], hidden = (torch.from_numpy(mirror.apply(m.numpy())) for m in (image[0], gate))

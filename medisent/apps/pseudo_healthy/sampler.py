@@ -144,7 +144,7 @@ class CycleSampler:
 
 
 class PseudoHealthyBatch(NamedTuple):
-    """Labelled patches for the segmentor, unless training is unpaired, and those of the cycles."""
+    """Patches for the two cycles and, in paired training, labelled patches for the segmentor."""
 
     patches: Batch | None
     cycles: CyclePatches

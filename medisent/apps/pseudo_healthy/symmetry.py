@@ -16,14 +16,14 @@ class Reflection(NamedTuple):
     offset: np.ndarray
 
     def apply(self, array: np.ndarray) -> np.ndarray:
-        """Mirror each slice of `(x, y[, z])`. What has no counterpart becomes 0."""
+        """Mirror each slice of `(x, y[, z])`. Voxels with no mirror image become 0."""
         slices = np.moveaxis(np.atleast_3d(array).astype(np.float32), 2, 0)
         mirrored = [ndimage.affine_transform(plane, *self, order=1) for plane in slices]
         return np.stack(mirrored, -1).reshape(array.shape)
 
 
 def typical_around(image: np.ndarray, lesion: np.ndarray) -> float:
-    """Return the median of what borders on a lesion, in plane."""
+    """Return the median intensity of the voxels that border on a lesion, in plane."""
     around = ndimage.maximum_filter(lesion, (7, 7, 1)) & ~lesion
     return float(np.median(image[around])) if around.any() else 0.0
 

@@ -95,7 +95,7 @@ def _pointwise_information(a: Tensor, b: Tensor, shared: Tensor) -> Tensor:
 
 
 class Distinctness(_Grid):
-    """Says how far the match at an alignment stands out from the matches at wrong ones nearby."""
+    """Measures how far an alignment's similarity stands out from nearby wrong alignments."""
 
     def __init__(self, moving: Scan, fixed: Scan, device: torch.device) -> None:
         super().__init__(moving, fixed, DISTINCTNESS_VOXELS, device)

@@ -26,7 +26,7 @@ from medisent.settings import per_axis
 
 
 class RegistrationMethod(Method):
-    """Learns from misaligned pairs, whose field nobody knows, and from warps of its own making."""
+    """Learns from real misaligned pairs, and from synthetic warps whose true field is known."""
 
     Settings = RegistrationSettings
     MODEL = "medisent.apps.registration.model:RegistrationModel"
@@ -93,7 +93,7 @@ class RegistrationMethod(Method):
         return moving, network.content(warp(unpaired.image, field), side), field
 
     def _match(self, unpaired: UnpairedBatch, pairs: Tensor | None) -> dict[str, Tensor]:
-        """Match the synthetic pairs, and the real ones in both directions, in one pass."""
+        """Register the synthetic pairs, and the real pairs in both directions, in one batch."""
         network, size = self.network, unpaired.image.shape[2:]
         moving, fixed, true_field = self._synthetic_pairs(unpaired)
         sources = targets = moving[:0]
@@ -125,7 +125,7 @@ class RegistrationMethod(Method):
         return terms
 
     def _field_error(self, fields: Sequence[Tensor], truth: Tensor, image: Tensor) -> Tensor:
-        """Return the mean distance from the true field. Those of the coarser levels count less."""
+        """Return the mean distance from the true field, with less weight on coarser levels."""
         steps = per_component(self.network.steps, truth)
         squares = (((field - truth) * steps).square().sum(1, True) for field in fields)
         *coarser, finest = ((square + 0.01).sqrt() for square in squares)
@@ -134,7 +134,7 @@ class RegistrationMethod(Method):
 
 
 def _with_lesions(image: Tensor) -> Tensor:
-    """Brighten and darken random blobs, since one modality shows what the other does not."""
+    """Brighten and darken random blobs, to imitate lesions that only one modality shows."""
     size = image.shape[2:]
     knots = torch.randn(len(image), 2, *(max(n // 10, 2) for n in size), device=image.device)
     shape, change = cubic_field(knots, size).chunk(2, 1)

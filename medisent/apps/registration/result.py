@@ -48,7 +48,7 @@ def load_pair(moving: Scan, fixed: Scan) -> tuple[Volume, Volume]:
 
 
 class VolumeChange(NamedTuple):
-    """What a registration does to the volume of one class of a label.
+    """The volume of one class of a label, before and after a registration.
 
     Attributes:
         moving_ml: In the moving scan.
@@ -122,7 +122,7 @@ class Registration:
 
     @cached_property
     def jacobian(self) -> np.ndarray:
-        """Each fixed voxel's ratio of volumes: the moving scan's to the fixed one's."""
+        """The Jacobian determinant: each fixed voxel's volume in the moving scan, as a ratio."""
         return jacobian_determinant(self.displacement_mm, self.fixed.affine)
 
     @property
@@ -131,7 +131,7 @@ class Registration:
         return float((self.jacobian <= 0).mean())
 
     def warp_label(self, label: Scan, *, displaced: bool = True) -> Volume:
-        """Take a label of the moving scan onto the fixed one's grid, by the nearest voxel.
+        """Warp a label of the moving scan onto the fixed scan's grid, by nearest neighbour.
 
         Args:
             label: A path or a volume.

@@ -22,7 +22,7 @@ MARGIN_MM = 6.0
 
 
 class Scan(NamedTuple):
-    """Its own frame is in mm along its oriented axes, from the middle of its view.
+    """A scan to register. Its coordinates are in mm along its axes, from the image centre.
 
     Attributes:
         image: From 0 to 1.
@@ -65,7 +65,10 @@ class Scan(NamedTuple):
         return Scan(image, known, learnt, extent_mm, to_world)
 
     def around(self, other: "Scan", matrix: np.ndarray) -> "Scan":
-        """Return the box of this scan near another's view, which `matrix` takes to this frame."""
+        """Return this scan, cropped to near the field of view of `other`.
+
+        `matrix` maps the coordinates of `other` to this scan's.
+        """
         reach = np.abs(matrix[:3, :3]) @ other.extent_mm / 2 + MARGIN_MM
         low, high = ((matrix[:3, 3] + self.extent_mm / 2 + s * reach) / self.steps for s in (-1, 1))
         low = np.clip(low, 0, np.array(self.image.shape) - 1).astype(int)
@@ -77,13 +80,13 @@ class Scan(NamedTuple):
         return float(self.known.mean()) * float(self.extent_mm.prod()) / 1000
 
     def shape_at(self, voxel_mm: float) -> list[int]:
-        """Return the scan's shape with voxels of about this size, or its own where coarser."""
+        """Return the shape after downsampling each axis that is finer than `voxel_mm`."""
         return (
             np.clip((self.extent_mm / voxel_mm).round(), 1, self.image.shape).astype(int).tolist()
         )
 
     def coarser(self, voxel_mm: float, device: torch.device) -> "Scan":
-        """Return it with voxels of about this size, along the axes where its own are finer."""
+        """Return the scan, downsampled along each axis that is finer than `voxel_mm`."""
         shape = self.shape_at(voxel_mm)
         sums, known = (resize(each, shape) for each in (self.image * self.known, self.known))
         image, seen = sums / (known + 1e-6), (known > 0.2).float()

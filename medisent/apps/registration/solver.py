@@ -49,7 +49,7 @@ MIRRORED = (
 
 
 class Solution(NamedTuple):
-    """An alignment, with the evidence for it. The attributes are those of `Registration`."""
+    """An alignment, with the evidence for it. `Registration` describes the attributes."""
 
     displacement_mm: np.ndarray
     matrix: np.ndarray
@@ -204,7 +204,7 @@ def judged(
 
 
 def _check_planes(moving: Volume, fixed: Volume) -> None:
-    """Refuse two single slices that are tilted, by over half a slice at the fixed one's edge."""
+    """Refuse two single slices whose planes part by over half a slice within the fixed scan."""
     if 1 not in moving.array.shape or 1 not in fixed.array.shape:
         return
     across = moving.array.shape.index(1)

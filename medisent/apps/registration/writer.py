@@ -47,7 +47,7 @@ def register_files(
     series: Sequence[str | None],
     overwrite: bool,
 ) -> None:
-    """Register the first scan to the second, and warp the first one's labels too."""
+    """Register the moving scan to the fixed scan, and warp the moving scan's labels too."""
     claimed = _claim(folder, labels, [*scans, *labels], overwrite=overwrite)
     moving, fixed = map(load_scan, scans, series)
     read = [read_label(path, like=moving) for path in labels]

@@ -61,7 +61,7 @@ class SequentialModel(RepresentationModel):
         return torch.stack([frame.images for frame in frames], 1).to(self.device)
 
     def swap_beat(self, scan: Scan, beat: Scan) -> Volume:
-        """Return one cine's heart with another's beat and frames, marked as synthetic.
+        """Return the heart of `scan` with the motion and frames of `beat`, marked as synthetic.
 
         Each slice takes the beat of the other's slice at the same share of the stack. Beyond the
         run's views, the result is blank.

@@ -41,7 +41,7 @@ class Decoder(NamedTuple):
 
 @torch.no_grad()
 def dense_outputs(decoder: Decoder, indices: Tensor, steps: Tensor) -> list[Tensor]:
-    """Return what each of its dense layers gives, in the order that they run."""
+    """Return the outputs of the decoder's dense layers, in the order that they run."""
     outputs: list[Tensor] = []
     layers = (m for m in decoder.network.modules() if isinstance(m, nn.Linear))
     hooks = [m.register_forward_hook(lambda *call: outputs.append(call[2].clone())) for m in layers]

@@ -127,7 +127,7 @@ def _decoded(model: RepresentationModel, codes: np.ndarray) -> Tensor:
 def _generativeness(
     model: RepresentationModel, images: Tensor, codes: np.ndarray, known: np.ndarray
 ) -> float:
-    """The classifier of a decoded image is the factors of its nearest real ones."""
+    """Score generativeness, reading a decoded image's factors from its nearest real images."""
     classes, flat = factors.checked(codes, known)[1], images.flatten(1)
     some = slice(None, None, len(codes) // 500 + 1)
     if len(codes[some]) < factors.FEWEST or not np.ptp(classes[some], axis=0).all():

@@ -57,7 +57,7 @@ class StyleGenerator(nn.Module):
 
 
 class ConstrictedGenerator(Generator):
-    """Each code changes the features only within a soft box of its own (Zhu et al. 2021).
+    """Each code dimension changes the features only within a soft box (Zhu et al. 2021).
 
     The codes take turns, and where the box lies depends on the features that the earlier ones left.
     """
@@ -115,7 +115,7 @@ class FineGenerator(nn.Module):
         self.tint, self.paint = dense(1, 32, 2 * 4), conv(dims, 4, channels, 1)
 
     def stages(self, code: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the background, the shape's mask, and what is seen within that."""
+        """Return the background, the shape's mask, and the foreground's appearance."""
         of_shape, appearance, category, noise = code.tensor_split(self.cuts, 1)
         mask, parts = self.shape(torch.cat([of_shape, category], 1)).tensor_split([1], 1)
         painted = self.paint(film(parts, self.tint(appearance))).float()

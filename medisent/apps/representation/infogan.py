@@ -31,7 +31,10 @@ GAP = 1.0
 
 
 def pair_of_codes(count: int, latents: int, gap: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Draw two codes that share one dimension and differ by `gap` in the rest; and its index."""
+    """Draw two codes that share one dimension, and return them with that dimension's index.
+
+    The codes differ by `gap` in the other dimensions.
+    """
     low, high = (torch.rand(2, count, latents) * (2 - gap) - 1).aminmax(dim=0)
     swap, shared = torch.rand(count, latents) < 0.5, torch.randint(latents, (count,))
     same, value = one_hot(shared, latents).bool(), 2 * torch.rand(count, 1) - 1

@@ -44,7 +44,7 @@ def draw_sprite(levels: np.ndarray) -> np.ndarray:
 
 
 def write_sprites(folder: Path, *, count: int = 12_000) -> Path:
-    """Write so many sprites as the frames of one file, and return their manifest."""
+    """Write `count` sprites as the frames of one file, and return their manifest's path."""
     levels = sprite_levels(count)
     columns = {
         name: values[column].round(3)
@@ -70,7 +70,7 @@ def beating_heart(seed: int) -> Volume:
 
 
 def write_beating_phantom(folder: Path, *, count: int = 240) -> Path:
-    """Write a cine of each of so many hearts, and return their manifest."""
+    """Write cines of `count` synthetic hearts, and return their manifest's path."""
     subjects = [f"h{n:03d}" for n in range(count)]
     for seed, subject in enumerate(subjects):
         beating_heart(seed).save(folder / f"cines/{subject}.nii.gz", overwrite=True)

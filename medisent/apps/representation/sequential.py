@@ -66,7 +66,7 @@ class SequentialVAE(Traceable):
 
 
 def kl_between(code: Posterior, mean: Tensor, log_var: Tensor) -> Tensor:
-    """The KL from another diagonal Gaussian, which is that of the code standardised by it."""
+    """Return the KL divergence of `code` from the diagonal Gaussian of `mean` and `log_var`."""
     return gaussian_kl((code.mean - mean) / (log_var / 2).exp(), code.log_var - log_var)
 
 

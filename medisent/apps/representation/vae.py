@@ -53,7 +53,7 @@ def vae_network(
 
 
 class VAEMethod(ViewMethod):
-    """Each objective with a structure of its own is a method here; the rest are regularisers."""
+    """Trains a VAE. Objectives that change the step are methods here; others are regularisers."""
 
     Settings = VAESettings
     MODEL = "medisent.apps.representation.model:RepresentationModel"
@@ -130,7 +130,7 @@ class VAEMethod(ViewMethod):
         return self.network.decode(code.sample), share * code.sample, terms
 
     def _pro_vlae(self, batch: ViewBatch, progress: float) -> Made:
-        """Each rung has an equal stage of the run, and fades in over the first half of it."""
+        """Train a ladder VAE level by level: each fades in during an equal share of the run."""
         shares = self.network.shares
         stage = min(progress, 0.999) * len(shares)
         fades = [min(max(2 * (stage - rung), 0), 1) for rung in range(1, len(shares))]
@@ -157,7 +157,7 @@ class VAEMethod(ViewMethod):
         return network.decode(code), code, terms
 
     def _concepts(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the attributes on about a unit scale, and which of them are known."""
+        """Return the attributes scaled to about 1, and a mask of the known attributes."""
         pairs = zip(self.model.attributes or (), values.unbind(1), strict=False)
         scaled = [attribute.standardised(column) for attribute, column in pairs]
         return (torch.stack(scaled, 1) if scaled else values).nan_to_num(), ~values.isnan()

@@ -59,7 +59,7 @@ def decoder_of(model: Model, rows: Sequence[Row], split: str | None) -> Decoder:
 
 
 def as_classifier(model: Model, classifier: Model) -> Callable[[Tensor], Tensor]:
-    """Return what gives the classifier's logits of the model's images."""
+    """Return a function from the model's images to the classifier's logits."""
     ours, theirs = (run.settings.data for run in (model, classifier.needs_to("classify")))
     steps = ours.spacing_mm or (), theirs.spacing_mm or ()
     for name in ("channels", "normalisation", "percentiles", "window"):

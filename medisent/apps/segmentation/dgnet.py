@@ -94,7 +94,7 @@ class DGNetMethod(SegmentationMethod):
         self.streams = self.streams._replace(unlabelled=model.unlabelled, episodes=True)
 
     def step(self, batch: Batch, progress: float) -> Iterator[Update]:
-        """One episode: the loss on the meta-train domains, plus the meta-test one's after a step.
+        """Run one episode: the meta-train loss, plus the meta-test loss after a gradient step.
 
         The last patches, all of one domain, are the meta-test set.
         """

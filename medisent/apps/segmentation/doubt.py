@@ -200,7 +200,7 @@ class SlabSigns:
 
 
 def _spread(array: np.ndarray, reach: Sequence[int], combine: np.ufunc) -> np.ndarray:
-    """Combine each voxel with those within reach. SciPy's filters take ten times as long."""
+    """Dilate or erode an array by `reach` voxels. SciPy's filters take ten times as long."""
     for axis in np.repeat(range(len(reach)), reach):
         before, array = array.swapaxes(0, axis), array.copy(order="K")
         after = array.swapaxes(0, axis)
@@ -212,7 +212,7 @@ def _spread(array: np.ndarray, reach: Sequence[int], combine: np.ufunc) -> np.nd
 def _surroundings(
     mask: np.ndarray, shape: Sequence[int]
 ) -> Iterator[tuple[int, tuple[slice, ...], np.ndarray]]:
-    """Yield each class, a box on a grid of this shape, and what in the box is near the class."""
+    """Yield each class, its bounding box on a grid of `shape`, and the voxels near the class."""
     if not mask.any():
         return
     around, scales = bounding_box(mask), np.divide(shape, mask.shape)

@@ -81,11 +81,11 @@ class Ensemble(Segmenter):
         return changed
 
     def check_scan(self, channels: Sequence[Volume]) -> list[str]:
-        """Refuse a scan that any member refuses, and flag what is unfamiliar to all members."""
+        """Refuse a scan that any member refuses; flag a scan that is unfamiliar to all members."""
         return _common_flags([member.check_scan(channels) for member in self.members])
 
     def size_flags(self, mask: Volume) -> list[str]:
-        """Flag what is unusual for the training labels of all members."""
+        """Flag each class whose size is unusual for the training labels of all members."""
         return _common_flags([member.size_flags(mask) for member in self.members])
 
     def outputs(

@@ -190,7 +190,7 @@ class SegmentationSettings(ModelSettings):
         return ["background", *(data.classes or ["class_1"])]
 
     def plan(self, rows: Sequence[Row], data: DataSettings, seed: int) -> Plan:
-        """Check the rows, and choose what this section and `data` leave open."""
+        """Check the rows, and plan the settings that are left open in `model` and `data`."""
         values = self.model_dump()
         given = {key: values[key] for key in ("spatial_dims", "stem_stride")}
         hearts = partial(choose_cardiac, given=values["cardiac"])

@@ -190,7 +190,7 @@ class MaskWriter(Writer):
             )
 
     def _ask_for_exports(self, record: Record, image: Volume) -> list[str]:
-        """Note the wanted formats in the record, and return those that the scan does not allow."""
+        """Note the wanted export formats in the record, and return any that the scan rules out."""
         refused = [e for e in self.endings if e in exports.OF_DICOM and not is_dicom(image)]
         if exports.RTSTRUCT in self.endings and not refused and image.header.frames[0][0].is_flat:
             refused = [exports.RTSTRUCT]

@@ -33,7 +33,7 @@ class Critics(nn.Module):
         self.content = patch_critic(dims, model.content_channels, [16, 32])
 
     def translate(self, translator: Translator, unpaired: UnpairedBatch) -> Translated:
-        """Render each patch in its own style and in one of the other modality's, and back."""
+        """Reconstruct each patch, translate it to the other modality, and translate it back."""
         image, size = unpaired.image, unpaired.image.shape[2:]
         side, other_side = unpaired.side, 1 - unpaired.side
         content, style = translator.content(image, side), translator.style(image, side)

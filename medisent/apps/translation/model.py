@@ -44,7 +44,7 @@ class TranslationModel(Model):
         return self.network.translator
 
     def for_modality(self, modality: str | None) -> Self:
-        """Return the model with its sides swapped, if each has its own networks and must be."""
+        """Return the model for scans of `modality`, swapping source and target if needed."""
         shared = getattr(self.settings.model, "shared", True)
         if not modality or shared or self.side(modality) == self.USUAL_SIDE:
             return self
@@ -118,7 +118,7 @@ class TranslationModel(Model):
         return self.translator.typical(torch.from_numpy(noise).float(), side).to(self.device)
 
     def _typical(self, volume: Volume, side: int) -> Tensor:
-        """Return patches like those of training: on the structures, or else in the middle."""
+        """Return patches as in training: centred on the structures, or else on the image."""
         data = self.settings.data
         grid, size = NetworkGrid.of(volume, data.spacing_mm or ()), data.patch_size or ()
         image = grid.image([volume], data)
@@ -132,7 +132,7 @@ class TranslationModel(Model):
         return torch.from_numpy(np.stack(patches)).to(self.device)
 
     def _structures(self, image: Tensor, side: int) -> tuple[np.ndarray, np.ndarray] | None:
-        """Return the lowest and the highest corner of what the model segments, if it does."""
+        """Return the bounding box of the model's mask, if the model segments."""
         return None
 
 

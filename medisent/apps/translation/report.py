@@ -16,7 +16,7 @@ WARNING = "Translations are synthetic. They can add or hide findings, such as a 
 
 
 class Renderings(NamedTuple):
-    """Patches `(n, x, y)` of a few scans, and what the translator makes of them.
+    """Patches `(n, x, y)` of a few scans, with the translator's outputs for them.
 
     Attributes:
         modalities: Of each patch.
@@ -100,7 +100,7 @@ def _swaps(made: Renderings, grey: dict[str, Any]) -> Figure:
 
 
 def write_translator_report(path: Path, scores: Mapping[str, Any], made: Renderings) -> None:
-    """Write what `explain` found of a translator."""
+    """Write the report of `medisent explain` for a translation model."""
     grey = {"vmin": float(made.images.min()), "vmax": float(made.images.max())}
     gamma, found = scores["gamma"], scores["translation"]
     brightness = [

@@ -16,7 +16,7 @@ from medisent.data.sampler import Sampler
 
 
 class UnpairedBatch(NamedTuple):
-    """Unpaired patches of the source modality, and then as many of the target.
+    """Unpaired patches: the first half of the source modality, and the second of the target.
 
     Attributes:
         image: `(2n, 1, *spatial)`, with the scans' own appearance.
@@ -34,7 +34,7 @@ class UnpairedBatch(NamedTuple):
 
 
 class UnpairedSampler(Sampler):
-    """Draws each patch on its own, so that two modalities of one subject never meet."""
+    """Draws patches independently, so that a subject's two modalities are never paired."""
 
     def __init__(self, cases: Sequence[Case], cutter: Cutter, count: int) -> None:
         self.cutter, self.count = cutter, count

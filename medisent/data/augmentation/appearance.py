@@ -29,7 +29,7 @@ def _moments(image: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def apply_gamma(image: Tensor, gamma: Tensor | float) -> Tensor:
-    """Raise each image to a power, within 0 to 1 or else its own wider range."""
+    """Apply a gamma to each image, over the range 0 to 1, widened to include all its values."""
     axes = tuple(range(2, image.ndim))
     low = image.amin(axes, keepdim=True).clamp(max=0)
     span = image.amax(axes, keepdim=True).clamp(min=1) - low

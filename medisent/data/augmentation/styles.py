@@ -27,7 +27,7 @@ class StyleChange(Section):
 
     @abstractmethod
     def __call__(self, image: Tensor) -> Tensor:
-        """Return the batch with another appearance. Random numbers are torch's."""
+        """Return the restyled batch. Random numbers come from torch's generator."""
 
 
 def _sometimes(image: Tensor, chance: float, change: Callable[[Tensor], Tensor]) -> Tensor:
@@ -103,7 +103,7 @@ class RandCurve(StyleChange):
 
 
 class RandFourier(StyleChange):
-    """The lowest frequencies' amplitudes of another patch (Yang and Soatto 2020)."""
+    """Gives a patch the low-frequency amplitudes of a second patch (Yang and Soatto 2020)."""
 
     prob: Share = Field(description="Chance per patch of another patch's low-frequency amplitudes")
 
@@ -120,7 +120,7 @@ class RandFourier(StyleChange):
 
 
 class RandDCT(StyleChange):
-    """Another patch's histogram in some bands of the block DCT (Huang et al. 2021)."""
+    """Gives a patch a second patch's histogram in some block DCT bands (Huang et al. 2021)."""
 
     prob: Share = Field(description="Chance per patch of another patch's histogram in DCT bands")
     bands: Annotated[
@@ -142,7 +142,7 @@ class RandBigAug(StyleChange):
     prob: Share = Field(description="Chance per patch of each of BigAug's changes")
 
     def __call__(self, image: Tensor) -> Tensor:
-        """Apply BigAug's intensity changes. `RandWarp` has its three spatial ones."""
+        """Apply BigAug's intensity transforms. Its three spatial transforms are in `RandWarp`."""
         for change in appearance.BIGAUG:
             image = _sometimes(image, self.prob, change)
         return image

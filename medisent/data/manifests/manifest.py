@@ -81,7 +81,7 @@ class Row:
 
     @property
     def classes_cell(self) -> str:
-        """The `classes` that make another manifest read this row's label alike."""
+        """The `classes` cell that gives this row's label the same meaning in a new manifest."""
         return classes_text(self.classes, self.naming, self.regions)
 
     @property

@@ -152,7 +152,7 @@ class _Label:
         }
 
     def complete(self, learnt: Mapping[str, Mapping[str, "_Label"]]) -> None:
-        """Match the remaining segments by their numbers, or by those in other files."""
+        """Match the remaining segments by their numbers, here or in the cohort's other files."""
         for segment in self.segments:
             if segment.key in self.values:
                 continue

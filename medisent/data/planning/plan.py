@@ -264,7 +264,7 @@ def _classes(rows: Sequence[Row], facts: dict[str, Facts], wanted: list[str] | N
 
 
 def _regions(rows: Sequence[Row], classes: list[str], data: DataSettings) -> dict[str, list[str]]:
-    """Return the given regions, or else those of the manifest whose classes are all learnt."""
+    """Return the given regions, or else the manifest's regions whose classes are all trained."""
     for name, parts in data.regions.items():
         if name in classes:
             raise SettingsError(f"data.regions.{name} has the name of a class. Rename the region.")

@@ -74,7 +74,7 @@ class Intensities(BaseModel):
         return cls(kinds=[kind] if kind else ["CT", "PET"], values=data.window, level=level)
 
     def contradiction(self, scan: Units, data: DataSettings) -> str:
-        """Say how a scan is of another kind, or in other units, than the training scans."""
+        """Say how a scan's modality or units contradict the training scans'."""
         trained = " or ".join(filter(None, self.kinds))
         is_known = trained and "" not in self.kinds and scan.kind and not scan.may_be_mr
         if is_known and scan.kind not in self.kinds:
@@ -177,7 +177,7 @@ class Profile(BaseModel):
         )
 
     def contradictions(self, scan: Sequence[Units | None], data: DataSettings) -> list[str]:
-        """Return a sentence for each channel that is of another kind, or in other units."""
+        """Return a sentence for each channel whose modality or units contradict training."""
         return [
             f"{_named(data, index)} {cause}"
             for index, (units, trained) in enumerate(zip(scan, self.channels, strict=True))

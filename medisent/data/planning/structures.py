@@ -111,7 +111,7 @@ def _quantiles(
 
 
 def _body_centre(image: np.ndarray) -> np.ndarray:
-    """Return the centre of what is clearly brighter than air, in voxels."""
+    """Return the centroid, in voxel indices, of the voxels that are clearly brighter than air."""
     steps = [max(size // 64, 1) for size in image.shape]
     coarse = image[:: steps[0], :: steps[1], :: steps[2]].astype(float).clip(min=-1024)
     low, high = np.percentile(coarse, (1, 99))

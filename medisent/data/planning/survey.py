@@ -101,7 +101,7 @@ def structures_by_class(facts: Sequence[Facts]) -> dict[str, list[Structure]]:
 
 
 def identical_images(rows: Sequence[Row], facts: Sequence[Facts]) -> list[tuple[Row, Row]]:
-    """Return each row whose image another subject has too, with that subject's row."""
+    """Return pairs of rows that have identical images but different subjects."""
     first: dict[str, Row] = {}
     pairs = [
         (row, first.setdefault(f.image_digest, row)) for row, f in zip(rows, facts, strict=True)

@@ -32,7 +32,7 @@ def b_value(fields: Fields) -> float:
 
 
 def direction(fields: Fields) -> tuple[float, ...]:
-    """Return what tells an image's gradient direction from others: a vector, or nothing."""
+    """Return an image's diffusion gradient direction, if its headers give one."""
     if standard := fields.numbers("DiffusionGradientOrientation"):
         return standard
     if not (tags := _private_tags(fields)):

@@ -107,7 +107,7 @@ class Fields:
 
 
 def frame_fields(dataset: Dataset) -> list[Fields]:
-    """Return the fields of each frame of an enhanced file, or those of a classic file."""
+    """Return the header fields of each frame. A classic DICOM file has one frame."""
     if not dataset.get("PerFrameFunctionalGroupsSequence"):
         return [Fields(dataset)]
 

@@ -16,7 +16,7 @@ TIME_VECTORS = ("PhaseVector", "TimeSliceVector", "TimeSlotVector")
 
 
 class NuclearFrame(NamedTuple):
-    """What the vectors say of one frame.
+    """One frame's entries in the frame vectors of a nuclear medicine image.
 
     Attributes:
         plane: Its place in the patient; None for a planar image.

@@ -22,7 +22,7 @@ SAME_DIRECTION = 0.01
 
 
 class Order(NamedTuple):
-    """A number for each image of one slice, to sort them by, and what was assumed for that."""
+    """A sort key for each image of one slice, and the assumption behind that order."""
 
     times: list[float]
     remark: str = ""
@@ -73,7 +73,7 @@ def _repeats(frames: list[Frame], usual: int) -> Slices:
 
 
 def in_time_order(slices: Slices, source: Path) -> tuple[Slices, list[str]]:
-    """Return the phases of each slice, and what had to be assumed."""
+    """Return each slice's images in time order, and the assumptions behind that order."""
     counts = Counter(map(len, slices))
     if set(counts) == {1}:
         return slices, []
@@ -136,7 +136,7 @@ def phase_times(frames: list[Frame]) -> list[float] | None:
 
 
 def _distinct(clocks: Iterable[Sequence[float | None]]) -> list[float] | None:
-    """Return the times of the first clock that gives each of several images another."""
+    """Return the values of the first time field that differs between all the images."""
     for clock in clocks:
         times = [time for time in clock if time is not None]
         if len(set(times)) == len(clock) > 1:

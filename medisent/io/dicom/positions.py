@@ -16,7 +16,7 @@ STEP_TOLERANCE, STEP_TOLERANCE_MM = 0.02, 0.11
 
 
 def heights_of(frames: Sequence[Frame]) -> np.ndarray:
-    """Return the position in mm of each frame that has one, along the first one's normal."""
+    """Return each positioned frame's distance in mm along the first frame's slice normal."""
     planes = [frame.plane for frame in frames if frame.plane]
     return np.array([plane.position for plane in planes]) @ plane_affine(planes[0], 1.0)[:3, 2]
 

@@ -114,7 +114,7 @@ def _passes(frames: list[Frame], slices: Slices) -> Parts:
 
 
 def _has_one_step(slices: Slices) -> bool:
-    """Return whether the positions are those of one even stack, perhaps with a slice lost."""
+    """Return whether the slice positions are evenly spaced, allowing for a missing slice."""
     steps = np.diff(heights_of([images[0] for images in slices]))
     return len(steps) == 0 or bool(np.mean(steps < 1.1 * steps.min()) > 2 / 3)
 

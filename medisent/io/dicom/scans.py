@@ -281,7 +281,7 @@ def select_scans(frames: Sequence[Frame], series: Series) -> list[Scan]:
 
 
 def _kinds(frame: Frame) -> list[str]:
-    """Return what a listing says of a scan beside its description, such as `water` or `pass 2`."""
+    """Return the labels that tell a series' scans apart, such as `water` or `pass 2`."""
     return [kind for kind in f"{frame.contrast}, {frame.part}".lower().split(", ") if kind]
 
 

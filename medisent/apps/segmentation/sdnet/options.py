@@ -119,7 +119,7 @@ class Equivariance(Option):
         return self.moved(batch.restyled)
 
     def moved(self, maps: Tensor) -> Tensor:
-        """Move `(B, K, *spatial)` as the copies were. What comes from beyond the patch is zero."""
+        """Warp `(B, K, *spatial)` as the patches' copies were warped, with zero padding."""
         return warp(maps, maps[:, 0].detach(), self.warps, maps.shape[2:])[0]
 
     def mismatch(self, before: Tensor, after: Tensor) -> Tensor:
@@ -129,7 +129,7 @@ class Equivariance(Option):
         return (errors * in_view).sum() / in_view.sum().clamp(min=1)
 
     def terms(self, network: SDNet, batch: Batch, parts: BatchParts, progress: float) -> Terms:
-        """Compare the encoder's channels of each patch with those of its moved copy."""
+        """Compare the encoder's channels for each patch and for its warped copy."""
         after = parts.further[Equivariance].float().softmax(1)
         before = parts.encoded.logits[batch.patches][: len(after)].float().softmax(1)
         return {"equivariance": self.mismatch(before, after)}

@@ -47,7 +47,7 @@ class Rendered(NamedTuple):
 
 
 class BatchParts(NamedTuple):
-    """What an SDNet makes of a batch.
+    """An SDNet's outputs for a batch.
 
     Attributes:
         encoded: The encoder's output for `batch.all_images()`: restyled copies, then patches.

@@ -53,7 +53,7 @@ class Pictures(NamedTuple):
 
     @property
     def grey(self) -> dict[str, Any]:
-        """One grey scale for all panels, or a change of style would not show."""
+        """The intensity window, shared by all panels so that a change of style is visible."""
         return {"vmin": float(self.images.min()), "vmax": float(self.images.max())}
 
     def coloured(self, anatomy: np.ndarray) -> np.ndarray:

@@ -35,7 +35,7 @@ OTHER_GAMMA = 0.6
 
 
 def swap_scores(network: SDNet, fit: ScanPatches, test: ScanPatches) -> dict[str, Any]:
-    """Give each test patch the style of another domain's, or else of another subject's."""
+    """Score style swaps of test patches between domains, or between subjects of one domain."""
     images, donors = test.images, _donors(test)
     masks, named = _masks(network, images), _domain_accuracy(fit, test)
     scores: dict[str, Any] = {"real_domain_named": named(images, torch.arange(len(images)))}

@@ -24,7 +24,7 @@ FULL_RESOLUTION_FROM, WIDER_FROM = 8, 175
 
 
 class Machine(NamedTuple):
-    """What a run trains on, and for how long.
+    """The device that a run trains on, and the run's budget in minutes.
 
     Attributes:
         kind: `cpu`, `cuda` or `mps`.

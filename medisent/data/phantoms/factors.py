@@ -80,7 +80,7 @@ def splits_of(subjects: list[str]) -> list[str]:
 def write_frames(
     path: Path, images: Volume, subjects: list[str], factors: dict[str, np.ndarray]
 ) -> Path:
-    """Write the images as the frames of one 4D file, with a manifest; return the manifest's path."""
+    """Write the images as the frames of a 4D file, with a manifest; return the manifest's path."""
     images.save(path, overwrite=True)
     columns = {
         "subject": subjects,

@@ -130,8 +130,17 @@ def test_cubic_voxels_are_learnt_in_3d_and_thin_classes_at_full_resolution(tmp_p
     assert planned(tmp_path / "a/manifest.csv", data__patch_size="32,32").model.spatial_dims == 2
 
 
-@pytest.mark.parametrize(("gap", "dims"), [(8, 3), (30, 2)])
-def test_thin_classes_far_apart_are_learnt_in_slices(tmp_path, gap, dims):
+@pytest.mark.parametrize(
+    ("gap", "given", "dims", "levels"),
+    [
+        (8, {"training__minutes": 2}, 3, 3),
+        (30, {"training__minutes": 2}, 2, 3),
+        (30, {}, 3, 4),
+        (30, {"model__spatial_dims": 2}, 2, 3),
+        (30, {"data__spacing_mm": "1,1"}, 2, 3),
+    ],
+)
+def test_thin_classes_far_apart_need_a_long_budget_for_3d(tmp_path, gap, given, dims, levels):
     def draw(_):
         return np.repeat(disc(8, 20, 2) + 2 * disc(8 + gap, 20, 2), 5, axis=2)
 
@@ -139,7 +148,9 @@ def test_thin_classes_far_apart_are_learnt_in_slices(tmp_path, gap, dims):
         return 100 * label + random.uniform(0, 50, label.shape)
 
     manifest = write_bodies(tmp_path, draw, render, count=2, affine=np.eye(4))
-    assert planned(manifest).model.spatial_dims == dims
+    model, data = (settings := planned(manifest, **given)).model, settings.data
+    assert (model.spatial_dims, len(model.widths)) == (dims, levels)
+    assert len(data.patch_size) == len(data.spacing_mm) == len(model.window) == dims
 
 
 def test_a_structure_that_no_patch_would_hold_gets_a_coarser_grid(tmp_path):

@@ -13,8 +13,14 @@ from medisent.apps.segmentation.custom import fitting_patch, sized
 from medisent.components import Component, Entry, without_sizes
 from medisent.data.manifests.manifest import Row
 from medisent.data.planning.choices import Choice
-from medisent.data.planning.choices.growth import Machine, choose_growth
-from medisent.data.planning.plan import Plan, make_plan, with_known_labels
+from medisent.data.planning.choices.geometry import TOO_FAR_APART
+from medisent.data.planning.choices.growth import (
+    VOLUMES_FROM,
+    Machine,
+    choose_growth,
+    choose_volumes,
+)
+from medisent.data.planning.plan import Plan, in_3d, make_plan, with_known_labels
 from medisent.data.planning.stacking import choose_stacking
 from medisent.data.settings import DataSettings
 from medisent.engine.model_settings import ModelSettings, Widths, entry, level_strides
@@ -39,7 +45,7 @@ class SegmentationSettings(ModelSettings):
     )
     #: Whether its method compares domains, whatever the settings.
     NEEDS_DOMAINS: ClassVar[bool] = False
-    #: Whether full resolution is known to be worth its cost, once the budget allows it.
+    #: Whether full resolution and 3D are known to be worth their cost, if the budget allows.
     REFINES: ClassVar[bool] = False
     AT_INFERENCE: ClassVar[tuple[str, ...]] = (
         "window", "overlap", "flips", "largest_component", "each_class", "fast", "margin", "flags",
@@ -198,17 +204,19 @@ class SegmentationSettings(ModelSettings):
 
     def grown(self, plan: Plan, data: DataSettings, machine: Machine) -> Plan:
         """Return the plan with the sizes that the budget allows, if patch and widths are open."""
-        widths = plan.choices.get("model.widths")
-        if not (widths and self.is_open("widths") and data.is_open("patch_size")):
+        are_open = self.is_open("widths") and data.is_open("patch_size")
+        if not (are_open and "model.widths" in plan.choices):
             return plan
         classes = plan.data.classes or ()
         facts = [with_known_labels(row, plan.facts[row.case], classes) for row in plan.training]
+        suits_3d = plan.choices["model.spatial_dims"].reason == TOO_FAR_APART
+        may_change = self.REFINES and self.is_open("spatial_dims")
+        if suits_3d and may_change and machine.core_minutes >= VOLUMES_FROM:
+            plan = in_3d(plan, facts, data, self.model_dump()["stem_stride"])
+            plan = plan.resized(choose_volumes(facts, plan.data, machine))
         is_halved = self.is_open("stem_stride") and plan.choices["model.stem_stride"].value > 1
-        grown = choose_growth(
-            facts, plan.data, widths.value, machine, may_refine=self.REFINES and is_halved
-        )
-        patch = {"patch_size": grown["data.patch_size"].value} if "data.patch_size" in grown else {}
-        return plan._replace(data=plan.data.model_copy(update=patch), choices=plan.choices | grown)
+        widths, may_refine = plan.choices["model.widths"].value, self.REFINES and is_halved
+        return plan.resized(choose_growth(facts, plan.data, widths, machine, may_refine=may_refine))
 
     def resolved(self, plan: Plan) -> Self:
         """Fill in the defaults that depend on the data."""

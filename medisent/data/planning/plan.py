@@ -54,6 +54,12 @@ class Plan(NamedTuple):
     preprocess: Callable[[list[Volume]], Any] | None = None
     preprocessing_key: str = ""
 
+    def resized(self, choices: Choices) -> "Plan":
+        """Return the plan with these choices of the network's size, and of the patch's if any."""
+        patch = choices.get("data.patch_size")
+        data = self.data.model_copy(update={"patch_size": patch.value}) if patch else self.data
+        return self._replace(data=data, choices=self.choices | choices)
+
 
 def make_plan(
     rows: Sequence[Row],
@@ -288,6 +294,13 @@ def _choose(
     data = data.settled("data", choices)
     sizes = {key: per_axis(getattr(data, key), dims) for key in ("spacing_mm", "patch_size")}
     return data.model_copy(update=sizes), choices
+
+
+def in_3d(plan: Plan, facts: Sequence[Facts], given: DataSettings, stem_stride: int | None) -> Plan:
+    """Return a 2D plan with its geometry chosen again for 3D. `given` is the user's `data`."""
+    data, choices = _choose(facts, given, 3, stem_stride)
+    changed = {key: getattr(data, key) for key in ("spacing_mm", "patch_size", "mirror")}
+    return plan._replace(data=plan.data.model_copy(update=changed), choices=plan.choices | choices)
 
 
 def with_known_labels(row: Row, facts: Facts, classes: Sequence[str]) -> Facts:

@@ -21,6 +21,8 @@ THREAD_POWER, BFLOAT16_SPEED = 0.75, 3.0
 #: Full resolution overtakes half resolution after about 1,500 steps, which take so many
 #: core-minutes with the usual 2D patch. From `WIDER_FROM` on, the network is also twice as wide.
 FULL_RESOLUTION_FROM, WIDER_FROM = 8, 175
+#: From so many core-minutes, 3D patches of this side overtake slices for thin, scattered classes.
+VOLUMES_FROM, VOLUME_SIDE = 15, 37
 
 
 class Machine(NamedTuple):
@@ -93,9 +95,7 @@ def choose_growth(
     dims, grown = len(spacing_mm), dict[str, object]()
     for size in SIZES if machine.kind in GPU_SPEED else ():
         if work >= size.core_minutes and (memory_gb := machine.memory_gb()) >= size.memory_gb:
-            extents = [np.multiply(scan.shape, scan.spacing_mm) for scan in facts]
-            shape = np.median(extents, axis=0)[:dims] / spacing_mm
-            patch = patch_size(shape, spacing_mm, size.sides[dims])
+            patch = _patch(facts, spacing_mm, size.sides[dims])
             levels = max(int(np.log2(max(patch))) - 1, len(widths))
             grown = {
                 "data.patch_size": patch,
@@ -119,6 +119,22 @@ def choose_growth(
         wider = [min(2 * width, 128) for width in widths]
         choices["model.widths"] = Choice(wider, f"{machine} are enough for a wider network")
     return choices
+
+
+def choose_volumes(facts: Sequence[Facts], data: DataSettings, machine: Machine) -> Choices:
+    """Return the 3D sizes for thin, scattered classes, which a short budget learns in slices."""
+    patch = _patch(facts, data.spacing_mm or (), VOLUME_SIDE)
+    return {
+        "model.spatial_dims": Choice(3, f"voxels are nearly cubic, and {machine} suffice for 3D"),
+        "data.patch_size": Choice(patch, "large enough to show where the classes lie"),
+        "model.widths": Choice([16, 32, 64, 128], "a U-Net of four levels sees the whole patch"),
+    }
+
+
+def _patch(facts: Sequence[Facts], spacing_mm: Sequence[float], side: int) -> list[int]:
+    """Return the median scan's shape, cut down to the voxels of a square or cube of `side`."""
+    extents = [np.multiply(scan.shape, scan.spacing_mm) for scan in facts]
+    return patch_size(np.median(extents, axis=0)[: len(spacing_mm)] / spacing_mm, spacing_mm, side)
 
 
 def _pays_for_full_resolution(facts: Sequence[Facts], data: DataSettings, work: float) -> bool:

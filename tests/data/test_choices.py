@@ -153,6 +153,22 @@ def test_thin_classes_far_apart_need_a_long_budget_for_3d(tmp_path, gap, given, 
     assert len(data.patch_size) == len(data.spacing_mm) == len(model.window) == dims
 
 
+@pytest.mark.parametrize(
+    ("slices", "modality", "gin"),
+    [(1, "fundus", None), (1, "", None), (1, "t1", 0.1), (2, "", 0.1)],
+)
+def test_photographs_get_noise_but_no_changes_of_mr_contrast(tmp_path, slices, modality, gin):
+    def draw(_):
+        return disc(20, 20)[..., :slices].astype(int)
+
+    def render(label, random):
+        return 100 * label + random.uniform(0, 50, label.shape)
+
+    parts = planned(write_bodies(tmp_path, draw, render, count=2, modality=modality)).parts
+    assert (value_of(parts, "gin"), bool(value_of(parts, "artefacts"))) == (gin, bool(gin))
+    assert value_of(parts, "noise") == 0.03
+
+
 def test_a_structure_that_no_patch_would_hold_gets_a_coarser_grid(tmp_path):
     def draw(_):
         x, y, _ = np.indices((400, 400, 1))

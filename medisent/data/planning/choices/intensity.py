@@ -61,7 +61,17 @@ def choose_intensities(facts: Sequence[Facts], data: DataSettings) -> Choices:
             if keeps_units
             else Choice(strong, "intensities without units vary much between scanners")
         )
+    if not keeps_units and _are_pictures(facts):
+        reason = "single images that are not known to be MR, such as photographs or radiographs"
+        choices |= {"data.artefacts": Choice({}, reason), "data.gin": Choice(0.0, reason)}
     return choices
+
+
+def _are_pictures(facts: Sequence[Facts]) -> bool:
+    """Return whether the scans are labelled 2D images, of which none is known to be MR."""
+    are_flat = all(scan.shape[2] == scan.frames == 1 for scan in facts)
+    has_mr = any(units and units.kind == "MR" for scan in facts for units in scan.units)
+    return are_flat and not has_mr and bool(structures_by_class(facts))
 
 
 def choose_scaling(facts: Sequence[Facts], data: DataSettings) -> Choices:

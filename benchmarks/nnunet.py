@@ -112,7 +112,7 @@ def draw(results, path):
     plot.set_xticks(budgets, [f"{minutes:g}" for minutes in budgets])
     plot.set_xlabel(f"Minutes of training on {cores} CPU core{'s' * int(cores > 1)}")
     plot.minorticks_off()
-    plot.legend(frameon=False, loc="lower right")
+    plot.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
     figure.savefig(path, dpi=110, bbox_inches="tight")
 
 

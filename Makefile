@@ -4,10 +4,16 @@ BIN := .venv/bin
 # Compiling only what is imported, once, is a minute quicker than having pip compile everything.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: docs lint types test test-hosts test-lowest demo bundles format
+.PHONY: checks pytest docs lint types test test-hosts test-lowest demo bundles format
 
 test: .venv/installed
-	$(MAKE) -j 2 types docs lint
+	$(MAKE) -j 2 checks pytest
+
+# At a low priority, the checks use the time in which tests wait for their subprocesses.
+checks: .venv/installed
+	nice -n 10 $(MAKE) -j 1 lint docs types
+
+pytest: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/installed

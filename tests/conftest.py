@@ -54,6 +54,10 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.path.stem not in LONGEST)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # the imported modules are then left out of every sweep
+
+
 def work_here(folders, jobs, gpus):
     for folder in folders.values():
         work(folder)

@@ -62,6 +62,7 @@ def follow(cli, tmp_path, monkeypatch, studies_in_process, short_decoders):
 @pytest.fixture
 def few_hearts(monkeypatch):
     write = phantom.write_phantoms
+    monkeypatch.setattr(phantom, "SLICES", 3)
     monkeypatch.setattr(phantom, "write_phantoms", lambda folder, **_: write(folder, subjects=2))
 
 
@@ -91,7 +92,8 @@ def test_editing_a_bundle_and_overriding_it_give_one_run_with_those_parts(follow
     assert names == ["torch.optim.Adam", "DiceFocalLoss", "torchio.RandomBlur"]
 
 
-def test_the_own_loop_learns_the_phantom_in_forty_lines(follow):
+def test_the_own_loop_learns_the_phantom_in_forty_lines(follow, monkeypatch):
+    monkeypatch.setattr(phantom, "SLICES", 4)
     assert len(blocks("own-loop")[1][1].splitlines()) <= 40
     variables = follow("own-loop")
     assert variables["dice"] > 0.85

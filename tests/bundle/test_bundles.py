@@ -95,15 +95,24 @@ def test_the_trained_bundle_segments_and_fine_tunes_through_its_configs(tmp_path
     assert "CC BY-NC-SA" in (tmp_path / "run/LICENSE").read_text()
 
 
-def test_the_two_commands_of_the_readme(blobs, tmp_path):
+def exit_code(monkeypatch, *options):
+    """Run the plain command in this process, which spares importing MONAI again."""
+    monkeypatch.setattr(sys, "argv", ["monai.bundle", "run", "--config_file", *options])
+    with pytest.raises(SystemExit) as stop:
+        runpy.run_module("monai.bundle", run_name="__main__", alter_sys=True)
+    return stop.value.code
+
+
+def test_the_two_commands_of_the_readme(blobs, tmp_path, monkeypatch, capsys):
     options = [word for key, value in TYPED.items() for word in (f"--{key}", value)]
     done = command(SDNET, "--manifest", blobs, "--output_dir", "run", *options, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     rows = read_rows(blobs)
     write_rows(tmp_path / "m.csv", [*rows[:-1], rows[-1] | {"image": "absent.nii"}])
     options = "--bundle_root", "run", "--manifest", "m.csv", "--output_dir", "masks"
-    done = command("run/configs/inference.json", *options, cwd=tmp_path)
-    assert (done.returncode, "absent.nii: no such file" in done.stderr) == (1, True)
+    monkeypatch.chdir(tmp_path)
+    assert exit_code(monkeypatch, "run/configs/inference.json", *options) == 1
+    assert "absent.nii: no such file" in capsys.readouterr().err
     assert sorted(path.name for path in (tmp_path / "masks").glob("*.gz")) == [
         "s5.nii.gz",
         "s6.nii.gz",
@@ -116,11 +125,8 @@ def test_the_two_commands_of_the_readme(blobs, tmp_path):
 def test_bad_input_under_the_plain_command_is_one_message(
     tmp_path, monkeypatch, capsys, output, words
 ):
-    options = "--config_file", SDNET, "--manifest", "m.csv", "--output_dir", output
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys, "argv", ["monai.bundle", "run", *options])
-    with pytest.raises(SystemExit, match="2"):
-        runpy.run_module("monai.bundle", run_name="__main__", alter_sys=True)
+    assert exit_code(monkeypatch, SDNET, "--manifest", "m.csv", "--output_dir", output) == 2
     said = capsys.readouterr().err
     assert (said.count("Error: "), words in said, "Traceback" in said) == (1, True, False)
     assert not list(tmp_path.iterdir())

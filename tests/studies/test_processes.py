@@ -19,7 +19,9 @@ def test_a_killed_study_carries_on_and_a_failed_run_spares_the_others(blobs, tmp
         ["study", path, blobs, "-o", tmp_path / "out"],
         tmp_path / "out/runs/unet" / RUN,
     )
-    with subprocess.Popen([sys.executable, "-m", "medisent", *arguments]) as process:
+    with subprocess.Popen(
+        [sys.executable, "-m", "medisent", *arguments, "--set=jobs=1"]
+    ) as process:
         while not (run / "provenance.json").exists():
             assert process.poll() is None
             time.sleep(0.02)

@@ -64,12 +64,9 @@ def choose_geometry(
     thin = choices["model.stem_stride"].value == 1 and stem_stride in (None, 1)
 
     side, why = _patch_side(sizes, spacing[0], dims, thin=thin)
-    extent_mm = np.median([np.multiply(scan.shape, scan.spacing_mm) for scan in facts], axis=0)
-    patch = patch_size(extent_mm[:dims] / spacing, spacing, side)
+    patch = patch_size(facts, spacing, side)
     choices["data.patch_size"] = Choice(patch, f"the median scan's size, reduced {why}")
-    choices["model.widths"] = Choice(
-        [16, 32, 64, 128], "a U-Net of four levels sees the whole patch"
-    )
+    choices["model.widths"] = four_levels()
     if side == SMALL[dims] and max(data.patch_size or patch) <= SMALL[2]:
         choices["model.widths"] = Choice(
             [16, 32, 64], "a U-Net of three levels sees the whole of this small patch"
@@ -133,8 +130,18 @@ def _patch_side(sizes: Sizes | None, voxel_mm: float, dims: int, *, thin: bool) 
     return side, f"for labels that span {span:.0f} voxels"
 
 
-def patch_size(shape: np.ndarray, spacing: Sequence[float], side: int) -> list[int]:
-    """Shorten the longest side, in mm, until the patch has no more voxels than a cube of `side`."""
+def four_levels() -> Choice:
+    """Return the usual widths of the U-Net."""
+    return Choice([16, 32, 64, 128], "a U-Net of four levels sees the whole patch")
+
+
+def patch_size(facts: Sequence[Facts], spacing: Sequence[float], side: int) -> list[int]:
+    """Return the median scan's shape, cut down to the voxels of a square or cube of `side`.
+
+    The side that is longest in mm is shortened first.
+    """
+    extent_mm = np.median([np.multiply(scan.shape, scan.spacing_mm) for scan in facts], axis=0)
+    shape = extent_mm[: len(spacing)] / spacing
     step = 8 if side == SMALL[len(spacing)] else 16  # as often as the encoder halves it
     patch = [max(step * round(n / step), 8) for n in shape]
     while math.prod(patch) > side ** len(patch):

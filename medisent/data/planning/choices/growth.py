@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from medisent.data.planning.choices import Choice, Choices
-from medisent.data.planning.choices.geometry import BULKY, USUAL, Sizes, patch_size
+from medisent.data.planning.choices.geometry import BULKY, USUAL, Sizes, four_levels, patch_size
 from medisent.data.planning.survey import Facts
 from medisent.data.settings import DataSettings
 
@@ -95,7 +95,7 @@ def choose_growth(
     dims, grown = len(spacing_mm), dict[str, object]()
     for size in SIZES if machine.kind in GPU_SPEED else ():
         if work >= size.core_minutes and (memory_gb := machine.memory_gb()) >= size.memory_gb:
-            patch = _patch(facts, spacing_mm, size.sides[dims])
+            patch = patch_size(facts, spacing_mm, size.sides[dims])
             levels = max(int(np.log2(max(patch))) - 1, len(widths))
             grown = {
                 "data.patch_size": patch,
@@ -123,18 +123,12 @@ def choose_growth(
 
 def choose_volumes(facts: Sequence[Facts], data: DataSettings, machine: Machine) -> Choices:
     """Return the 3D sizes for thin, scattered classes, which a short budget learns in slices."""
-    patch = _patch(facts, data.spacing_mm or (), VOLUME_SIDE)
+    patch = patch_size(facts, data.spacing_mm or (), VOLUME_SIDE)
     return {
         "model.spatial_dims": Choice(3, f"voxels are nearly cubic, and {machine} suffice for 3D"),
         "data.patch_size": Choice(patch, "large enough to show where the classes lie"),
-        "model.widths": Choice([16, 32, 64, 128], "a U-Net of four levels sees the whole patch"),
+        "model.widths": four_levels(),
     }
-
-
-def _patch(facts: Sequence[Facts], spacing_mm: Sequence[float], side: int) -> list[int]:
-    """Return the median scan's shape, cut down to the voxels of a square or cube of `side`."""
-    extents = [np.multiply(scan.shape, scan.spacing_mm) for scan in facts]
-    return patch_size(np.median(extents, axis=0)[: len(spacing_mm)] / spacing_mm, spacing_mm, side)
 
 
 def _pays_for_full_resolution(facts: Sequence[Facts], data: DataSettings, work: float) -> bool:

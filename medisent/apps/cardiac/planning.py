@@ -16,10 +16,6 @@ OF_A_CINE = re.compile(r"[lr][va]|([lr]v_?)?myo(cardium)?|papillary(_muscles?)?"
 NO_CINE = re.compile(
     r"lge|psir|molli|perf|delayed|t1|t2|ecv|pet|spect|(?<![a-z])(de|late)(?![a-z])"
 )
-UNDECIDED = (
-    "lv has no myocardium around it, and no scan is known to be a cine; set model.cardiac=true "
-    "for a cardiac cine"
-)
 
 
 def choose_cardiac(rows: Sequence[Row], facts: Sequence[Facts], *, given: bool | None) -> Choices:
@@ -61,4 +57,9 @@ def _heart(rows: Sequence[Row], facts: Sequence[Facts]) -> Choice:
     walls = [sum(v for name, v in lv.neighbours.items() if "myo" in name) for lv in ventricles]
     if np.median(walls) > 0.5:
         return Choice(True, "the class lv is enclosed by a myocardium class, as in a cardiac cine")
-    return Choice(False, UNDECIDED)
+    return Choice(
+        False,
+        "lv has no myocardium around it, and no scan is known to be a cine; set model.cardiac=true "
+        "for a cardiac cine",
+        provisional=True,
+    )

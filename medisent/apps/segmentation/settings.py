@@ -8,12 +8,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import Field, model_validator
 
-from medisent.apps.cardiac.planning import UNDECIDED, VENTRICLES, choose_cardiac
+from medisent.apps.cardiac.planning import VENTRICLES, choose_cardiac
 from medisent.apps.segmentation.custom import fitting_patch, sized
 from medisent.components import Component, Entry, without_sizes
 from medisent.data.manifests.manifest import Row
 from medisent.data.planning.choices import Choice
-from medisent.data.planning.choices.geometry import TOO_FAR_APART
 from medisent.data.planning.choices.growth import (
     VOLUMES_FROM,
     Machine,
@@ -209,7 +208,7 @@ class SegmentationSettings(ModelSettings):
             return plan
         classes = plan.data.classes or ()
         facts = [with_known_labels(row, plan.facts[row.case], classes) for row in plan.training]
-        suits_3d = plan.choices["model.spatial_dims"].reason == TOO_FAR_APART
+        suits_3d = plan.choices["model.spatial_dims"].provisional
         may_change = self.REFINES and self.is_open("spatial_dims")
         if suits_3d and may_change and machine.core_minutes >= VOLUMES_FROM:
             plan = in_3d(plan, facts, data, self.model_dump()["stem_stride"])
@@ -234,7 +233,7 @@ class SegmentationSettings(ModelSettings):
 
     def inherited(self, pretrained: Self, plan: Plan) -> Self:
         """Keep a pretrained run's cardiac settings, unless the new scans are not cines."""
-        undecided = plan.choices["model.cardiac"].reason == UNDECIDED
+        undecided = plan.choices["model.cardiac"].provisional
         if not (pretrained.cardiac and undecided and self.is_open("cardiac")):
             return self
         kept = [key for key in ("cardiac", "largest_component", "each_class") if self.is_open(key)]

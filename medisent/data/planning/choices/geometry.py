@@ -19,8 +19,6 @@ FEWEST_SLICES, MOST_ANISOTROPY = 16, 2.0
 THIN, ENOUGH, BULKY = 3.0, 5.0, 8.0
 #: The side of a patch in voxels, by the number of spatial axes.
 SMALL, USUAL, LARGE = {2: 64, 3: 24}, {2: 96, 3: 46}, {2: 128, 3: 46}
-#: The reason for training on slices of scans whose voxels are nearly cubic.
-TOO_FAR_APART = "thin classes lie further apart than the 3D patch that this budget allows"
 
 
 class Sizes(NamedTuple):
@@ -56,7 +54,8 @@ def choose_geometry(
     in_plane, across, sizes = float(np.sqrt(median[0] * median[1])), median[2], Sizes.of(facts)
     choices = {"model.spatial_dims": _dims(facts, in_plane, across, data)}
     if choices["model.spatial_dims"].value == 3 and sizes and _outspan(sizes, in_plane):
-        choices["model.spatial_dims"] = Choice(2, TOO_FAR_APART)
+        reason = "thin classes lie further apart than the 3D patch that this budget allows"
+        choices["model.spatial_dims"] = Choice(2, reason, provisional=True)
     dims = dims or choices["model.spatial_dims"].value
     choices["data.spacing_mm"] = _spacing(in_plane, across, dims, sizes)
     spacing = per_axis(data.spacing_mm or choices["data.spacing_mm"].value, dims)

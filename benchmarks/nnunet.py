@@ -1,6 +1,6 @@
 """Dice against training time, for `unet` and for the real nnU-Net, on one folder and one split.
 
-    python -m benchmarks.nnunet MANIFEST FOLDER --configuration 2d --minutes 1 3 10 30 60
+    python -m benchmarks.nnunet MANIFEST FOLDER --configuration 2d --minutes 1 5 20 60
 
 It installs `nnunetv2` into FOLDER/venv, and exports the manifest's split in nnU-Net's layout. Both
 programs then train on that folder, with the same cores, and their masks of the test scans are
@@ -25,9 +25,8 @@ import pandas as pd
 import torch
 
 import medisent
+from benchmarks.nnunet_curves import NAMES, draw
 from medisent.data.manifests.importers.write import write_manifest
-from medisent.io.colours import colour
-from medisent.reports.drawing import panels, tidy
 from medisent.studies.study import export
 
 #: Installed without their dependencies, since those include torchvision.
@@ -36,7 +35,6 @@ DEPENDENCIES = (
     "acvl-utils>=0.2.6,<0.3", "batchgenerators", "batchgeneratorsv2", "blosc2", "einops",
     "graphviz", "imagecodecs", "requests", "seaborn", "tqdm", "yacs",
 )  # fmt: skip
-NAMES = {"medisent": "medisent unet", "nnunet": "nnU-Net, schedule shortened"}
 
 
 def install(venv):
@@ -98,30 +96,12 @@ def nnunet_masks(programs, dataset, place, minutes, configuration):
     return int((place / "steps.txt").read_text())
 
 
-def draw(results, path):
-    """Plot each program's test Dice against its training time."""
-    figure, ((plot,),) = panels(1, 1, width=6.4, height=3)
-    for index, (program, rows) in enumerate(results.sort_values("minutes").groupby("program")):
-        plot.plot(rows["minutes"], rows["dice"], "o-", color=colour(index), label=NAMES[program])
-        for row in rows.itertuples():
-            place = {"xytext": (0, 6), "textcoords": "offset points", "ha": "center", "size": 8}
-            plot.annotate(f"{row.dice:.3f}", (row.minutes, row.dice), **place)
-    tidy(plot, "")
-    budgets, cores = sorted(set(results["minutes"])), results["cores"].max()
-    plot.set(xscale="log", ylim=(0, 1), ylabel="Test Dice")
-    plot.set_xticks(budgets, [f"{minutes:g}" for minutes in budgets])
-    plot.set_xlabel(f"Minutes of training on {cores} CPU core{'s' * int(cores > 1)}")
-    plot.minorticks_off()
-    plot.legend(frameon=False, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
-    figure.savefig(path, dpi=110, bbox_inches="tight")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("manifest", type=Path)
     parser.add_argument("folder", type=lambda text: Path(text).absolute())
     parser.add_argument("--configuration", default="2d", choices=["2d", "3d_fullres"])
-    parser.add_argument("--minutes", nargs="+", type=float, default=[1, 3, 10, 30, 60])
+    parser.add_argument("--minutes", nargs="+", type=float, default=[1, 5, 20, 60])
     parser.add_argument("--programs", nargs="+", choices=list(NAMES), default=list(NAMES))
     parser.add_argument("--venv", type=Path, help="An environment to share between data sets.")
     given = parser.parse_args()
@@ -143,8 +123,8 @@ def main():
         dice = scores.groupby("class")["dice"].mean().mean()
         with results.open("a") as table:
             print(name, minutes, torch.get_num_threads(), steps, f"{dice:.4f}", sep=",", file=table)
-    draw(done := pd.read_csv(results), given.folder / "curve.png")
-    print(done.to_string(index=False))
+    draw(given.folder / "curve.png", [given.folder])
+    print(pd.read_csv(results).to_string(index=False))
 
 
 if __name__ == "__main__":

@@ -3,8 +3,8 @@
     python -m benchmarks.nnunet MANIFEST FOLDER --configuration 2d --minutes 1 5 20 60
 
 It installs `nnunetv2` into FOLDER/venv, and exports the manifest's split in nnU-Net's layout. Both
-programs then train on that folder, with the same cores, and their masks of the test scans are
-scored alike. Each finished budget is added to FOLDER/results.csv, so a repeat carries on.
+programs then train on that folder, with the same cores and precision, and their masks of the test
+scans are scored alike. Each finished budget is added to FOLDER/results.csv, so a repeat carries on.
 FOLDER/curve.png draws them.
 
 nnU-Net is built for hours on a GPU. Its learning-rate schedule is shortened to each budget, and
@@ -27,6 +27,7 @@ import torch
 import medisent
 from benchmarks.nnunet_curves import NAMES, draw
 from medisent.data.manifests.importers.write import write_manifest
+from medisent.engine.devices import uses_bfloat16
 from medisent.studies.study import export
 
 #: Installed without their dependencies, since those include torchvision.
@@ -89,10 +90,9 @@ def nnunet_masks(programs, dataset, place, minutes, configuration):
         shutil.copy(dataset / splits.name, splits)
     trainer = Path(__file__).with_name("nnunet_training.py")
     threads = torch.get_num_threads()
-    run("python", "-P", trainer, configuration, minutes, threads, place / "steps.txt")
-    files = "-i", dataset / "imagesTs", "-o", place / "masks"
-    how = "-d", 501, "-c", configuration, "-f", 0, "-device", "cpu", "-npp", 0, "-nps", 0
-    run("nnUNetv2_predict", *files, *how)
+    precision = "bfloat16" if uses_bfloat16("auto", torch.device("cpu")) else "float32"
+    files = dataset / "imagesTs", place
+    run("python", "-P", trainer, configuration, minutes, threads, precision, *files)
     return int((place / "steps.txt").read_text())
 
 

@@ -225,6 +225,19 @@ def test_a_thin_wall_gets_full_resolution_once_the_processor_can_afford_it(
     assert (model.stem_stride, len(model.widths)) == (stem_stride, levels)
 
 
+@pytest.mark.parametrize(("minutes", "widths"), [(1, [16, 32, 64]), (20, [32, 64, 128, 128])])
+def test_the_small_network_for_vessels_grows_within_the_default_budget(
+    tmp_path, monkeypatch, minutes, widths
+):
+    label = np.zeros((128, 128, 1), np.uint8)
+    label[10:120, 60:62] = 1
+    files = [save(tmp_path / f"{n}.nii", x, np.eye(4)) for n, x in enumerate((label + 1, label))]
+    rows = write_rows(tmp_path / "m.csv", [{"subject": "a", "image": files[0], "label": files[1]}])
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    settings = planned(read_manifest(rows), "cpu", 0, {"training.minutes": minutes}).settings
+    assert (settings.data.patch_size, settings.model.widths) == ([64, 64], widths)
+
+
 @pytest.mark.parametrize(
     ("dims", "memory_gb", "side"), [(2, 7, 192), (2, 22, 320), (3, 7, 80), (3, 22, 128)]
 )

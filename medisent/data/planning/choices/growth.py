@@ -21,6 +21,8 @@ THREAD_POWER, BFLOAT16_SPEED = 0.75, 3.0
 #: Full resolution overtakes half resolution after about 1,500 steps, which take so many
 #: core-minutes with the usual 2D patch. From `WIDER_FROM` on, the network is also twice as wide.
 FULL_RESOLUTION_FROM, WIDER_FROM = 8, 175
+#: From so many core-minutes, a 2D network of three levels gains more from size than from steps.
+DEEPER_FROM = 15
 #: From so many core-minutes, 3D patches of this side overtake slices for thin, scattered classes.
 VOLUMES_FROM, VOLUME_SIDE = 15, 37
 
@@ -115,7 +117,11 @@ def choose_growth(
             choices["model.widths"] = Choice(
                 widths, "a further level keeps the receptive field as large as at half resolution"
             )
-    if work >= WIDER_FROM:
+    is_small = dims == 2 and len(widths) == 3  # the plan for thin structures alone
+    if is_small and work >= DEEPER_FROM:
+        reason = f"{machine} are enough for a wider network, with a further level"
+        choices["model.widths"] = Choice([32, 64, 128, 128], reason)
+    elif work >= WIDER_FROM:
         wider = [min(2 * width, 128) for width in widths]
         choices["model.widths"] = Choice(wider, f"{machine} are enough for a wider network")
     return choices

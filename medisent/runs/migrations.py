@@ -20,7 +20,7 @@ ABSENT: Layer = {
         "local_contrast": 0, "mixstyle": 0, "pseudo_labels": 0, "real_styles": 0, "consistency": 0,
         "organs": [], "each_class": False, "fast": False,
         "protected": False, "read_tied": False, "tissues": False, "matched": "anatomy",
-        "blended": False, "start": "headers",
+        "blended": False, "refills": 0, "start": "headers",
     },
     "data": {
         "class_values": {}, "stacked": False, "channel_windows": {}, "masked": False, "suv": False,

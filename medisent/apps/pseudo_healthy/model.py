@@ -34,7 +34,8 @@ class Synthesis:
         image: The scan without its lesions, in its own units, marked as synthetic.
         lesion: The mask, as `segment` gives it.
         difference: The scan minus `image`.
-        region: Booleans: the mask with its margin. A gated model draws no other voxel.
+        region: Booleans: the mask, the faint disease around it, and a margin. A gated model draws
+            no other voxel.
         undeformed: As `image`, but with no tissue moved, so only `region` differs from the scan.
         displacement_mm: `(x, y, z[, t], 3)`, in RAS: what is at p in `image` was at p plus this.
     """
@@ -166,6 +167,8 @@ class PseudoHealthyModel(Segmenter):
         lesion = ndimage.binary_propagation(seeds, mask=seeds | faint)
         hidden = lesion if options.deformed else None
         reflection = find_reflection(image[0].numpy(), hidden) if seeds.any() else None
+        if options.gated and seeds.any():
+            lesion = self._with_remnants(image, lesion, reflection)
         original = item["source"].array.astype(np.float32)
         zero, unit = intensity_scale(original, for_scan(item["source"], self.settings.data))
 
@@ -188,6 +191,23 @@ class PseudoHealthyModel(Segmenter):
         region = grid.values((self._gate(lesion) > 0).float()) > 0
         field_mm = grid.displacement_mm(torch.from_numpy(pushed), item["source"].affine)
         return healthy, undeformed, mask, region, field_mm
+
+    def _with_remnants(
+        self, image: Tensor, lesion: np.ndarray, reflection: Reflection | None
+    ) -> np.ndarray:
+        """Add to a lesion what the segmentor still finds in or beside the filled region.
+
+        Beside a bright tumour, faint disease looks normal, and the fill would mirror that disease.
+        """
+        for _ in range(self.options.refills):
+            filled = self._filled(image, gate := self._gate(lesion), reflection).clamp(0, 1)
+            background = self.inferer(placed(filled[None, None], self.device), self.network)[0, 0]
+            found = (1 - background).cpu().numpy() > self.options.faint
+            remnants = ndimage.binary_propagation(found & (gate.numpy() > 0), mask=found)
+            if not (remnants & ~lesion).any():
+                break
+            lesion = lesion | remnants
+        return lesion
 
     def _filled(self, image: Tensor, gate: Tensor, reflection: Reflection | None) -> Tensor:
         """Return the generator's output `(x, y, z)` for a normalised scan with a region to fill."""

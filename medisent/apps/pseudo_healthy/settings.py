@@ -17,7 +17,9 @@ class PseudoHealthySettings(SegmentationSettings):
     PLANNED = ("organs", "cardiac")
     USAGE = ("medisent pseudo-healthy SCAN -o healthy --model .", *SegmentationSettings.USAGE)
 
-    AT_INFERENCE = (*SegmentationSettings.AT_INFERENCE, "margin", "faint", "deformed", "blended")
+    AT_INFERENCE = (
+        *SegmentationSettings.AT_INFERENCE, "margin", "faint", "refills", "deformed", "blended"
+    )  # fmt: skip
 
     paired: bool = Field(
         True, description="Train on each scan's own mask; if false, only on other subjects' masks"
@@ -36,6 +38,13 @@ class PseudoHealthySettings(SegmentationSettings):
         0.2,
         description="Voxels that adjoin the mask are filled too, down to this probability of "
         "lesion",
+    )
+    refills: int = Field(
+        2,
+        ge=0,
+        le=10,
+        description="How often the filled scan is segmented again, and the filled region is "
+        "widened by the lesion that remains",
     )
     mirrored: bool = Field(True, description="Show the generator the other side of the body")
     deformed: bool = Field(True, description="Move back the tissue that a lesion has pushed aside")

@@ -106,6 +106,26 @@ def test_without_the_other_side_it_cannot_know_the_tissue(healer, monkeypatch):
     assert np.corrcoef(made[lesion], truth[lesion])[0, 1] < 0.5
 
 
+@pytest.mark.parametrize("refills", [0, 2])
+def test_faint_disease_that_shows_only_without_the_tumour_is_filled_too(
+    paired, monkeypatch, refills
+):
+    x, y, _ = np.indices((40, 44, 8))
+    core, tail = np.hypot(x - 10, y - 15) < 3, (abs(x - 10) < 3) & (y > 15) & (y < 32)
+    image = np.select([core, tail], [230, 170], head(20)[1])
+
+    def brightest(scan, _):
+        brain = torch.from_numpy(np.hypot((x - 19.5) / 17, (y - 21.5) / 20) < 0.8)
+        found = (scan * brain > max(0.95 * (scan * brain).max(), 0.6)).float()
+        return torch.cat([1 - found, found], 1)
+
+    model = medisent.load(paired, "cpu", overrides={"model.refills": refills})
+    monkeypatch.setattr(model, "inferer", brightest)
+    result = model.pseudo_healthy(Volume(image, AFFINE))
+    assert np.array_equal(result.lesion.array > 0, core)
+    assert (np.abs(result.undeformed.array - 90)[tail & (y > 22)].mean() < 25) == bool(refills)
+
+
 def test_a_gated_generator_cannot_hide_the_lesion(healer):
     image, hints, gate = (
         torch.rand(1, 1, 16, 16),

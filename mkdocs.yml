@@ -75,4 +75,5 @@ nav:
       - reference/settings.md
       - reference/metrics.md
       - results.md
+      - reference/data.md
       - development.md

@@ -1,4 +1,5 @@
-# One change at a time, from three labelled ACDC patients. `docs/results.md` gives its manifests.
+# One change at a time, from three labelled ACDC patients.
+# `docs/how-to/generalisation.md` gives the manifests and the results.
 # The steps are equal, so that runs.csv shows what each change costs.
 protocol: one_source
 domains: [siemens]

@@ -75,5 +75,6 @@ nav:
       - reference/settings.md
       - reference/metrics.md
       - results.md
+      - reference/speed.md
       - reference/data.md
       - development.md

@@ -16,7 +16,7 @@ from medisent.reports.drawing import panels, tidy
 
 NAMES = {"medisent": "medisent unet", "nnunet": "nnU-Net, schedule shortened"}
 #: Five-fold cross-validation, from Isensee et al., "nnU-Net Revisited", 2024.
-PUBLISHED = {"acdc": (0.915, "nnU-Net as published: 9 hours on an A100, other patients")}
+PUBLISHED = {"acdc": (0.915, "nnU-Net as published: 9 hours on an A100, another split")}
 #: Where each program's values are written, in points above their markers.
 OFFSETS = {"medisent": -13, "nnunet": 7}
 

@@ -104,7 +104,11 @@ class Cutter:
         return warp(images, labels, matrices, size, bends)
 
     def centre(self, case: Case, random: np.random.Generator) -> list[int]:
-        """Draw a patch's centre, most often near one of the case's labelled points."""
+        """Draw a patch's centre, most often near one of the case's labelled points.
+
+        A labelled scan's other patches teach what is background, so they cover its edges and
+        corners at least as often as its middle.
+        """
         anywhere, jitter, (on_structure, any_slice, which) = random.random((3, 3)).tolist()
         point = None
         if len(case.points) and on_structure < self.data.foreground:
@@ -115,7 +119,8 @@ class Cutter:
         ):
             # The patch may overhang the scan a little, since windows do at inference.
             margin = min(width, length) * 3 // 8
-            place = margin + int(anywhere[axis] * (length - 2 * margin))
+            first = -(width // 2) if len(case.points) else margin
+            place = first + int(anywhere[axis] * (length - 2 * first))
             # Half of the 2D patches take any slice: those beyond a structure teach where it ends.
             if point and (width > 1 or any_slice < 0.5):
                 place = point[axis] + round((jitter[axis] - 0.5) * 0.4 * width)

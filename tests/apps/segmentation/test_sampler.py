@@ -13,8 +13,8 @@ from medisent.components import build
 from medisent.data.augmentation import Augmentation, RandGain, RandGamma, RandWarp
 from medisent.data.augmentation.appearance import apply_gamma
 from medisent.data.augmentation.warps import warp
-from medisent.data.cache import cache_rows
-from medisent.data.cutting import cut
+from medisent.data.cache import Case, cache_rows
+from medisent.data.cutting import Cutter, cut
 from medisent.data.manifests.manifest import read_manifest
 from medisent.data.planning.plan import make_plan
 from medisent.data.settings import DataSettings
@@ -142,6 +142,16 @@ def test_cutting_equals_slicing_a_padded_array(seed):
     x, y, z = centre = np.random.default_rng(seed).integers(-5, 10, 3)
     expected = np.pad(ramp(), 10)[x + 8 : x + 12, y + 9 : y + 12, z + 7 : z + 13]
     np.testing.assert_array_equal(cut(ramp(), centre, (4, 3, 6)), expected)
+
+
+def test_background_patches_cover_a_labelled_scans_corners_as_often_as_its_middle(tmp_path):
+    data = DataSettings(patch_size=[8, 8, 12], foreground=0)
+    case = Case(tmp_path, (1, 30, 20, 32), 1, np.array([[15, 10, 16]]), (True,), "", "")
+    cutter, random = Cutter([case], Augmentation([WARP], data)), np.random.default_rng(0)
+    voxels = np.arange(1, 30 * 20 * 32 + 1).reshape(case.shape[1:])
+    patches = [cut(voxels, cutter.centre(case, random), data.patch_size) for _ in range(10_000)]
+    visits = np.bincount(np.ravel(patches))[voxels]
+    assert visits.min() > 0.7 * visits[15, 10, 16]
 
 
 def test_gamma_is_a_power_within_the_unit_range():

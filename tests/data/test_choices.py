@@ -136,8 +136,8 @@ def test_cubic_voxels_are_learnt_in_3d_and_thin_classes_at_full_resolution(tmp_p
         (8, {"training__minutes": 2}, 3, 3),
         (30, {"training__minutes": 2}, 2, 3),
         (30, {}, 3, 4),
-        (30, {"model__spatial_dims": 2}, 2, 3),
-        (30, {"data__spacing_mm": "1,1"}, 2, 3),
+        (30, {"model__spatial_dims": 2}, 2, 4),
+        (30, {"data__spacing_mm": "1,1"}, 2, 4),
     ],
 )
 def test_thin_classes_far_apart_need_a_long_budget_for_3d(tmp_path, gap, given, dims, levels):

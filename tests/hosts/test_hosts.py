@@ -20,6 +20,8 @@ UNUSED = (
     "torchvision", "torchvision.utils", "tritonclient", "tritonclient.grpc", "tritonclient.http",
     "tritonclient.grpc.model_config_pb2",
 )  # fmt: skip
+#: Both hosts compute in float32, also on a processor that has bfloat16.
+AS_HOSTS = {"model.precision": "float32"}
 
 pytestmark = [
     pytest.mark.skipif(not find_spec("monailabel"), reason="run `make test-hosts`"),
@@ -53,7 +55,7 @@ def label_mask(bundle, scan):
 
 def test_label_gives_medisents_mask(exported, tmp_path):
     scan = phantom_cine()[0].at(1).save(tmp_path / "a.nii.gz")
-    wanted = medisent.load("cardiac_cine").segment(scan).array
+    wanted = medisent.load("cardiac_cine", overrides=AS_HOSTS).segment(scan).array
     assert np.unique(wanted).tolist() == [0, 1, 2, 3]
     np.testing.assert_array_equal(label_mask(exported / "cardiac_cine", scan), wanted)
 
@@ -76,7 +78,7 @@ def test_labels_train_button_tunes_the_bundle(exported, tmp_path):
     assert (found["steps"], found["subjects"]["training"]) == (100, 4)
     assert found["started_from"]["weights_sha256"] == before.weights_sha256
     assert found["validation"]["dice"] > 0.9
-    tuned = medisent.load(bundle)
+    tuned = medisent.load(bundle, overrides=AS_HOSTS)
     assert (tuned.classes, tuned.weights_sha256 != before.weights_sha256) == (before.classes, True)
     np.testing.assert_array_equal(label_mask(bundle, path), tuned.segment(path).array)
 
@@ -118,6 +120,6 @@ def test_deploy_gives_medisents_mask_of_a_dicom_series(exported, tmp_path, given
             self.add_flow(segment, Keep(self), {("pred",) * 2})
 
     App().run()
-    wanted = medisent.load("cardiac_cine").segment(tmp_path).array
+    wanted = medisent.load("cardiac_cine", overrides=AS_HOSTS).segment(tmp_path).array
     assert np.unique(wanted).tolist() == [0, 1, 2, 3]
     assert (wanted == masks[0].asnumpy().T).mean() > 0.9999

@@ -71,6 +71,7 @@ def test_the_fast_path_gives_the_plain_masks(small_heart, scan, flips, saves):
     voxels, masks = [], []
     for fast in (True, False):
         overrides = {"fast": fast, "flips": flips, "flags": False, "window": [384]}
+        overrides["precision"] = "float32"  # bfloat16's rounding alone moves a few edge voxels
         model = medisent.load(small_heart, "cpu", overrides={"model": overrides})
         voxels.append(seen := [])
         model.network.register_forward_hook(lambda _, i, o, seen=seen: seen.append(i[0].numel()))

@@ -245,7 +245,7 @@ def test_a_run_in_mixed_precision_resumes(manifest, tmp_path, bundle):
         medisent.train(bundle, write_rows(tmp_path / "m.csv", swapped), tmp_path, resume=True)
 
 
-def test_a_ct_beside_mr_gets_a_window_and_is_known_by_its_voxels(tmp_path):
+def train_on_mr_and_ct(tmp_path, unlabelled):
     rows, affine = [], np.diag([1.5, 1.5, 6, 1])
     for seed in range(4):
         image, label = blob(seed)
@@ -254,15 +254,28 @@ def test_a_ct_beside_mr_gets_a_window_and_is_known_by_its_voxels(tmp_path):
         if seed % 2:
             image = np.choose(label, (-100.0, 40, 140)) + seed
             image[:6], image[-2:] = -1000, 1200
-            row |= {"modality": "ct", "label": "", "classes": ""}
+            row["modality"] = "ct"
+        if row["modality"] == unlabelled:
+            row |= {"label": "", "classes": ""}
         rows.append(row | {"image": save(tmp_path / f"{seed}.nii", image, affine)})
     given = MUNIT | {"training.steps": 2, "data.validation": 0}
     run = medisent.train("munit", write_rows(tmp_path / "m.csv", rows), tmp_path / "r", None, given)
-    model, (mr, ct) = medisent.load(run), (medisent.read_volume(row["image"]) for row in rows[:2])
+    return medisent.load(run), *(medisent.read_volume(row["image"]) for row in rows[:2])
+
+
+def test_a_labelled_ct_beside_mr_gets_a_window_around_its_labels(tmp_path):
+    model, _, ct = train_on_mr_and_ct(tmp_path, unlabelled="mr")
+    air, _, myocardium, blood, bone = model.prepare([ct])["image"].unique().tolist()
+    assert (air, bone) == (0, 1)
+    assert blood - myocardium > 100 / 400, "narrower than the window for soft tissue"
+
+
+def test_a_ct_beside_mr_gets_a_window_and_is_known_by_its_voxels(tmp_path):
+    model, mr, ct = train_on_mr_and_ct(tmp_path, unlabelled="ct")
     assert model.prepare([ct])["image"].unique().tolist() == pytest.approx(
         [0, 0.1525, 0.5025, 0.7525, 1]
     )
-    bright = medisent.Volume(1000.0 * mr.array, affine)
+    bright = medisent.Volume(1000.0 * mr.array, mr.affine)
     torch.testing.assert_close(*(model.prepare([scan])["image"] for scan in (mr, bright)))
     assert -160 <= model.translate(mr).array.min() < model.translate(mr).array.max() <= 240
     assert np.abs(model.translate(mr).array).max() > 2, "in HU"

@@ -105,8 +105,8 @@ def _ct_among_others(facts: Sequence[Facts]) -> Choice | None:
     if not (scans := [scan for scan in facts if scan.units[0] and scan.units[0].kind == "CT"]):
         return None
     if structures_by_class(scans):
-        window, reason = _window(scans, 0, ("CT",))
-        return Choice({ANY_CT: window}, f"one modality is CT: {reason}")
+        window = _window(scans, 0, ("CT",))
+        return Choice({ANY_CT: window.value}, f"one modality is CT: {window.reason}")
     return Choice({ANY_CT: SOFT_TISSUE}, "one modality is CT, and has no labels: soft tissue")
 
 

@@ -119,7 +119,7 @@ class Cutter:
         ):
             # The patch may overhang the scan a little, since windows do at inference.
             margin = min(width, length) * 3 // 8
-            first = -(width // 2) if len(case.points) else margin
+            first = -(width // 2) if any(case.annotated) else margin
             place = first + int(anywhere[axis] * (length - 2 * first))
             # Half of the 2D patches take any slice: those beyond a structure teach where it ends.
             if point and (width > 1 or any_slice < 0.5):

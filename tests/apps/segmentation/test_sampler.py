@@ -144,9 +144,10 @@ def test_cutting_equals_slicing_a_padded_array(seed):
     np.testing.assert_array_equal(cut(ramp(), centre, (4, 3, 6)), expected)
 
 
-def test_background_patches_cover_a_labelled_scans_corners_as_often_as_its_middle(tmp_path):
+@pytest.mark.parametrize("points", [[[15, 10, 16]], []], ids=["structure", "empty label"])
+def test_background_patches_cover_a_labelled_scans_corners_as_often_as_its_middle(tmp_path, points):
     data = DataSettings(patch_size=[8, 8, 12], foreground=0)
-    case = Case(tmp_path, (1, 30, 20, 32), 1, np.array([[15, 10, 16]]), (True,), "", "")
+    case = Case(tmp_path, (1, 30, 20, 32), 1, np.array(points), (True,), "", "")
     cutter, random = Cutter([case], Augmentation([WARP], data)), np.random.default_rng(0)
     voxels = np.arange(1, 30 * 20 * 32 + 1).reshape(case.shape[1:])
     patches = [cut(voxels, cutter.centre(case, random), data.patch_size) for _ in range(10_000)]

@@ -18,6 +18,7 @@ INTRODUCTION = """\
 
 [Training](../how-to/training.md#settings-and-recipes) says how to change them. A default of `null`
 is [planned from the data](../concepts/plan.md), and the run's configs hold the result.
+The defaults of `training` are `unet`'s, and each bundle's `train.json` has its own.
 """
 AUGMENTATION = """
 ## Augmentation

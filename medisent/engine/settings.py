@@ -36,7 +36,11 @@ class TrainingSettings(Section):
         None, description="Labelled patches in each step of each rank. Default: 8 in 2D, 2 in 3D"
     )
     clip: Positive = Field(2.0, description="The largest gradient norm of an update")
-    averaging: Decay = Field(0.99, description="Decay of the weights' moving average; 0 for none")
+    averaging: Decay = Field(
+        0.99,
+        description="Decay of the weights' moving average, which spans no more than about a tenth "
+        "of the steps so far; 0 for none",
+    )
     precision: Literal["auto", "float32", "bfloat16"] = Field(
         "auto",
         description="The precision of training. `auto` is `bfloat16` where the hardware has it "

@@ -38,8 +38,8 @@ class TrainingSettings(Section):
     clip: Positive = Field(2.0, description="The largest gradient norm of an update")
     averaging: Decay = Field(
         0.99,
-        description="Decay of the weights' moving average, which spans no more than about a tenth "
-        "of the steps so far; 0 for none",
+        description="Decay of the weights' moving average, which spans over 100 steps only in runs "
+        "of over 3,000; 0 for none",
     )
     precision: Literal["auto", "float32", "bfloat16"] = Field(
         "auto",

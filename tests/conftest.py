@@ -1,5 +1,6 @@
 import gc
 import importlib
+import os
 import shutil
 import tarfile
 from pathlib import Path
@@ -42,11 +43,17 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    """Hide GPUs from all but `pytest -m gpu`. The other tests rely on a CPU's repeatable runs."""
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("realdata") and not (SHARED / "data").is_dir():
         pytest.skip("the real data are absent")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("there is no CUDA device")
+        pytest.skip("it needs a CUDA device, and `pytest -m gpu`")
 
 
 def pytest_collection_modifyitems(items):

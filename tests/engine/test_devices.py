@@ -194,6 +194,7 @@ def test_every_bundle_trains_and_resumes_on_a_gpu(tmp_path, name):
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # torch.compile's own, which it hides
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_gpu_learns_the_blobs(blobs, tmp_path, compiled):
     overrides = TRAINED | {"training.compile": compiled}

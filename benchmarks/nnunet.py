@@ -5,7 +5,8 @@
 It installs `nnunetv2` into FOLDER/venv, and exports the manifest's split in nnU-Net's layout. Both
 programs then train on that folder, with the same cores and precision, and their masks of the test
 scans are scored alike. Each finished budget is added to FOLDER/results.csv, so a repeat carries on.
-FOLDER/curve.png draws them.
+FOLDER/curve.png draws them. With `--device cuda`, both use the GPU, each in its own mixed
+precision; give that comparison a FOLDER of its own.
 
 nnU-Net is built for hours on a GPU. Its learning-rate schedule is shortened to each budget, and
 its planning and preprocessing are not counted; medisent's are.
@@ -65,15 +66,16 @@ def exported(manifest, folder):
     return dataset, rows
 
 
-def medisent_masks(dataset, rows, place, minutes):
+def medisent_masks(dataset, rows, place, minutes, device):
     """Train `unet` with no settings, segment the test scans, and return the number of steps."""
-    run = medisent.train("unet", rows, place / "run", None, {"training.minutes": minutes})
+    budget = {"training.minutes": minutes}
+    run = medisent.train("unet", rows, place / "run", None, budget, device=device)
     command = ["segment", dataset / "imagesTs", "-o", place / "masks", "--model", run]
-    subprocess.run([sys.executable, "-m", "medisent", *command], check=True)
+    subprocess.run([sys.executable, "-m", "medisent", *command, "--device", device], check=True)
     return json.loads((run / "provenance.json").read_text())["steps"]
 
 
-def nnunet_masks(programs, dataset, place, minutes, configuration):
+def nnunet_masks(programs, dataset, place, minutes, configuration, device):
     """Do the same with nnU-Net, whose prediction averages mirrored views by default."""
     raw = dataset.parent
     prepared = raw.with_name("preprocessed")
@@ -92,7 +94,8 @@ def nnunet_masks(programs, dataset, place, minutes, configuration):
     threads = torch.get_num_threads()
     precision = "bfloat16" if uses_bfloat16("auto", torch.device("cpu")) else "float32"
     files = dataset / "imagesTs", place
-    run("python", "-P", trainer, configuration, minutes, threads, precision, *files)
+    arguments = configuration, minutes, device, threads, precision, *files
+    run("python", "-P", trainer, *arguments, workers=0 if device == "cpu" else threads)
     return int((place / "steps.txt").read_text())
 
 
@@ -103,6 +106,7 @@ def main():
     parser.add_argument("--configuration", default="2d", choices=["2d", "3d_fullres"])
     parser.add_argument("--minutes", nargs="+", type=float, default=[1, 5, 20, 60])
     parser.add_argument("--programs", nargs="+", choices=list(NAMES), default=list(NAMES))
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--venv", type=Path, help="An environment to share between data sets.")
     given = parser.parse_args()
     given.folder.mkdir(parents=True, exist_ok=True)
@@ -116,11 +120,14 @@ def main():
             continue
         shutil.rmtree(place := given.folder / f"{name}_{minutes:g}", ignore_errors=True)
         if name == "medisent":
-            steps = medisent_masks(dataset, rows, place, minutes)
+            steps = medisent_masks(dataset, rows, place, minutes, given.device)
         else:
-            steps = nnunet_masks(programs, dataset, place, minutes, given.configuration)
-        scores = medisent.evaluate(given.manifest, masks=place / "masks").scores
-        dice = scores.groupby("class")["dice"].mean().mean()
+            options = given.configuration, given.device
+            steps = nnunet_masks(programs, dataset, place, minutes, *options)
+        evaluation = medisent.evaluate(given.manifest, masks=place / "masks")
+        if evaluation.failures:
+            sys.exit(f"Some masks of {place} could not be scored: {evaluation.failures}")
+        dice = evaluation.scores.groupby("class")["dice"].mean().mean()
         with results.open("a") as table:
             print(name, minutes, torch.get_num_threads(), steps, f"{dice:.4f}", sep=",", file=table)
     draw(given.folder / "curve.png", [given.folder])

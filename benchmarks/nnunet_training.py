@@ -11,11 +11,9 @@ import torch
 from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 from nnunetv2.run.run_training import get_trainer_from_args
 
-CPU = torch.device("cpu")
-
 
 def compute_in(precision, network):
-    """Give the network mixed precision, which nnU-Net itself uses only on a GPU."""
+    """Give the network mixed precision on a CPU. nnU-Net itself uses it only on a GPU."""
     forward = network.forward
 
     def mixed(images):
@@ -26,9 +24,10 @@ def compute_in(precision, network):
     network.forward = mixed
 
 
-def main(configuration, minutes, threads, precision, images, place):
+def main(configuration, minutes, device, threads, precision, images, place):
     torch.set_num_threads(int(threads))
-    trainer = get_trainer_from_args("501", configuration, 0, device=CPU)
+    torch.backends.cudnn.benchmark = True  # as `nnUNetv2_train` sets it
+    trainer = get_trainer_from_args("501", configuration, 0, device=torch.device(device))
     trainer.on_train_start()
     compute_in(precision, trainer.network.train())
     start, steps = time.monotonic(), 0
@@ -39,7 +38,7 @@ def main(configuration, minutes, threads, precision, images, place):
     trainer.on_train_end()
     Path(place, "steps.txt").write_text(str(steps))
 
-    predictor = nnUNetPredictor(device=CPU, allow_tqdm=False)
+    predictor = nnUNetPredictor(device=torch.device(device), allow_tqdm=False)
     predictor.initialize_from_trained_model_folder(trainer.output_folder_base, [0])
     compute_in(precision, predictor.network)
     (masks := Path(place, "masks")).mkdir()

@@ -7,7 +7,6 @@ model:
   unlabelled: 0
   pseudo_labels: 0.4
 training:
-  averaging: 0.997
   weights:
     segmentation: 1
     tied: 2

@@ -4,7 +4,6 @@ description: The baseline, with SDNet's encoder, augmentation and post-processin
 references:
   - Ronneberger et al., U-Net, MICCAI 2015
 training:
-  averaging: 0.997
   weights:
     segmentation: 1
     deep_supervision: 1

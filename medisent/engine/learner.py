@@ -128,8 +128,8 @@ class Learner:
 
     @torch.no_grad()
     def average(self, steps: int) -> None:
-        """Update the weights' moving average."""
-        share = max(1 - self.settings.averaging, 1 / longest_horizon(steps))
+        """Update the weights' moving average. Its horizon starts short, to forget the start."""
+        share = max(1 - self.settings.averaging, 10 / (steps + 9))
         averaged, live = self.averaged.network.state_dict(), self.method.network.state_dict()
         if floats := [name for name, tensor in live.items() if tensor.is_floating_point()]:
             torch._foreach_lerp_([averaged[n] for n in floats], [live[n] for n in floats], share)
@@ -158,19 +158,6 @@ class Learner:
         self.optimizer.load_state_dict(state["optimizer"])
         if state["scheduler"]:
             self.scheduler.load_state_dict(state["scheduler"])
-
-
-def longest_horizon(steps: int) -> float:
-    """Return the most steps that the weights' moving average may span, after so many steps.
-
-    The horizon starts short, to forget the start. Beyond 100 it grows more slowly: a tenth of a
-    run of 2,200 steps lagged the weights, which were still improving, and cost 0.004 Dice.
-
-    Example:
-        >>> [longest_horizon(steps) for steps in (1, 491, 2200, 9000)]
-        [1.0, 50.0, 100, 300.0]
-    """
-    return min((steps + 9) / 10, max(100, steps / 30))
 
 
 def _clip(gradients: list[Tensor], largest: float) -> Tensor:

@@ -12,6 +12,8 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 class TrainingSettings(Section):
     """How long and how a method is trained."""
 
+    PLANNED = ("averaging",)
+
     minutes: Positive | None = Field(
         20.0,
         description="The training budget in minutes of wall time, including caching and "
@@ -38,8 +40,9 @@ class TrainingSettings(Section):
     clip: Positive = Field(2.0, description="The largest gradient norm of an update")
     averaging: Decay = Field(
         0.99,
-        description="Decay of the weights' moving average, which spans over 100 steps only in runs "
-        "of over 3,000; 0 for none",
+        description="Decay of the weights' moving average, which spans no more than about a tenth "
+        "of the steps so far; 0 for none. Default: 0.99, or 0.997 in a long run of `unet` "
+        "or `sdnet`",
     )
     precision: Literal["auto", "float32", "bfloat16"] = Field(
         "auto",

@@ -203,6 +203,20 @@ def test_the_plan_follows_the_device_and_the_budget(
 
 
 @pytest.mark.parametrize(
+    ("overrides", "decay"),
+    [
+        ({"training.minutes": 1}, 0.99),
+        ({"training.minutes": 2}, 0.997),
+        ({"training.minutes": 1, "training.averaging": 0.998}, 0.998),
+        ({"training.minutes": 2, "training.averaging": 0.99}, 0.99),
+        ({"training.minutes": 2, "training.averaging": 0}, 0),
+    ],
+)
+def test_a_long_budget_lengthens_the_weight_average_unless_it_is_given(large, overrides, decay):
+    assert planned(large[2], "cuda", 80, overrides).settings.training.averaging == decay
+
+
+@pytest.mark.parametrize(
     ("threads", "bfloat16", "overrides", "stem_stride", "levels"),
     [
         (1, False, {"training.minutes": 3}, 2, 4),

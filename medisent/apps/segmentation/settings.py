@@ -16,6 +16,7 @@ from medisent.data.planning.choices import Choice
 from medisent.data.planning.choices.growth import (
     VOLUMES_FROM,
     Machine,
+    choose_averaging,
     choose_growth,
     choose_volumes,
 )
@@ -44,7 +45,7 @@ class SegmentationSettings(ModelSettings):
     )
     #: Whether its method compares domains, whatever the settings.
     NEEDS_DOMAINS: ClassVar[bool] = False
-    #: Whether full resolution and 3D are known to be worth their cost, if the budget allows.
+    #: Whether full resolution, 3D and a long weight average are known to gain, with the budget.
     REFINES: ClassVar[bool] = False
     AT_INFERENCE: ClassVar[tuple[str, ...]] = (
         "window", "overlap", "flips", "largest_component", "each_class", "fast", "margin", "flags",
@@ -215,7 +216,8 @@ class SegmentationSettings(ModelSettings):
             plan = plan.resized(choose_volumes(facts, plan.data, machine))
         is_halved = self.is_open("stem_stride") and plan.choices["model.stem_stride"].value > 1
         widths, may_refine = plan.choices["model.widths"].value, self.REFINES and is_halved
-        return plan.resized(choose_growth(facts, plan.data, widths, machine, may_refine=may_refine))
+        sizes = choose_growth(facts, plan.data, widths, machine, may_refine=may_refine)
+        return plan.resized(sizes | (choose_averaging(machine) if self.REFINES else {}))
 
     def resolved(self, plan: Plan) -> Self:
         """Fill in the defaults that depend on the data."""

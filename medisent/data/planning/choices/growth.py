@@ -25,6 +25,9 @@ FULL_RESOLUTION_FROM, WIDER_FROM = 8, 175
 DEEPER_FROM = 15
 #: From so many core-minutes, 3D patches of this side overtake slices for thin, scattered classes.
 VOLUMES_FROM, VOLUME_SIDE = 15, 37
+#: From so many core-minutes, the weights' moving average has this decay. In a shorter run, so long
+#: an average lags the weights, which are still improving.
+LONG_AVERAGE_FROM, LONG_AVERAGE = 45, 0.997
 
 
 class Machine(NamedTuple):
@@ -135,6 +138,14 @@ def choose_volumes(facts: Sequence[Facts], data: DataSettings, machine: Machine)
         "data.patch_size": Choice(patch, "large enough to show where the classes lie"),
         "model.widths": four_levels(),
     }
+
+
+def choose_averaging(machine: Machine) -> Choices:
+    """Return a longer moving average of the weights, if the budget allows one."""
+    if machine.core_minutes < LONG_AVERAGE_FROM:
+        return {}
+    reason = f"{machine} are enough to average the weights over more steps"
+    return {"training.averaging": Choice(LONG_AVERAGE, reason)}
 
 
 def _pays_for_full_resolution(facts: Sequence[Facts], data: DataSettings, work: float) -> bool:

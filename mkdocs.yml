@@ -75,6 +75,7 @@ nav:
       - reference/settings.md
       - reference/metrics.md
       - results.md
+      - beside-nnunet.md
       - reference/speed.md
       - reference/data.md
       - development.md

@@ -371,4 +371,6 @@ class Session:
             logger.warning(notice)
         scores = list(record.kept_scores.items())[:1]
         best = "".join(f", validation {name} {value:.3f}" for name, value in scores)
+        if record.kept_step < record.step:
+            best = f" and kept the weights of step {record.kept_step}{best}"
         logger.info("Trained for %d steps%s. Curves: %s", record.step, best, report)

@@ -160,7 +160,8 @@ def test_validation_keeps_within_a_budget_in_minutes(
 
 
 @pytest.mark.parametrize(("keep", "step"), [("best", 2), ("last", 4)])
-def test_validation_picks_the_weights(blobs, tmp_path, monkeypatch, keep, step):
+def test_validation_picks_the_weights(blobs, tmp_path, monkeypatch, caplog, keep, step):
+    caplog.set_level("INFO", "medisent")
     scores, seen = iter([0.9, 0.5]), []
 
     def validate(self, cases, each):
@@ -171,6 +172,7 @@ def test_validation_picks_the_weights(blobs, tmp_path, monkeypatch, keep, step):
     run = medisent.train("unet", blobs, tmp_path, overrides=TINY | {"training.keep": keep})
     count, bias = seen[step // 2 - 1]
     assert (provenance(run)["kept_step"], count) == (step, 1)
+    assert ("and kept the weights of step 2," in caplog.text) == (keep == "best")
     assert torch.equal(medisent.load(run, "cpu").network.head.bias, bias)
 
 

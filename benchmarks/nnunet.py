@@ -129,7 +129,7 @@ def main():
             sys.exit(f"Some masks of {place} could not be scored: {evaluation.failures}")
         dice = evaluation.scores.groupby("class")["dice"].mean().mean()
         with results.open("a") as table:
-            print(name, minutes, torch.get_num_threads(), steps, f"{dice:.4f}", sep=",", file=table)
+            print(name, minutes, torch.get_num_threads(), steps, f"{dice:.6f}", sep=",", file=table)
     draw(given.folder / "curve.png", [given.folder])
     print(pd.read_csv(results).to_string(index=False))
 

@@ -16,9 +16,9 @@ from medisent.reports.drawing import panels, tidy
 
 NAMES = {"medisent": "medisent unet", "nnunet": "nnU-Net, schedule shortened"}
 #: Five-fold cross-validation, from Isensee et al., "nnU-Net Revisited", 2024.
-PUBLISHED = {"acdc": (0.915, "nnU-Net as published: 9 hours on an A100, another split")}
-#: Where each program's values are written, in points above their markers.
-OFFSETS = {"medisent": -13, "nnunet": 7}
+PUBLISHED = {"acdc": (0.915, "9 hours on an A100, another split")}
+#: Where a value is written, in points above its marker.
+ABOVE, BELOW = 7, -13
 
 
 def draw_panel(plot, results, title):
@@ -26,13 +26,15 @@ def draw_panel(plot, results, title):
     for index, (program, name) in enumerate(NAMES.items()):
         rows = results[results["program"] == program].sort_values("minutes")
         plot.plot(rows["minutes"], rows["dice"], "o-", color=colour(index), label=name)
-        place = {"xytext": (0, OFFSETS[program]), "textcoords": "offset points", "ha": "center"}
         for row in rows.itertuples():
+            best = results.loc[results["minutes"] == row.minutes, "dice"].max()
+            offset = BELOW if 0.1 < row.dice < best else ABOVE
+            place = {"xytext": (0, offset), "textcoords": "offset points", "ha": "center"}
             plot.annotate(f"{row.dice:.3f}", (row.minutes, row.dice), size=8, **place)
     if published := PUBLISHED.get(title.lower()):
         dice, conditions = published
-        plot.axhline(dice, color=colour(1), linestyle="--", label=conditions)
-        plot.annotate(f"{dice:.3f}", (results["minutes"].min(), dice + 0.02), size=8, ha="center")
+        label = f"nnU-Net as published: {dice}, {conditions}"
+        plot.axhline(dice, color=colour(1), linestyle="--", label=label)
     tidy(plot, title)
     budgets, cores = sorted(set(results["minutes"])), results["cores"].max()
     plot.set(xscale="log", ylim=(0, 1))
